@@ -43,6 +43,7 @@ mod deadline;
 mod envelope;
 #[cfg(feature = "grpc")]
 mod grpc;
+pub mod inspect;
 pub mod metadata;
 mod method;
 pub mod middleware;
@@ -81,7 +82,7 @@ pub use stub::exports::*;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub use transport::fuzz;
-pub use transport::rdma::RdmaOptions;
+pub use transport::rdma::exports::*;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use {prost, prost_types, serde};

@@ -61,6 +61,7 @@ pub struct Process {
 pub struct Peer {
     pub(crate) transport: Transport,
     pub(crate) passed_over: Vec<(Transport, String)>,
+    pub(crate) details: Vec<(&'static str, String)>,
     pub(crate) remote_addr: Option<SocketAddr>,
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) process: Option<Process>,
@@ -75,6 +76,7 @@ impl Peer {
         Self {
             transport,
             passed_over: Vec::new(),
+            details: Vec::new(),
             remote_addr: None,
             local_addr: None,
             process: None,
@@ -97,6 +99,12 @@ impl Peer {
     /// On a client, the faster transports that were not chosen, each with the reason.
     pub fn passed_over(&self) -> &[(Transport, String)] {
         &self.passed_over
+    }
+
+    /// What the transport chose for this connection, as names and values for people to read:
+    /// RDMA's device and path record, or UCX's lanes.
+    pub fn details(&self) -> &[(&'static str, String)] {
+        &self.details
     }
 
     /// The peer's end of the TCP socket that carried the hello. A socket file has none.

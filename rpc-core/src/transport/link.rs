@@ -102,6 +102,11 @@ pub(crate) trait Link: Wire + Send {
         None
     }
 
+    /// What [`Peer::details`](crate::Peer::details) gives. It is asked once, of a new link.
+    fn details(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
+
     /// The link's share of the connection's counters.
     fn counters(&self) -> Counters;
 }

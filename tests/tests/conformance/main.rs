@@ -10,6 +10,7 @@ mod harness;
 
 mod bad_hello;
 mod bad_peer;
+mod balancing;
 mod buffers;
 mod calls;
 mod cancellation;

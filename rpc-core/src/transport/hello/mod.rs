@@ -80,6 +80,7 @@ impl Established {
         Self {
             peer: Peer {
                 process: link.process(),
+                details: link.details(),
                 ..peer
             },
             link,

@@ -20,5 +20,10 @@ mod device_tests;
 #[cfg(test)]
 mod traffic;
 
-pub use options::RdmaOptions;
+pub(crate) use options::RdmaOptions;
 pub(crate) use setup::{dial, offer};
+
+/// What the crate's root exports.
+pub(crate) mod exports {
+    pub use super::options::RdmaOptions;
+}

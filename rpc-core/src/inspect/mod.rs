@@ -1,0 +1,1 @@
+//! What any server says of itself.

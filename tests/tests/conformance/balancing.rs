@@ -1,0 +1,1 @@
+//! A channel over several servers.
