@@ -4,6 +4,7 @@
 //! a small NIC trait that `verbs` implements with libibverbs.
 
 mod options;
+mod survey;
 
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
 mod data_path;
@@ -26,4 +27,5 @@ pub(crate) use setup::{dial, offer};
 /// What the crate's root exports.
 pub(crate) mod exports {
     pub use super::options::RdmaOptions;
+    pub use super::survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
 }

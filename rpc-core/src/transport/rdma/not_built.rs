@@ -1,6 +1,7 @@
 //! Stands in for the set-up when no RDMA feature is on.
 
 use super::RdmaOptions;
+use super::survey::RdmaSurvey;
 use crate::status::Status;
 use crate::transport::{Dial, Ends, Offer};
 
@@ -9,6 +10,10 @@ pub(crate) fn dial(_options: &RdmaOptions, _ends: Ends) -> Result<Dial, Status> 
 }
 
 pub(crate) fn offer(_options: &RdmaOptions, _ends: Ends, _request: &[u8]) -> Result<Offer, Status> {
+    Err(not_built())
+}
+
+pub(super) fn survey() -> Result<RdmaSurvey, Status> {
     Err(not_built())
 }
 

@@ -14,6 +14,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 use super::RdmaOptions;
 use super::data_path::{Agreement, Nic, RdmaLink};
 use super::options::DEPTHS;
+pub(super) use super::verbs::survey;
 use super::verbs::{Event, Id, QueuePair, Reservation, Terms};
 use crate::status::Status;
 use crate::transport::{Dial, Ends, Joining, Link, Offer};

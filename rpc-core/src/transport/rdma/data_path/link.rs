@@ -378,6 +378,21 @@ impl<N: Nic> Link for RdmaLink<N> {
         Some(self)
     }
 
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let (limits, agreed) = (self.limits, self.remote.agreement);
+        let word = |used| if used { "yes" } else { "no" }.to_owned();
+        let mut rows = self.nic.details();
+        rows.extend([
+            ("inline size", limits.max_inline.to_string()),
+            ("send queue depth", limits.send_depth.to_string()),
+            ("receive queue depth", limits.receive_depth.to_string()),
+            ("reads in flight", agreed.reads.to_string()),
+            ("memory windows", word(agreed.windows)),
+            ("atomics", word(agreed.atomics)),
+        ]);
+        rows
+    }
+
     fn counters(&self) -> Counters {
         Counters {
             bytes_copied: self.counters.bytes_copied + self.remote.bytes_copied(),

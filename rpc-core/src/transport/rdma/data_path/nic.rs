@@ -25,6 +25,11 @@ pub(crate) struct Limits {
 }
 
 impl Limits {
+    /// The places in both queues. When a queue pair fails, each yields a completion.
+    pub(crate) fn places(&self) -> u32 {
+        self.send_depth + self.task_depth + self.receive_depth
+    }
+
     /// Every place for a packet, in either queue, has a buffer.
     pub(crate) fn packet_memory(&self) -> usize {
         (self.send_depth + self.receive_depth) as usize * PACKET
@@ -240,6 +245,11 @@ pub(crate) struct Completion {
 /// completion or its own drop. A bind counts as such a request until its window is invalidated.
 pub(crate) unsafe trait Nic: Send {
     fn limits(&self) -> Limits;
+
+    /// The device and the path, for people to read.
+    fn details(&self) -> Vec<(&'static str, String)> {
+        Vec::new()
+    }
 
     /// All that is registered for this queue pair alone.
     fn memory(&self) -> Span;

@@ -25,7 +25,7 @@ const REGION_PIECES: usize = 64;
 
 /// It holds all that the NIC may touch beyond the packet memory, so it must outlive the NIC.
 pub(super) struct RemoteMemory {
-    agreement: Agreement,
+    pub(super) agreement: Agreement,
     pub(super) windows: Windows,
     /// Each has the protocol's token and the number of the peer's window.
     fetches: Lane<(u64, u16)>,

@@ -2,6 +2,7 @@
 
 mod process;
 mod remote;
+mod survey;
 mod veth;
 
 use std::future::poll_fn;

@@ -67,7 +67,32 @@ pub(crate) enum Event {
     Notice,
 }
 
-struct RawChannel(Handle<sys::rdma_event_channel>);
+pub(super) struct RawChannel(Handle<sys::rdma_event_channel>);
+
+impl RawChannel {
+    /// This is the first call into the libraries.
+    pub(super) fn open() -> io::Result<Self> {
+        protect_from_fork();
+        // SAFETY: the call has no preconditions.
+        created(unsafe { sys::rdma_create_event_channel() }).map(Self)
+    }
+
+    /// Says why [`RawChannel::open`] failed.
+    pub(super) fn explain(error: io::Error) -> Status {
+        if sys::libraries_are_missing(&error) {
+            return Status::unavailable(
+                "cannot load librdmacm.so.1 and libibverbs.so.1; install the rdma-core libraries",
+            );
+        }
+        match error.raw_os_error() {
+            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => Status::unavailable(
+                "this host has no usable RDMA device; `ibv_devices` should list one, and \
+                 /dev/infiniband/rdma_cm should exist",
+            ),
+            _ => cannot("open /dev/infiniband/rdma_cm")(error),
+        }
+    }
+}
 
 impl Drop for RawChannel {
     fn drop(&mut self) {
@@ -84,29 +109,11 @@ struct Channel {
 
 impl Channel {
     fn open() -> Result<Self, Status> {
-        protect_from_fork();
-        // SAFETY: the call has no preconditions.
-        let raw = created(unsafe { sys::rdma_create_event_channel() }).map_err(no_rdma)?;
-        let raw = RawChannel(raw);
+        let raw = RawChannel::open().map_err(RawChannel::explain)?;
         // SAFETY: the channel is open, and the order of the fields closes it last.
         let descriptor = unsafe { Descriptor::watch((*raw.0.get()).fd) };
         let descriptor = descriptor.map_err(cannot("watch for RDMA connection events"))?;
         Ok(Self { descriptor, raw })
-    }
-}
-
-fn no_rdma(error: io::Error) -> Status {
-    if sys::libraries_are_missing(&error) {
-        return Status::unavailable(
-            "cannot load librdmacm.so.1 and libibverbs.so.1; install the rdma-core libraries",
-        );
-    }
-    match error.raw_os_error() {
-        Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => Status::unavailable(
-            "this host has no usable RDMA device; `ibv_devices` should list one, and \
-             /dev/infiniband/rdma_cm should exist",
-        ),
-        _ => cannot("open /dev/infiniband/rdma_cm")(error),
     }
 }
 

@@ -36,7 +36,8 @@ impl Drop for Contexts {
     }
 }
 
-pub(super) struct Device {
+/// What ringcall makes of a device's attributes.
+pub(super) struct Features {
     pub(super) name: String,
     /// The deepest that either queue can be, when they share a completion queue.
     pub(super) max_depth: u32,
@@ -44,6 +45,47 @@ pub(super) struct Device {
     /// Whether memory can be opened to the peer of one queue pair, and then closed.
     pub(super) windows: bool,
     pub(super) atomics: bool,
+}
+
+impl Features {
+    /// Also returns the attributes themselves.
+    ///
+    /// # Safety
+    ///
+    /// The context is open.
+    pub(super) unsafe fn query(
+        context: *mut sys::ibv_context,
+    ) -> Result<(Self, sys::ibv_device_attr_ex), Status> {
+        // SAFETY: the caller's promise.
+        let (name, transport, extended) = unsafe {
+            let device = (*context).device;
+            let name = sys::text(sys::ibv_get_device_name(device));
+            (name, (*device).transport_type, sys::query_device(context))
+        };
+        let extended = extended.map_err(cannot(&format!("query the RDMA device {name}")))?;
+        let attributes = &extended.orig_attr;
+        // 255 would ask librdmacm to choose.
+        let reads = |most: i32| most.clamp(0, 254) as u8;
+        // A bound window of type 2A would keep its queue pair from being destroyed.
+        let type_2b = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
+        // iWARP wants the target of a READ to be open to the peer's writes.
+        let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
+        let features = Self {
+            name,
+            max_depth: attributes.max_qp_wr.min(attributes.max_cqe / 2).max(0) as u32,
+            reads: Reads {
+                outgoing: reads(attributes.max_qp_init_rd_atom),
+                incoming: reads(attributes.max_qp_rd_atom),
+            },
+            windows: attributes.device_cap_flags & type_2b != 0 && !iwarp,
+            atomics: attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+        };
+        Ok((features, extended))
+    }
+}
+
+pub(super) struct Device {
+    pub(super) features: Features,
     pool: Mutex<Weak<DevicePool>>,
     domain: Handle<sys::ibv_pd>,
     _contexts: Contexts,
@@ -72,31 +114,13 @@ impl Device {
         let contexts = created(unsafe { sys::rdma_get_devices(ptr::null_mut()) });
         let contexts = Contexts(contexts.map_err(cannot("list the RDMA devices"))?);
         // SAFETY: the id keeps its context open.
-        let name = unsafe { sys::text(sys::ibv_get_device_name((*context).device)) };
-        // SAFETY: as above.
-        let attributes = unsafe { sys::query_device(context) };
-        let attributes = attributes.map_err(cannot(&format!("query the RDMA device {name}")))?;
-        let attributes = attributes.orig_attr;
+        let (features, _) = unsafe { Features::query(context) }?;
         // SAFETY: as above.
         let domain = created(unsafe { sys::ibv_alloc_pd(context) });
-        let domain = domain.map_err(cannot(&format!("make a protection domain on {name}")))?;
-        // 255 would ask librdmacm to choose.
-        let reads = |most: i32| most.clamp(0, 254) as u8;
-        // A bound window of type 2A would keep its queue pair from being destroyed.
-        let type_2b = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
-        // iWARP wants the target of a READ to be open to the peer's writes.
-        // SAFETY: as above.
-        let transport = unsafe { (*(*context).device).transport_type };
-        let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
+        let what = format!("make a protection domain on {}", features.name);
+        let domain = domain.map_err(cannot(&what))?;
         Ok(Self {
-            name,
-            max_depth: attributes.max_qp_wr.min(attributes.max_cqe / 2).max(0) as u32,
-            reads: Reads {
-                outgoing: reads(attributes.max_qp_init_rd_atom),
-                incoming: reads(attributes.max_qp_rd_atom),
-            },
-            windows: attributes.device_cap_flags & type_2b != 0 && !iwarp,
-            atomics: attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            features,
             pool: Mutex::default(),
             domain,
             _contexts: contexts,

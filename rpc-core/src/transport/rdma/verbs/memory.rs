@@ -17,15 +17,18 @@ use crate::status::Status;
 static REGIONS: AtomicUsize = AtomicUsize::new(0);
 static SLABS: AtomicUsize = AtomicUsize::new(0);
 
+/// The most that this process may pin, if it has a limit that applies to it.
+pub(super) fn memlock_limit() -> Option<u64> {
+    let exempt =
+        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
+    getrlimit(Resource::Memlock).current.filter(|_| !exempt)
+}
+
 /// The most that pools may register. They can do without, and new connections cannot, so half of
 /// the memlock limit is left to those.
 pub(super) fn slab_allowance() -> usize {
-    let exempt =
-        capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::IPC_LOCK));
-    match getrlimit(Resource::Memlock).current {
-        Some(limit) if !exempt => (limit / 2).try_into().unwrap_or(usize::MAX),
-        _ => usize::MAX,
-    }
+    let half = memlock_limit().and_then(|limit| (limit / 2).try_into().ok());
+    half.unwrap_or(usize::MAX)
 }
 
 /// Bytes that count toward a total until this is dropped.
@@ -65,7 +68,7 @@ impl Registered {
         start: *mut u8,
         len: usize,
     ) -> Result<Self, Status> {
-        let rights = match device.windows {
+        let rights = match device.features.windows {
             true => access::IBV_ACCESS_LOCAL_WRITE | access::IBV_ACCESS_MW_BIND,
             false => access::IBV_ACCESS_LOCAL_WRITE,
         };
@@ -73,7 +76,7 @@ impl Registered {
         // SAFETY: the caller's promise.
         let made = share.and_then(|share| unsafe { Self::new(device, start, share, rights) });
         made.map_err(|error| {
-            let (size, name) = (len / 1024, &device.name);
+            let (size, name) = (len / 1024, &device.features.name);
             let what = format!("register {size} KiB of a pool with {name}, as pools get half of the lockable memory");
             cannot_pin(&what, error)
         })
@@ -137,7 +140,7 @@ impl Region {
                 )
             }
         });
-        let what = format!("register {} KiB with {}", len / 1024, device.name);
+        let what = format!("register {} KiB with {}", len / 1024, device.features.name);
         let registered = registered.map_err(|error| cannot_pin(&what, error))?;
         Ok(Self { registered, pages })
     }

@@ -6,15 +6,19 @@ mod completion_queue;
 mod descriptor;
 mod device;
 mod memory;
+mod path;
 mod pool;
 mod poster;
 mod queue_pair;
+mod survey;
 mod sys;
+mod sysfs;
 
 use std::io;
 
 pub(super) use cm::{Event, Id, Terms};
 pub(super) use queue_pair::{QueuePair, Reservation};
+pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{

@@ -1,11 +1,10 @@
 //! The pool of registered memory that a device's connections share.
 
-use std::fs;
 use std::sync::Arc;
 
-use super::Registration;
 use super::device::Device;
 use super::memory::{Registered, slab_allowance};
+use super::{Registration, sysfs};
 use crate::buffer::{Pool, Slab};
 use crate::status::Status;
 
@@ -21,7 +20,7 @@ pub(super) struct DevicePool {
 
 impl DevicePool {
     pub(super) fn new(device: &Arc<Device>) -> Self {
-        let (node, device) = (numa_node(device), device.clone());
+        let (node, device) = (sysfs::numa_node(&device.features.name), device.clone());
         Self {
             pool: Pool::private(LIMIT, node, move |slab| register(&device, slab).map(drop)),
             capacity: LIMIT.min(slab_allowance()),
@@ -36,10 +35,4 @@ pub(super) fn register(device: &Arc<Device>, slab: &Slab) -> Result<Registration
     let make = || unsafe { Registered::slab(device, slab.as_ptr(), slab.len()) };
     let registered = slab.registration(Arc::as_ptr(device).addr(), make)?;
     Ok(registered.registration())
-}
-
-/// A device with no node of its own, such as Soft-RoCE, lacks the file or has -1 in it.
-fn numa_node(device: &Device) -> Option<u32> {
-    let path = format!("/sys/class/infiniband/{}/device/numa_node", device.name);
-    fs::read_to_string(path).ok()?.trim().parse().ok()
 }

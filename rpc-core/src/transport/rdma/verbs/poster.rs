@@ -15,11 +15,11 @@ pub(super) fn send_operations(device: &Device) -> u64 {
         | with::IBV_QP_EX_WITH_RDMA_READ
         | with::IBV_QP_EX_WITH_RDMA_WRITE
         | with::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
-    if device.atomics {
+    if device.features.atomics {
         operations |=
             with::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | with::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
     }
-    if device.windows {
+    if device.features.windows {
         operations |= with::IBV_QP_EX_WITH_BIND_MW | with::IBV_QP_EX_WITH_LOCAL_INV;
     }
     operations.0.into()

@@ -12,14 +12,14 @@ use super::pool::{self, DevicePool};
 use super::poster::{Chain, Poster, send_operations};
 use super::sys::{self, Handle, created, ibv_qp_init_attr_mask as mask, returned};
 use super::{
-    Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work, cannot,
+    Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work, cannot, path,
 };
 use crate::buffer::{Pool, Slab};
 use crate::status::Status;
 use crate::transport::rdma::options::DEPTHS;
 
-/// No attribute tells how much a device can send inline, so these are tried in turn.
-const INLINE_SIZES: [u32; 4] = [220, 96, 48, 0];
+/// No attribute tells how much a device can send inline, so these are tried in turn, and then none.
+const INLINE_SIZES: [u32; 3] = [220, 96, 48];
 
 /// The places in the send queue for work other than packets.
 const TASK_DEPTH: u32 = 96;
@@ -48,19 +48,13 @@ impl Reservation {
     /// The id is bound to an address, or has a route.
     pub(crate) fn new(id: &Id, options: &RdmaOptions) -> Result<Self, Status> {
         let device = Device::of(id)?;
-        if device.max_depth < 2 * DEPTHS.start() {
-            let name = &device.name;
+        if device.features.max_depth < 2 * DEPTHS.start() {
+            let name = &device.features.name;
             return Err(Status::unavailable(format!(
                 "the queues of {name} are too short"
             )));
         }
-        let task_depth = TASK_DEPTH.min(device.max_depth / 2);
-        let limits = Limits {
-            send_depth: options.send_depth.min(device.max_depth - task_depth),
-            task_depth,
-            receive_depth: options.receive_depth.min(device.max_depth),
-            max_inline: 0,
-        };
+        let limits = limits(options, device.features.max_depth);
         let memory = Region::new(&device, limits.memory())?;
         Ok(Self {
             limits,
@@ -85,27 +79,19 @@ impl QueuePair {
             true => reserved,
             false => Reservation::new(&id, options)?,
         };
-        // When a queue pair fails, even unsignalled work yields a completion.
-        let places = limits.send_depth + limits.task_depth + limits.receive_depth;
-        let completions = CompletionQueue::new(&device, places)?;
-
+        let completions = CompletionQueue::new(&device, limits.places())?;
         let mut create = |extended| {
-            let mut created = Err(io::ErrorKind::Unsupported.into());
-            for size in INLINE_SIZES {
+            with_most_inline(|size| {
                 limits.max_inline = size;
-                created = create(&id, &device, &completions, &mut limits, extended);
-                if created.is_ok() {
-                    break;
-                }
-            }
-            created
+                create(&id, &device, &completions, &mut limits, extended)
+            })
         };
         let poster = match options.extended_posting {
             true => create(true).or_else(|_| create(false)),
             false => create(false),
         };
-        let what = format!("create a queue pair on {}", device.name);
-        let queue_pair = Self {
+        let what = format!("create a queue pair on {}", device.features.name);
+        Ok(Self {
             limits,
             poster: poster.map_err(|error| cannot_pin(&what, error))?,
             receives: Chain::new(),
@@ -115,15 +101,7 @@ impl QueuePair {
             pool: device.pool(),
             device,
             id,
-        };
-        tracing::debug!(
-            device = queue_pair.device.name,
-            extended_posting = queue_pair.posts_extended(),
-            windows = queue_pair.device.windows,
-            ?limits,
-            "created an RDMA queue pair"
-        );
-        Ok(queue_pair)
+        })
     }
 
     pub(crate) fn id(&self) -> &Id {
@@ -132,15 +110,15 @@ impl QueuePair {
 
     /// The most that the device allows.
     pub(crate) fn reads(&self) -> Reads {
-        self.device.reads
+        self.device.features.reads
     }
 
     pub(crate) fn has_windows(&self) -> bool {
-        self.device.windows
+        self.device.features.windows
     }
 
     pub(crate) fn has_atomics(&self) -> bool {
-        self.device.atomics
+        self.device.features.atomics
     }
 
     pub(crate) fn posts_extended(&self) -> bool {
@@ -171,17 +149,34 @@ impl QueuePair {
     }
 }
 
-/// Gives the id a queue pair, and notes the inline size that was granted.
-fn create(
-    id: &Id,
-    device: &Device,
-    completions: &CompletionQueue,
-    limits: &mut Limits,
-    extended: bool,
-) -> io::Result<Poster> {
-    let mut attributes = sys::ibv_qp_init_attr_ex {
-        send_cq: completions.raw(),
-        recv_cq: completions.raw(),
+/// The depths that the options ask for, cut to what a device allows.
+pub(super) fn limits(options: &RdmaOptions, max_depth: u32) -> Limits {
+    let task_depth = TASK_DEPTH.min(max_depth / 2);
+    Limits {
+        send_depth: options.send_depth.min(max_depth - task_depth),
+        task_depth,
+        receive_depth: options.receive_depth.min(max_depth),
+        max_inline: 0,
+    }
+}
+
+/// Calls `create` with smaller and smaller inline sizes, until it succeeds.
+pub(super) fn with_most_inline<T>(mut create: impl FnMut(u32) -> io::Result<T>) -> io::Result<T> {
+    let created = INLINE_SIZES.into_iter().find_map(|size| create(size).ok());
+    created.map_or_else(|| create(0), Ok)
+}
+
+/// What to ask of a new queue pair. With `operations` it is to be posted to with `ibv_wr_*`.
+pub(super) fn initial_attributes(
+    domain: *mut sys::ibv_pd,
+    completions: *mut sys::ibv_cq,
+    limits: Limits,
+    operations: Option<u64>,
+) -> sys::ibv_qp_init_attr_ex {
+    let extended = operations.map_or(0, |_| mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS.0);
+    sys::ibv_qp_init_attr_ex {
+        send_cq: completions,
+        recv_cq: completions,
         cap: sys::ibv_qp_cap {
             max_send_wr: limits.send_depth + limits.task_depth,
             max_recv_wr: limits.receive_depth,
@@ -190,15 +185,25 @@ fn create(
             max_inline_data: limits.max_inline,
         },
         qp_type: sys::ibv_qp_type::IBV_QPT_RC,
-        comp_mask: mask::IBV_QP_INIT_ATTR_PD.0,
-        pd: device.domain(),
+        comp_mask: mask::IBV_QP_INIT_ATTR_PD.0 | extended,
+        pd: domain,
+        send_ops_flags: operations.unwrap_or(0),
         // SAFETY: the other fields are integers and pointers.
         ..unsafe { mem::zeroed() }
-    };
-    if extended {
-        attributes.comp_mask |= mask::IBV_QP_INIT_ATTR_SEND_OPS_FLAGS.0;
-        attributes.send_ops_flags = send_operations(device);
     }
+}
+
+/// Gives the id a queue pair, and notes the inline size that was granted.
+fn create(
+    id: &Id,
+    device: &Device,
+    completions: &CompletionQueue,
+    limits: &mut Limits,
+    extended: bool,
+) -> io::Result<Poster> {
+    let operations = extended.then(|| send_operations(device));
+    let mut attributes =
+        initial_attributes(device.domain(), completions.raw(), *limits, operations);
     // SAFETY: the id, the domain and the completion queue are live, and of one device.
     returned(unsafe { sys::rdma_create_qp_ex(id.raw(), &mut attributes) })?;
     limits.max_inline = attributes.cap.max_inline_data;
@@ -214,6 +219,17 @@ fn create(
 unsafe impl Nic for QueuePair {
     fn limits(&self) -> Limits {
         self.limits
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let poster = match self.posts_extended() {
+            true => "ibv_wr_*",
+            false => "ibv_post_send",
+        };
+        let mut rows = vec![("device", self.device.features.name.clone())];
+        rows.extend(path::describe(&self.id));
+        rows.push(("poster", poster.into()));
+        rows
     }
 
     fn memory(&self) -> Span {

@@ -16,6 +16,14 @@ pub(super) const OPTION_LEVEL_ID: c_int = 0;
 pub(super) const OPTION_TOS: c_int = 0;
 pub(super) const OPTION_ACK_TIMEOUT: c_int = 3;
 
+// From one in verbs.h.
+pub(super) const LINK_LAYER_ETHERNET: u8 = 2;
+
+/// The size that a value of `ibv_mtu` stands for.
+pub(super) fn mtu_bytes(mtu: ibv_mtu::Type) -> u32 {
+    128 << mtu.min(ibv_mtu::IBV_MTU_4096)
+}
+
 /// Whether the first call into the libraries failed because they could not be loaded.
 pub(super) fn libraries_are_missing(error: &io::Error) -> bool {
     cfg!(feature = "rdma-dlopen") && error.raw_os_error() == Some(libc::EOPNOTSUPP)
@@ -34,32 +42,77 @@ pub(super) unsafe fn alloc_window(domain: *mut ibv_pd) -> io::Result<Handle<ibv_
     created(window)
 }
 
-/// `ibv_query_device_ex`. On a 64-bit host rdma-sys's own never finds the extended call.
+/// One of a driver's extended calls, if it has it. On a 64-bit host rdma-sys never finds them.
+///
+/// A context whose `abi_compat` is all ones is the last field of a `verbs_context`, which grows at
+/// the front and whose size is in `sz`.
+macro_rules! extended {
+    ($context:ident.$call:ident) => {{
+        let outer = $context.wrapping_byte_sub(offset_of!(verbs_context, context));
+        let outer = outer.cast::<verbs_context>();
+        let needed = size_of::<verbs_context>() - offset_of!(verbs_context, $call);
+        match (*$context).abi_compat.addr() == usize::MAX && (*outer).sz >= needed {
+            true => (*outer).$call,
+            false => None,
+        }
+    }};
+}
+
+/// `ibv_query_device_ex`.
 ///
 /// # Safety
 ///
 /// The context is open.
 pub(super) unsafe fn query_device(context: *mut ibv_context) -> io::Result<ibv_device_attr_ex> {
-    // SAFETY: the attributes are plain integers. A context whose `abi_compat` is all ones is the
-    // last field of a `verbs_context`, which grows at the front and whose size is in `sz`.
+    // SAFETY: the caller's promise, and the attributes are plain integers.
     unsafe {
         let mut attributes: ibv_device_attr_ex = mem::zeroed();
-        let mut code = libc::EOPNOTSUPP;
-        if (*context).abi_compat.addr() == usize::MAX {
-            let outer = context.wrapping_byte_sub(offset_of!(verbs_context, context));
-            let outer = outer.cast::<verbs_context>();
-            let needed = size_of::<verbs_context>() - offset_of!(verbs_context, query_device_ex);
-            if (*outer).sz >= needed
-                && let Some(query) = (*outer).query_device_ex
-            {
-                let size = size_of_val(&attributes);
-                code = query(context, ptr::null(), &mut attributes, size);
-            }
-        }
+        let size = size_of_val(&attributes);
+        let mut code = match extended!(context.query_device_ex) {
+            Some(query) => query(context, ptr::null(), &mut attributes, size),
+            None => libc::EOPNOTSUPP,
+        };
         if code == libc::EOPNOTSUPP || code == libc::ENOSYS {
             code = ibv_query_device(context, &mut attributes.orig_attr);
         }
         returned(code).map(|()| attributes)
+    }
+}
+
+/// `ibv_query_port`, which the bindings name differently.
+///
+/// # Safety
+///
+/// The context is open.
+pub(super) unsafe fn query_port(context: *mut ibv_context, port: u8) -> io::Result<ibv_port_attr> {
+    #[cfg(not(feature = "rdma-dlopen"))]
+    use ___ibv_query_port as ibv_query_port;
+    // SAFETY: the caller's promise, and the attributes are plain integers.
+    unsafe {
+        let mut attributes = mem::zeroed();
+        returned(ibv_query_port(context, port, &mut attributes)).map(|()| attributes)
+    }
+}
+
+/// `ibv_create_qp_ex`. It returns null, with `errno` set, if it fails.
+///
+/// # Safety
+///
+/// The context is open, and what the attributes name is live and belongs to it.
+pub(super) unsafe fn create_queue_pair(
+    context: *mut ibv_context,
+    attributes: &mut ibv_qp_init_attr_ex,
+) -> *mut ibv_qp {
+    // SAFETY: the caller's promise. The plain attributes are the start of the extended ones.
+    unsafe {
+        if attributes.comp_mask == ibv_qp_init_attr_mask::IBV_QP_INIT_ATTR_PD.0 {
+            return ibv_create_qp(attributes.pd, ptr::from_mut(attributes).cast());
+        }
+        let Some(create) = extended!(context.create_qp_ex) else {
+            *libc::__errno_location() = libc::EOPNOTSUPP;
+            return ptr::null_mut();
+        };
+        create(context, attributes)
     }
 }
 

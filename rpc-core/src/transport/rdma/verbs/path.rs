@@ -1,0 +1,47 @@
+//! Describes the path that rdma_cm chose for a connection.
+
+use std::net::Ipv6Addr;
+
+use super::cm::Id;
+use super::sys;
+
+/// The port, and then the path record. iWARP has no record.
+pub(super) fn describe(id: &Id) -> Vec<(&'static str, String)> {
+    // SAFETY: the id is live. Its route is null or a record that lives as long as it does, and
+    // changes only while one of its events is read.
+    let (port, path) = unsafe { ((*id.raw()).port_num, (*id.raw()).route.path_rec.as_ref()) };
+    let mut rows = vec![("port", port.to_string())];
+    let Some(path) = path else {
+        return rows;
+    };
+    // SAFETY: any GID is sixteen bytes.
+    let gid = |gid: &sys::ibv_gid| Ipv6Addr::from(unsafe { gid.raw }).to_string();
+    // SAFETY: the call takes any number, and returns -1 for one that it does not know.
+    let rate = match unsafe { sys::ibv_rate_to_mbps(path.rate.into()) } {
+        ..=0 => "unknown".to_owned(),
+        megabits => format!("{} Gb/s", f64::from(megabits) / 1000.0),
+    };
+    let lifetime = std::time::Duration::from_nanos(4096 << path.packet_life_time.min(31));
+    rows.extend([
+        ("local GID", gid(&path.sgid)),
+        ("remote GID", gid(&path.dgid)),
+    ]);
+    // On Ethernet the kernel leaves rubbish in the LIDs.
+    // SAFETY: an id with a route has a device, which it keeps open.
+    let attributes = unsafe { sys::query_port(id.context(), port) };
+    if attributes.is_ok_and(|port| port.link_layer != sys::LINK_LAYER_ETHERNET) {
+        rows.push(("local LID", u16::from_be(path.slid).to_string()));
+        rows.push(("remote LID", u16::from_be(path.dlid).to_string()));
+    }
+    rows.extend([
+        ("MTU", sys::mtu_bytes(path.mtu.into()).to_string()),
+        ("rate", rate),
+        ("service level", path.sl.to_string()),
+        ("traffic class", path.traffic_class.to_string()),
+        ("flow label", u32::from_be(path.flow_label).to_string()),
+        ("hop limit", path.hop_limit.to_string()),
+        ("partition key", format!("{:#06x}", u16::from_be(path.pkey))),
+        ("packet lifetime", format!("{lifetime:.0?}")),
+    ]);
+    rows
+}
