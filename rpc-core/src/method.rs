@@ -3,8 +3,11 @@
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use serde::{Deserialize, Serialize};
+
 /// Which sides of a call are streams.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
 pub enum Shape {
     /// One request, one reply.
     Unary,
@@ -38,6 +41,9 @@ impl Shape {
     }
 }
 
+/// Each argument's name and type, and then the type of the result, as a trait has them.
+pub(crate) type Written = (&'static [(&'static str, &'static str)], &'static str);
+
 /// One method of a service. Generated code keeps one in a `static` for each.
 #[derive(Debug)]
 pub struct Method {
@@ -47,6 +53,7 @@ pub struct Method {
     codec: &'static str,
     pub(crate) run_to_completion: bool,
     pub(crate) always_spawn: bool,
+    pub(crate) written: Option<Written>,
     index: OnceLock<usize>,
 }
 
@@ -65,6 +72,7 @@ impl Method {
             codec,
             run_to_completion: false,
             always_spawn: false,
+            written: None,
             index: OnceLock::new(),
         }
     }
@@ -80,6 +88,18 @@ impl Method {
     #[must_use]
     pub const fn always_spawn(mut self) -> Self {
         self.always_spawn = true;
+        self
+    }
+
+    /// Gives [`inspect::list`](crate::inspect::list) the signature of a trait's method.
+    #[doc(hidden)]
+    #[must_use]
+    pub const fn written(
+        mut self,
+        arguments: &'static [(&'static str, &'static str)],
+        returns: &'static str,
+    ) -> Self {
+        self.written = Some((arguments, returns));
         self
     }
 

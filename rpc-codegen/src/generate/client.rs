@@ -88,7 +88,7 @@ fn constructors(service: &Service) -> TokenStream {
 fn stub(service: &Service, method: &Method) -> TokenStream {
     let visibility = &service.visibility;
     let (attributes, ident) = (&method.attributes, &method.ident);
-    let method_static = method_static(service, method);
+    let method_static = method_static(service, method, None);
 
     let reply = &method.reply.ty;
     let codec = codec_at(service, reply.span());

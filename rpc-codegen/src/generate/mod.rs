@@ -5,6 +5,7 @@
 
 mod client;
 mod server;
+mod signature;
 
 pub(crate) use client::client;
 pub(crate) use server::server;
@@ -15,15 +16,15 @@ use syn::Generics;
 
 use crate::model::{Arguments, Method, Service};
 
-/// The `static` that identifies a method.
-fn method_static(service: &Service, method: &Method) -> TokenStream {
+/// The `static` that identifies a method. `setters` are further calls on it.
+fn method_static(service: &Service, method: &Method, setters: Option<TokenStream>) -> TokenStream {
     let (service_name, codec) = (&service.wire_name, &service.codec);
     let (name, flags) = (&method.wire_name, &method.flags);
     let (requests, replies) = (method.input.streamed(), method.reply.streamed);
     quote! {
         static __METHOD: ::ringcall::Method =
             ::ringcall::stub::method::<#codec>(#service_name, #name, #requests, #replies)
-                #(.#flags())*;
+                #(.#flags())* #setters;
     }
 }
 

@@ -7,6 +7,7 @@ use syn::{Ident, parse_quote};
 
 use super::{
     arguments_struct, bounded_generics, clone_and_debug, codec_at, method_static, phantom,
+    signature,
 };
 use crate::model::{Argument, Arguments, Input, Method, Packing, Passing, Service};
 
@@ -76,7 +77,7 @@ fn route(service: &Service, method: &Method) -> TokenStream {
         .attributes
         .iter()
         .filter(|a| a.path().is_ident("cfg"));
-    let method_static = method_static(service, method);
+    let method_static = method_static(service, method, signature::setter(method));
     let handlers = handlers_trait(service);
 
     let (decode, values) = match &method.input {

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::{Routes, Server, Service};
 use crate::address::Address;
+use crate::inspect;
 use crate::middleware::{Stack, middleware_setters};
 use crate::settings::{Settings, shared_setters};
 use crate::status::Status;
@@ -21,6 +22,7 @@ pub struct ServerBuilder {
     pub(super) max_connections: usize,
     pub(super) shutdown_grace: Duration,
     socket_file_mode: u32,
+    listing: bool,
     middleware: Stack,
     #[cfg(feature = "grpc")]
     accept_grpc: bool,
@@ -40,6 +42,7 @@ impl ServerBuilder {
             max_connections: 1 << 14,
             shutdown_grace: Duration::from_secs(30),
             socket_file_mode: 0o600,
+            listing: true,
             middleware: Stack::default(),
             #[cfg(feature = "grpc")]
             accept_grpc: false,
@@ -66,6 +69,13 @@ impl ServerBuilder {
     #[cfg(feature = "grpc")]
     pub fn accept_grpc(mut self, accept: bool) -> Self {
         self.accept_grpc = accept;
+        self
+    }
+
+    /// Whether clients may ask what the server serves, through [`inspect::list`] or gRPC's
+    /// reflection. On by default. When it is off they get `Unimplemented`.
+    pub fn listing(mut self, allow: bool) -> Self {
+        self.listing = allow;
         self
     }
 
@@ -123,16 +133,22 @@ impl ServerBuilder {
             let problem = format!("cannot listen at {address}; bind host:port, with accept_grpc");
             return Err(Status::invalid_argument(problem));
         }
-        self.routes.check()?;
         #[cfg(feature = "grpc")]
         if self.accept_grpc {
             if let crate::address::Place::File(_) = address.place {
                 let problem = format!("accept_grpc needs a port, and {address} is a socket file");
                 return Err(Status::invalid_argument(problem));
             }
+            if !self.listing {
+                self.refuse_reflection();
+            }
             self.routes.add_standard_services(&self.health)?;
             self.settings.transports.use_grpc();
         }
+        let (methods, descriptors) = (self.routes.methods(), &self.routes.descriptors);
+        let listing = self.listing.then(|| inspect::listing(methods, descriptors));
+        inspect::register(&mut self.routes, listing);
+        self.routes.check()?;
         self.routes = self.routes.behind(&self.middleware);
         let terms = &mut self.settings.terms;
         let least = terms
@@ -147,5 +163,15 @@ impl ServerBuilder {
         let (listener, address) = bound
             .map_err(|error| Status::unavailable(format!("cannot listen at {address}: {error}")))?;
         Ok(Server::new(self, listener, address))
+    }
+
+    /// Takes the place of the standard reflection, unless a service of the user's already has.
+    #[cfg(feature = "grpc")]
+    fn refuse_reflection(&mut self) {
+        for (method, _) in crate::grpc::Reflection::VERSIONS {
+            if self.routes.get(method.service(), method.name()).is_err() {
+                inspect::refuse(&mut self.routes, method);
+            }
+        }
     }
 }

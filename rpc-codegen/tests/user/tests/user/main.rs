@@ -1,6 +1,7 @@
 //! Calls through generated clients and servers.
 
 mod codecs;
+mod listing;
 mod protos;
 mod traits;
 mod versions;
