@@ -12,8 +12,8 @@ use crate::status::Status;
 ///
 /// | Form | Meaning |
 /// |---|---|
-/// | `host:port` | the fastest transport that both ends have |
-/// | `shm://host:port`, `rdma://host:port`, `tcp://host:port` | that transport, or an error |
+/// | `host:port` | the fastest that both ends have of shared memory, RDMA and TCP |
+/// | `shm://host:port`, `rdma://host:port`, `tcp://host:port`, `ucx://host:port` | that transport, or an error |
 /// | `shm:///run/store.sock` | shared memory through a socket file |
 /// | `http://host:port`, `https://host:port` | a gRPC server, with the feature `grpc` |
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

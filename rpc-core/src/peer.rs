@@ -13,11 +13,15 @@ pub enum Transport {
     Rdma,
     /// A TCP socket.
     Tcp,
+    /// A UCX endpoint, on the lanes that UCX chooses. Only an address that names it leads to it.
+    Ucx,
 }
 
 impl Transport {
-    /// Every transport, fastest first.
-    pub(crate) const ALL: [Self; 3] = [Self::SharedMemory, Self::Rdma, Self::Tcp];
+    pub(crate) const ALL: [Self; 4] = [Self::SharedMemory, Self::Rdma, Self::Tcp, Self::Ucx];
+
+    /// Those that an address with no scheme may lead to, fastest first.
+    pub(crate) const AUTOMATIC: [Self; 3] = [Self::SharedMemory, Self::Rdma, Self::Tcp];
 
     /// The scheme that names this transport in an address.
     pub const fn scheme(self) -> &'static str {
@@ -25,6 +29,7 @@ impl Transport {
             Self::SharedMemory => "shm",
             Self::Rdma => "rdma",
             Self::Tcp => "tcp",
+            Self::Ucx => "ucx",
         }
     }
 
@@ -40,6 +45,7 @@ impl fmt::Display for Transport {
             Self::SharedMemory => "shared memory",
             Self::Rdma => "RDMA",
             Self::Tcp => "TCP",
+            Self::Ucx => "UCX",
         })
     }
 }

@@ -1,5 +1,7 @@
 //! Moves packets. Each transport is one [`Link`], and a pair of functions that set it up.
 
+#[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
+mod credits;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
 mod hello;
@@ -10,6 +12,8 @@ mod shm;
 mod tcp;
 #[cfg(feature = "tls")]
 pub(crate) mod tls;
+#[cfg_attr(not(feature = "ucx"), path = "ucx/not_built.rs")]
+mod ucx;
 
 pub(crate) use crate::protocol::{Action, OneSided, Outcome, RemoteKey, Work};
 #[cfg(feature = "grpc")]

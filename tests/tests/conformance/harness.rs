@@ -51,7 +51,9 @@ macro_rules! on_every_transport {
             #[cfg(feature = "tls")]
             tls: Tls,
             #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-            rdma: Rdma
+            rdma: Rdma,
+            #[cfg(feature = "ucx")]
+            ucx: Ucx
         ] [$($tests)*]);
     };
 }
@@ -146,6 +148,11 @@ pub(crate) fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("this test needs {name}; see scripts/test"))
 }
 
+/// The lanes that the `UCX_*` variables are meant to choose: `shm`, `tcp` or `verbs`.
+pub(crate) fn ucx_lanes() -> String {
+    std::env::var("RINGCALL_TEST_UCX_LANES").unwrap_or("shm".into())
+}
+
 /// A way for a client to reach a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -154,6 +161,8 @@ pub(crate) enum Route {
     Tcp,
     #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
     Rdma,
+    #[cfg_attr(not(feature = "ucx"), allow(dead_code))]
+    Ucx,
 }
 
 impl Route {
@@ -162,12 +171,18 @@ impl Route {
             Self::Shm | Self::SocketFile => Transport::SharedMemory,
             Self::Tcp => Transport::Tcp,
             Self::Rdma => Transport::Rdma,
+            Self::Ucx => Transport::Ucx,
         }
+    }
+
+    /// Whether it needs an RDMA device, which is usually the guest's.
+    pub(crate) fn is_emulated(self) -> bool {
+        self == Self::Rdma || (self == Self::Ucx && ucx_lanes() == "verbs")
     }
 
     pub(crate) fn host(self) -> String {
         match self {
-            Self::Rdma => variable("RINGCALL_TEST_RDMA_ADDR"),
+            _ if self.is_emulated() => variable("RINGCALL_TEST_RDMA_ADDR"),
             _ => "127.0.0.1".into(),
         }
     }

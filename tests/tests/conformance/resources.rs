@@ -22,7 +22,7 @@ async fn an_idle_connection_uses_under_a_hundredth_of_a_core(route: Route) {
     const WINDOW: Duration = Duration::from_secs(2);
     let defaults = Settings {
         // An emulated heartbeat takes milliseconds, so the other transports show what those cost.
-        keepalive: (route == Route::Rdma).then_some(HOUR),
+        keepalive: route.is_emulated().then_some(HOUR),
         ..Settings::default()
     };
     let server = route.remote(defaults).await;
@@ -66,7 +66,12 @@ async fn closed_connections_leave_nothing_at_either_end(route: Route) {
         return;
     }
     // Under emulation an RDMA connection takes a thousand times as long to make.
-    let connections = if route == Route::Rdma { 80 } else { 10_000 };
+    let connections = match route {
+        _ if route.is_emulated() => 80,
+        // A UCX worker takes milliseconds.
+        Route::Ucx => 500,
+        _ => 10_000,
+    };
     // An unoptimised TLS handshake is slow too.
     #[cfg(feature = "tls")]
     let connections =

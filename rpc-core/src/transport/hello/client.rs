@@ -7,7 +7,7 @@ use super::{Agreed, Duplex, Established, Stream, prepare};
 use crate::address::{Address, Place};
 use crate::peer::Transport;
 use crate::status::Status;
-use crate::transport::{Dial, Link, Options, rdma, shm};
+use crate::transport::{Dial, Link, Options, rdma, shm, ucx};
 
 /// Connects to `address` on the fastest transport that it allows and both ends have.
 pub(crate) async fn connect(
@@ -57,6 +57,7 @@ async fn over_network(
         Transport::SharedMemory => Ok(Some(shm::dial(options.clone()))),
         Transport::Rdma => rdma::dial(&options.rdma, ends).map(Some),
         Transport::Tcp => Ok(None),
+        Transport::Ucx => ucx::dial(ends).map(Some),
     };
     let agreed = negotiate(stream.io(), address.transport, terms, dial).await?;
     Established::over_network(stream, ends, agreed, terms)
@@ -70,10 +71,11 @@ pub(in crate::transport) async fn negotiate(
     dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
 ) -> Result<Agreed, Status> {
     let mut passed_over = Vec::new();
-    for transport in Transport::ALL {
-        if only.is_some_and(|only| only != transport) {
-            continue;
-        }
+    let candidates = match only {
+        Some(_) => only.as_slice(),
+        None => &Transport::AUTOMATIC,
+    };
+    for &transport in candidates {
         let outcome = match dial(transport) {
             Ok(dial) => attempt(&mut socket, transport, dial, terms).await?,
             Err(reason) => Err(reason),

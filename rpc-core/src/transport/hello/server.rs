@@ -8,7 +8,7 @@ use super::message::{self, Answer, Proposal, Terms};
 use super::{Agreed, Duplex, Established, Stream, prepare};
 use crate::peer::Transport;
 use crate::status::{Code, Status};
-use crate::transport::{Joining, Link, Offer, Options, Socket, rdma, shm};
+use crate::transport::{Joining, Link, Offer, Options, Socket, rdma, shm, ucx};
 
 /// More proposals than any client has transports.
 const MAX_PROPOSALS: usize = 16;
@@ -77,6 +77,7 @@ async fn over_network(
         Transport::SharedMemory => shm::offer(options.clone()).map(Some),
         Transport::Rdma => rdma::offer(&options.rdma, ends, request).map(Some),
         Transport::Tcp => Ok(None),
+        Transport::Ucx => ucx::offer(ends, request).map(Some),
     };
     let agreed = negotiate(stream.io(), only, terms, offer).await?;
     Established::over_network(stream, ends, agreed, terms).map(Accepted::Ringcall)

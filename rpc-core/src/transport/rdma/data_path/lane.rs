@@ -7,12 +7,12 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use super::credits::Credits;
 use super::nic::{Nic, Operation, Remote, SCRATCH, Span};
 use super::pooled;
 use super::send_queue::{SendQueue, Task};
 use crate::buffer::Buffer;
 use crate::status::Status;
+use crate::transport::credits::Credits;
 use crate::transport::{Action, Outcome};
 
 /// The most that one request moves.

@@ -8,7 +8,6 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use zerocopy::little_endian::U16;
 
-use super::credits::Credits;
 use super::nic::{Agreement, Completion, Limits, Nic, Operation, PACKET, Receive};
 use super::remote::RemoteMemory;
 use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
@@ -17,6 +16,7 @@ use crate::buffer::{Access, Exposed, Pool};
 use crate::counters::Counters;
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::status::Status;
+use crate::transport::credits::Credits;
 use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
 
 /// The id of every receive. No work on the send queue counts so high.

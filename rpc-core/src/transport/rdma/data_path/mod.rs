@@ -1,6 +1,5 @@
 //! Moves packets and large buffers over a connected queue pair. Nothing here calls libibverbs.
 
-mod credits;
 mod lane;
 mod link;
 mod nic;

@@ -5,7 +5,6 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::credits::Credits;
 use super::lane::Lane;
 use super::nic::{Agreement, Nic, SCRATCH};
 use super::pooled;
@@ -14,6 +13,7 @@ use super::windows::{Content, MAX_LOANS, MAX_WINDOW, Opening, Windows};
 use crate::buffer::{Access, Exposed};
 use crate::protocol::{Lend, Ticket};
 use crate::status::Status;
+use crate::transport::credits::Credits;
 use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
 
 /// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the figures.

@@ -77,7 +77,7 @@ impl Credits {
     pub(super) fn gain(&mut self, grant: u32) -> Result<(), Status> {
         if grant > self.most - self.held {
             return Err(Status::internal(format!(
-                "the RDMA peer granted {grant} credits when it owed at most {}",
+                "the peer granted {grant} credits when it owed at most {}",
                 self.most - self.held
             )));
         }

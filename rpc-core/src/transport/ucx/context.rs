@@ -1,0 +1,178 @@
+//! The UCP context and the registered pool that a process's connections share.
+
+use std::ffi::CStr;
+use std::ptr;
+use std::sync::Mutex;
+
+use super::{log, sys};
+use crate::buffer::{Pool, Slab};
+use crate::status::Status;
+use crate::timer::lock;
+
+/// The most that the pool maps.
+const POOL_LIMIT: usize = 1 << 30;
+
+/// A setting, its value, and the variables with which the user overrides that.
+type Preset = (&'static CStr, &'static CStr, &'static [&'static str]);
+
+const PRESETS: [Preset; 2] = [
+    // Without this, an endpoint that handles its peer's failure gets no shared-memory lane.
+    (c"MM_ERROR_HANDLING", c"y", &["UCX_MM_ERROR_HANDLING"]),
+    // Otherwise a peer that does not answer blocks the thread that connects to it.
+    (c"CONN_NB", c"y", &["UCX_TCP_CONN_NB"]),
+];
+
+/// A worker listens on every device that it may use, which a loopback connection has no need of.
+const LOOPBACK: Preset = (c"NET_DEVICES", c"lo", &["UCX_NET_DEVICES"]);
+
+/// It is never cleaned up, since buffers that are registered with it may live as long as the process.
+#[derive(Clone, Copy)]
+struct Handle(sys::ucp_context_h);
+
+// SAFETY: the context is made with `mt_workers_shared`, so it locks itself.
+unsafe impl Send for Handle {}
+// SAFETY: as above.
+unsafe impl Sync for Handle {}
+
+pub(super) struct Context {
+    handle: Handle,
+    pub(super) pool: Pool,
+}
+
+impl Context {
+    /// The context for connections over loopback, or that for the others. A failure is not kept.
+    pub(super) fn get(loopback: bool) -> Result<&'static Self, Status> {
+        static CONTEXTS: Mutex<[Option<&Context>; 2]> = Mutex::new([None; 2]);
+        let known = &mut lock(&CONTEXTS)[usize::from(loopback)];
+        if let Some(context) = *known {
+            return Ok(context);
+        }
+        let handle = Config::read(loopback)?.start()?;
+        let pool = Pool::private(POOL_LIMIT, None, move |slab| {
+            handle.register(slab).map(drop)
+        });
+        Ok(known.insert(Box::leak(Box::new(Self { handle, pool }))))
+    }
+
+    pub(super) fn as_ptr(&self) -> sys::ucp_context_h {
+        self.handle.0
+    }
+
+    /// The registration that covers `bytes`, if they lie in a pool that can be registered. It is
+    /// good for as long as the caller holds them.
+    pub(super) fn locate(&self, bytes: *const [u8]) -> Option<sys::ucp_mem_h> {
+        self.handle.register(&Slab::of(bytes)?.0).ok()
+    }
+}
+
+struct Config(*mut sys::ucp_config_t);
+
+impl Config {
+    fn read(loopback: bool) -> Result<Self, Status> {
+        let mut config = ptr::null_mut();
+        // SAFETY: the prefix and the file are optional.
+        log::attempt("read its settings", || unsafe {
+            sys::ucp_config_read(ptr::null(), ptr::null(), &mut config)
+        })?;
+        let config = Self(config);
+        for (name, value, variables) in PRESETS.into_iter().chain(loopback.then_some(LOOPBACK)) {
+            if variables
+                .iter()
+                .all(|name| std::env::var_os(name).is_none())
+            {
+                // SAFETY: the configuration is live, and copies the strings.
+                log::attempt("change a setting", || unsafe {
+                    sys::ucp_config_modify(config.0, name.as_ptr(), value.as_ptr())
+                })?;
+            }
+        }
+        Ok(config)
+    }
+
+    fn start(&self) -> Result<Handle, Status> {
+        // UCX would patch libc's `munmap` under running threads in order to cache registrations,
+        // and would still miss the pools' direct system calls. Pools keep their own instead.
+        // SAFETY: it is a plain integer, which UCX reads when it makes a cache.
+        unsafe { sys::ucm_global_opts.enable_events = 0 };
+        let params = sys::ucp_params_t {
+            field_mask: (sys::UCP_PARAM_FIELD_FEATURES
+                | sys::UCP_PARAM_FIELD_NAME
+                | sys::UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
+                | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
+                .into(),
+            features: (sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP).into(),
+            name: c"ringcall".as_ptr(),
+            // Each connection has a worker of its own.
+            estimated_num_eps: 1,
+            mt_workers_shared: 1,
+            ..Default::default()
+        };
+        let (major, minor) = (sys::UCP_API_MAJOR, sys::UCP_API_MINOR);
+        let mut context = ptr::null_mut();
+        // SAFETY: the mask names only fields that are set.
+        let (code, heard) = log::overhear(|| unsafe {
+            sys::ucp_init_version(major, minor, &params, self.0, &mut context)
+        });
+        if code != sys::UCS_OK {
+            return Err(log::failure("start", code, &heard));
+        }
+        // UCX only warns of a missing device or transport, and would quietly use a slower one.
+        if let Some(missing) = heard.iter().find(|line| line.contains(" not available")) {
+            // SAFETY: nothing has used the context.
+            unsafe { sys::ucp_cleanup(context) };
+            return Err(Status::unavailable(format!(
+                "UCX lacks what UCX_NET_DEVICES or UCX_TLS names: {missing}; to go on without it, \
+                 set UCX_WARN_INVALID_CONFIG=n"
+            )));
+        }
+        Ok(Handle(context))
+    }
+}
+
+impl Drop for Config {
+    fn drop(&mut self) {
+        // SAFETY: it is live, and a context keeps no pointer into it.
+        unsafe { sys::ucp_config_release(self.0) }
+    }
+}
+
+impl Handle {
+    /// Registers a slab of any pool, once, for as long as the slab lives.
+    fn register(self, slab: &Slab) -> Result<sys::ucp_mem_h, Status> {
+        let map = || {
+            let params = sys::ucp_mem_map_params_t {
+                field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                    | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                    .into(),
+                address: slab.as_ptr().cast(),
+                length: slab.len(),
+                ..Default::default()
+            };
+            let mut memory = ptr::null_mut();
+            // SAFETY: a slab drops what is kept with it before it unmaps its pages.
+            let map = || unsafe { sys::ucp_mem_map(self.0, &params, &mut memory) };
+            log::attempt("register memory", map).map_err(|error| {
+                let (cause, len) = (error.message(), slab.len());
+                Status::resource_exhausted(format!(
+                    "{cause}; it needs {len} more bytes under the memlock limit (`ulimit -l`)"
+                ))
+            })?;
+            Ok(Registration(self, memory))
+        };
+        Ok(slab.registration(self.0.addr(), map)?.1)
+    }
+}
+
+struct Registration(Handle, sys::ucp_mem_h);
+
+// SAFETY: a memory handle does not change, and its context locks itself.
+unsafe impl Send for Registration {}
+// SAFETY: as above.
+unsafe impl Sync for Registration {}
+
+impl Drop for Registration {
+    fn drop(&mut self) {
+        // SAFETY: whoever uses the handle holds a buffer of its slab, and none is left.
+        unsafe { sys::ucp_mem_unmap(self.0.0, self.1) };
+    }
+}

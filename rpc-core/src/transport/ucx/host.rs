@@ -1,0 +1,66 @@
+//! Undoes what UCX does to the program that it is loaded into.
+
+use std::collections::HashSet;
+use std::os::fd::RawFd;
+use std::sync::Mutex;
+
+use super::sys;
+use crate::timer::lock;
+
+/// UCX takes over SIGHUP and the signals of faults as it is loaded. This runs after that, and
+/// before Rust's runtime, which reports stack overflows only if it finds SIGSEGV untouched.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static GIVE_SIGNALS_BACK: extern "C" fn() = {
+    extern "C" fn give_signals_back() {
+        let names = ["UCX_HANDLE_ERRORS", "UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"];
+        if names.iter().all(|name| std::env::var_os(name).is_none()) {
+            // SAFETY: a library's constructors run before those of what links to it.
+            unsafe { sys::ucs_debug_disable_signals() }
+        }
+    }
+    give_signals_back
+};
+
+/// The set-ups under way, and the descriptors that children could inherit before the first began.
+static SET_UPS: Mutex<(usize, Option<HashSet<RawFd>>)> = Mutex::new((0, None));
+
+/// Keeps from children the descriptors that appear while it lives. UCX opens all of its own without
+/// `O_CLOEXEC`, some on another thread, and does not say which they are.
+pub(super) struct NewDescriptors(());
+
+impl NewDescriptors {
+    pub(super) fn watch() -> Self {
+        let (count, before) = &mut *lock(&SET_UPS);
+        if *count == 0 {
+            *before = inheritable();
+        }
+        *count += 1;
+        Self(())
+    }
+
+    /// Marks those that have appeared so far.
+    pub(super) fn close_on_exec(&self) {
+        if let (_, Some(before)) = &*lock(&SET_UPS) {
+            for fd in inheritable().unwrap_or_default().difference(before) {
+                // SAFETY: this touches no memory, and fails if the descriptor has been closed.
+                unsafe { libc::fcntl(*fd, libc::F_SETFD, libc::FD_CLOEXEC) };
+            }
+        }
+    }
+}
+
+impl Drop for NewDescriptors {
+    fn drop(&mut self) {
+        self.close_on_exec();
+        lock(&SET_UPS).0 -= 1;
+    }
+}
+
+fn inheritable() -> Option<HashSet<RawFd>> {
+    let entries = std::fs::read_dir("/proc/self/fd").ok()?;
+    let open = entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok());
+    // SAFETY: as above.
+    let flags = |fd| unsafe { libc::fcntl(fd, libc::F_GETFD) };
+    Some(open.filter(|fd| flags(*fd) == 0).collect())
+}

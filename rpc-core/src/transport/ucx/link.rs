@@ -1,0 +1,262 @@
+//! Packets as active messages, and the link that joins them with loans.
+
+use std::task::{Context, Poll, ready};
+
+use bytes::Bytes;
+use zerocopy::IntoBytes;
+
+use super::inbox::{DEPTH, Header, Kind, PACKET};
+use super::loans::{Borrower, Lender};
+use super::wait::Wait;
+use super::worker::{Request, Worker};
+use crate::buffer::Pool;
+use crate::counters::Counters;
+use crate::protocol::{Lend, Ticket, Wire};
+use crate::status::Status;
+use crate::transport::credits::Credits;
+use crate::transport::{Arrival, Link};
+
+const HEADER: usize = size_of::<Header>();
+
+/// Below this, copying a buffer through packets costs less than the round trip of a rendezvous.
+const LEND_THRESHOLD: usize = 16 << 10;
+
+/// A packet with this many frames goes without waiting for a flush, so that the peer works on them
+/// while this side writes the next.
+const EARLY_FRAMES: u32 = 32;
+
+/// One end of a UCX connection.
+pub(super) struct UcxLink {
+    wait: Wait,
+    /// It is dropped before the fields below, whose memory it may touch until then.
+    worker: Worker,
+    lender: Lender,
+    borrower: Borrower,
+    /// Messages that UCX could not send at once.
+    sending: Vec<(Option<Request>, Vec<u8>)>,
+    /// Room for a header, and the frames of the open packet. One is opened only if it has a credit.
+    open: Vec<u8>,
+    frames: u32,
+    number: u16,
+    credits: Credits,
+    /// The last progress brought a packet, so the next look can be skipped once.
+    drained: bool,
+    counters: Counters,
+}
+
+impl UcxLink {
+    pub(super) fn new(worker: Worker) -> Result<Self, Status> {
+        let mut credits = Credits::new(DEPTH as u32);
+        credits.start(DEPTH as u32);
+        Ok(Self {
+            wait: Wait::new(&worker)?,
+            worker,
+            lender: Lender::default(),
+            borrower: Borrower::default(),
+            sending: Vec::new(),
+            open: vec![0; HEADER],
+            frames: 0,
+            number: 0,
+            credits,
+            drained: false,
+            counters: Counters::default(),
+        })
+    }
+
+    /// Connects to the peer's worker, and shows it `token`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Worker::connect`].
+    pub(super) unsafe fn connect(&mut self, address: &[u8], token: u128) -> Result<(), Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.worker.connect(address) }?;
+        let token = token.as_bytes().to_vec();
+        // SAFETY: the bytes are kept until the request has ended or the worker is gone.
+        let request = unsafe { self.worker.send(Kind::Token, &token) };
+        self.sending.push((request, token));
+        Ok(())
+    }
+
+    /// Ready once the peer has shown its token, and any that this side is showing has gone.
+    pub(super) fn poll_admitted(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        self.arm()?;
+        self.reap();
+        self.worker.check()?;
+        if self.worker.inbox().admitted && self.sending.is_empty() {
+            return Poll::Ready(Ok(()));
+        }
+        ready!(self.poll_wake(cx));
+        cx.waker().wake_by_ref();
+        Poll::Pending
+    }
+
+    /// Sends the open packet, or a bare one.
+    #[inline]
+    fn seal(&mut self) {
+        let header = Header {
+            number: self.number.into(),
+            credits: (self.credits.spend() as u16).into(),
+        };
+        self.open[..HEADER].copy_from_slice(header.as_bytes());
+        // SAFETY: the bytes are kept until the request has ended or the worker is gone.
+        match unsafe { self.worker.send(Kind::Packet, &self.open) } {
+            None => self.open.truncate(HEADER),
+            request => {
+                let packet = std::mem::replace(&mut self.open, vec![0; HEADER]);
+                self.sending.push((request, packet));
+                self.wait.stir();
+            }
+        }
+        self.number = self.number.wrapping_add(1);
+        self.frames = 0;
+        self.counters.packets += 1;
+    }
+
+    /// Lets go of what has been sent, and says whether that has made room for loans.
+    fn reap(&mut self) -> bool {
+        (self.sending).retain_mut(|(request, _)| !self.worker.has_ended(request));
+        self.lender.reap(&mut self.worker)
+    }
+
+    /// Looks after everything but the packets that arrive.
+    #[inline(never)]
+    fn tend(&mut self) -> Result<Option<Arrival<'static>>, Status> {
+        let moved = self.reap() | self.borrower.pull(&mut self.worker)?;
+        if moved {
+            self.wait.stir();
+        }
+        Ok(match self.borrower.take(&mut self.worker) {
+            Some((token, buffer)) => Some(Arrival::Fetched(token, buffer)),
+            None => moved.then_some(Arrival::Busy),
+        })
+    }
+}
+
+impl Wire for UcxLink {
+    fn max_frame(&self) -> usize {
+        PACKET - HEADER
+    }
+
+    fn append(&mut self, header: &[u8], body: &[u8]) -> bool {
+        if self.frames > 0 && self.open.len() + header.len() + body.len() > PACKET {
+            self.seal();
+        }
+        if self.frames == 0 && !self.credits.can_send() {
+            return false;
+        }
+        self.open.extend_from_slice(header);
+        self.open.extend_from_slice(body);
+        self.counters.bytes_copied += body.len() as u64;
+        self.frames += 1;
+        if self.frames == EARLY_FRAMES && self.credits.are_plenty() {
+            self.seal();
+        }
+        true
+    }
+
+    fn lend_threshold(&self) -> usize {
+        LEND_THRESHOLD
+    }
+
+    fn lend(&mut self, buffer: &Bytes) -> Lend {
+        self.lender.lend(buffer)
+    }
+}
+
+impl Link for UcxLink {
+    /// A fault waits for a receive, which first takes what the peer sent before it.
+    fn flush(&mut self) -> Result<(), Status> {
+        if self.frames > 0 || self.credits.must_grant() {
+            self.seal();
+        }
+        if self.lender.has_waiting() && self.lender.push(&mut self.worker) {
+            self.wait.stir();
+        }
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
+        let mut moved = false;
+        if !self.worker.inbox().has_packet() && !std::mem::take(&mut self.drained) {
+            moved = self.worker.progress();
+            if moved {
+                self.wait.stir();
+                self.drained = self.worker.inbox().has_packet();
+            }
+        }
+        if (self.worker.has_requests() || !self.borrower.is_empty())
+            && let Some(arrival) = self.tend()?
+        {
+            return Ok(arrival);
+        }
+        if !self.worker.inbox().has_packet() {
+            return match moved {
+                true => Ok(Arrival::Busy),
+                false => self.worker.check().map(|()| Arrival::Idle),
+            };
+        }
+        let (header, frames) = self.worker.inbox().take_packet().expect("one is there");
+        self.credits.gain(header.credits.get().into())?;
+        self.credits.owe(1);
+        Ok(Arrival::Packet(frames))
+    }
+
+    /// A receive is pause enough.
+    fn linger(&mut self) {}
+
+    fn arm(&mut self) -> Result<(), Status> {
+        self.refresh();
+        self.wait.arm(&mut self.worker)
+    }
+
+    fn disarm(&mut self) {
+        self.wait.disarm();
+    }
+
+    fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        ready!(self.wait.poll(cx));
+        self.refresh();
+        Poll::Ready(())
+    }
+
+    fn refresh(&mut self) {
+        self.drained = false;
+    }
+
+    fn is_behind(&self) -> bool {
+        self.worker.has_requests() || self.lender.has_waiting()
+    }
+
+    fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
+        let pool = &self.worker.context.pool;
+        self.borrower.expect(pool, ticket[0] as u32, len, token)
+    }
+
+    fn pool(&mut self) -> Option<Pool> {
+        Some(self.worker.context.pool.clone())
+    }
+
+    fn details(&self) -> Vec<(&'static str, String)> {
+        let description = self.worker.describe();
+        let lanes = description.lines().filter_map(lane);
+        lanes.map(|lane| ("lane", lane)).collect()
+    }
+
+    fn counters(&self) -> Counters {
+        Counters {
+            doorbells: self.counters.packets,
+            ..self.counters
+        }
+    }
+}
+
+/// A lane's transport, device and uses, from a line of UCX's description such as
+/// `lane[0]: 2:posix/memory.0 md[2] -> md[2]/posix/sysdev[255] am am_bw#0`.
+fn lane(line: &str) -> Option<String> {
+    let mut words = line.split_once("lane[")?.1.split_whitespace();
+    let (_, name) = words.nth(1)?.split_once(':')?;
+    let name = name.rsplit_once('.').map_or(name, |(name, _path)| name);
+    let uses = words.skip_while(|word| *word != "->").skip(2);
+    Some([name].into_iter().chain(uses).collect::<Vec<_>>().join(" "))
+}

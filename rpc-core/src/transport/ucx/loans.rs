@@ -1,0 +1,225 @@
+//! Large buffers, which go by rendezvous in pieces, so that packets pass between those.
+//!
+//! A loan's ticket travels in a frame, and its pieces beside the packets. Either may come first.
+
+use std::collections::VecDeque;
+
+use bytes::Bytes;
+use zerocopy::IntoBytes;
+
+use super::inbox::{Label, MAX_PIECES};
+use super::worker::{Request, Worker};
+use crate::buffer::{Buffer, Pool};
+use crate::protocol::{Lend, violation};
+use crate::status::Status;
+
+/// The most that one rendezvous moves.
+const PIECE: usize = 1 << 20;
+
+/// No piece starts while this much is on its way.
+const IN_FLIGHT: usize = 2 * PIECE;
+
+/// The loans that may wait for their turn. With more than a few large ones, the server's limits
+/// would lose sight of too much: they count what waits to be lent, but not what the link holds.
+const MAX_WAITING: usize = 64;
+const MAX_WAITING_BYTES: usize = 4 << 20;
+
+/// A lender is done with a loan a little before its borrower is.
+const MAX_BORROWED: usize = 4 * (MAX_WAITING + MAX_PIECES);
+
+struct Flight {
+    request: Option<Request>,
+    /// UCX reads both until the request ends.
+    label: Box<Label>,
+    data: Bytes,
+}
+
+/// It must be dropped after its worker.
+#[derive(Default)]
+pub(super) struct Lender {
+    /// The next piece of each loan, and what is left of it. They take turns.
+    waiting: VecDeque<(Label, Bytes)>,
+    flying: Vec<Flight>,
+    loans: u32,
+}
+
+impl Lender {
+    pub(super) fn lend(&mut self, buffer: &Bytes) -> Lend {
+        let lens = || self.waiting.iter().map(|(_, rest)| rest.len());
+        let beside_largest = lens().sum::<usize>() - lens().max().unwrap_or(0);
+        if self.waiting.len() >= MAX_WAITING || beside_largest >= MAX_WAITING_BYTES {
+            return Lend::Later;
+        }
+        self.loans = self.loans.wrapping_add(1);
+        let label = Label {
+            loan: self.loans.into(),
+            index: 0.into(),
+        };
+        self.waiting.push_back((label, buffer.clone()));
+        Lend::Lent([self.loans.into(), 0, 0])
+    }
+
+    #[inline]
+    pub(super) fn has_waiting(&self) -> bool {
+        !self.waiting.is_empty()
+    }
+
+    /// Offers the pieces that may start now, and says whether there were any.
+    pub(super) fn push(&mut self, worker: &mut Worker) -> bool {
+        let before = self.flying.len();
+        while self.flying.len() < MAX_PIECES
+            && self.flying.iter().map(|one| one.data.len()).sum::<usize>() < IN_FLIGHT
+            && let Some((mut label, mut rest)) = self.waiting.pop_front()
+        {
+            let mut flight = Flight {
+                request: None,
+                label: Box::new(label),
+                data: rest.split_to(rest.len().min(PIECE)),
+            };
+            // SAFETY: the flight is kept until its request has ended or the worker is gone.
+            flight.request = unsafe { worker.offer(flight.label.as_bytes(), &flight.data) };
+            self.flying.push(flight);
+            if !rest.is_empty() {
+                label.index += 1;
+                self.waiting.push_back((label, rest));
+            }
+        }
+        self.flying.len() > before
+    }
+
+    /// Lets go of the pieces that the peer is done with, and says whether there were any.
+    pub(super) fn reap(&mut self, worker: &mut Worker) -> bool {
+        let before = self.flying.len();
+        (self.flying).retain_mut(|flight| !worker.has_ended(&mut flight.request));
+        self.flying.len() < before
+    }
+}
+
+/// Memory that UCX fills.
+pub(super) enum Landing {
+    Pooled(Buffer),
+    /// It is empty, and has room for this many bytes.
+    Heap(Vec<u8>, usize),
+}
+
+impl Landing {
+    /// The application may keep it, so it comes from the first half of `pool` only.
+    pub(super) fn new(pool: &Pool, len: usize) -> Result<Self, Status> {
+        if !pool.is_half_held()
+            && let Ok(buffer) = pool.alloc_uncleared(len)
+        {
+            return Ok(Self::Pooled(buffer));
+        }
+        let mut heap = Vec::new();
+        heap.try_reserve_exact(len).map_err(|_| {
+            Status::resource_exhausted(format!("no memory for {len} bytes from the UCX peer"))
+        })?;
+        Ok(Self::Heap(heap, len))
+    }
+
+    pub(super) fn start(&mut self) -> *mut u8 {
+        match self {
+            Self::Pooled(buffer) => buffer.start(),
+            Self::Heap(heap, _) => heap.as_mut_ptr(),
+        }
+    }
+
+    /// # Safety
+    ///
+    /// UCX has written all of it, and is done.
+    pub(super) unsafe fn finish(self) -> Bytes {
+        match self {
+            Self::Pooled(buffer) => buffer.freeze(),
+            Self::Heap(mut heap, len) => {
+                // SAFETY: the caller's promise.
+                unsafe { heap.set_len(len) };
+                heap.into()
+            }
+        }
+    }
+}
+
+struct Borrowed {
+    /// The first piece that has not begun, and the bytes from there on.
+    next: Label,
+    left: usize,
+    /// Its token and its memory, unless it is not wanted.
+    wanted: Option<(u64, Landing)>,
+    requests: Vec<Option<Request>>,
+}
+
+/// It must be dropped after its worker.
+#[derive(Default)]
+pub(super) struct Borrower(Vec<Borrowed>);
+
+impl Borrower {
+    pub(super) fn expect(
+        &mut self,
+        pool: &Pool,
+        loan: u32,
+        len: usize,
+        token: Option<u64>,
+    ) -> Result<(), Status> {
+        if self.0.len() >= MAX_BORROWED || self.0.iter().any(|known| known.next.loan == loan) {
+            return Err(violation("too many loans, or one twice"));
+        }
+        let wanted = token.map(|token| Landing::new(pool, len).map(|landing| (token, landing)));
+        self.0.push(Borrowed {
+            next: Label {
+                loan: loan.into(),
+                index: 0.into(),
+            },
+            left: len,
+            wanted: wanted.transpose()?,
+            requests: Vec::new(),
+        });
+        Ok(())
+    }
+
+    #[inline]
+    pub(super) fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+
+    /// Accepts or declines the pieces whose turn has come, and says whether there were any.
+    pub(super) fn pull(&mut self, worker: &mut Worker) -> Result<bool, Status> {
+        let mut any = false;
+        for loan in &mut self.0 {
+            while let pieces = &mut worker.inbox().pieces
+                && let Some(place) = pieces.iter().position(|piece| piece.label == loan.next)
+            {
+                if loan.left == 0 || pieces[place].len != loan.left.min(PIECE) {
+                    return Err(violation("a piece that does not fit its loan"));
+                }
+                let piece = pieces.swap_remove(place);
+                let offset = loan.next.index.get() as usize * PIECE;
+                loan.next.index += 1;
+                loan.left -= piece.len;
+                any = true;
+                match &mut loan.wanted {
+                    // SAFETY: the piece lies within the landing and overlaps no other. The landing
+                    // is kept until its requests have ended or the worker is gone.
+                    Some((_, landing)) => unsafe {
+                        (loan.requests).push(worker.accept(piece, landing.start().add(offset)));
+                    },
+                    None => worker.decline(piece),
+                }
+            }
+        }
+        Ok(any)
+    }
+
+    /// A buffer that has arrived whole, with its token.
+    pub(super) fn take(&mut self, worker: &mut Worker) -> Option<(u64, Bytes)> {
+        let mut has_ended = |loan: &mut Borrowed| {
+            loan.requests
+                .retain_mut(|request| !worker.has_ended(request));
+            // After a fault, a request may have ended without its bytes.
+            loan.left == 0 && loan.requests.is_empty() && worker.inbox().fault.is_none()
+        };
+        let mut ended = self.0.extract_if(.., |loan| has_ended(loan));
+        let (token, landing) = ended.find_map(|loan| loan.wanted)?;
+        // SAFETY: its pieces cover it, and each has ended well.
+        Some((token, unsafe { landing.finish() }))
+    }
+}

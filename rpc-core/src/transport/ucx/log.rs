@@ -1,0 +1,73 @@
+//! What UCX has to say. It returns bare codes, and gives the cause only in its log, which it would
+//! print to the program's standard output.
+
+use std::cell::RefCell;
+use std::ffi::{CStr, c_char, c_uint, c_void};
+use std::sync::{LazyLock, Once};
+
+use super::sys;
+use crate::status::Status;
+
+thread_local! {
+    /// The warnings and errors of this thread, while [`overhear`] runs.
+    static HEARD: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
+}
+
+/// The user has asked for UCX's own log.
+static PRINTS: LazyLock<bool> = LazyLock::new(|| {
+    let names = ["UCX_LOG_LEVEL", "UCX_LOG_FILE"];
+    names.iter().any(|name| std::env::var_os(name).is_some())
+});
+
+/// Runs `call`, and returns the warnings and errors that UCX logged in it.
+pub(super) fn overhear<T>(call: impl FnOnce() -> T) -> (T, Vec<String>) {
+    static INSTALL: Once = Once::new();
+    // SAFETY: the handler has the signature that UCX expects, and lives for ever.
+    INSTALL.call_once(|| unsafe { sys::ucs_log_push_handler(on_message) });
+    HEARD.set(Some(Vec::new()));
+    (call(), HEARD.take().unwrap_or_default())
+}
+
+/// Makes a call of the set-up. If it fails, the error holds what UCX logged.
+pub(super) fn attempt(what: &str, call: impl FnOnce() -> sys::ucs_status_t) -> Result<(), Status> {
+    match overhear(call) {
+        (sys::UCS_OK, _) => Ok(()),
+        (code, heard) => Err(failure(what, code, &heard)),
+    }
+}
+
+#[cold]
+pub(super) fn failure(what: &str, code: sys::ucs_status_t, heard: &[String]) -> Status {
+    // SAFETY: it returns a static string for any code.
+    let code = unsafe { CStr::from_ptr(sys::ucs_status_string(code)) }.to_string_lossy();
+    Status::unavailable(match heard {
+        [] => format!("UCX cannot {what}: {code}"),
+        _ => format!("UCX cannot {what}: {code}: {}", heard.join("; ")),
+    })
+}
+
+unsafe extern "C" fn on_message(
+    _file: *const c_char,
+    _line: c_uint,
+    _function: *const c_char,
+    level: sys::ucs_log_level_t,
+    _component: *const c_void,
+    format: *const c_char,
+    arguments: sys::Arguments,
+) -> c_uint {
+    if !(sys::UCS_LOG_LEVEL_ERROR..=sys::UCS_LOG_LEVEL_WARN).contains(&level) {
+        return true.into();
+    }
+    let mut text = [0u8; 1024];
+    // SAFETY: UCX gives each handler a fresh list that matches the format.
+    unsafe { sys::vsnprintf(text.as_mut_ptr().cast(), text.len(), format, arguments) };
+    let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
+    // It may quote a peer.
+    let text = text.to_string_lossy().replace(char::is_control, " ");
+    // UCX also logs as the program exits, when a subscriber's thread-locals may be gone.
+    let _ = HEARD.try_with(|heard| {
+        tracing::warn!("UCX: {text}");
+        heard.borrow_mut().as_mut().map(|heard| heard.push(text))
+    });
+    (*PRINTS).into()
+}

@@ -1,0 +1,18 @@
+//! The UCX transport.
+//!
+//! `setup` joins two workers, one for each end of a connection. `link` sends packets between them
+//! as active messages, and `loans` sends large buffers by rendezvous. `context` and `worker` wrap
+//! the library, and `host` and `log` keep it from disturbing the program.
+
+mod context;
+mod host;
+mod inbox;
+mod link;
+mod loans;
+mod log;
+mod setup;
+mod sys;
+mod wait;
+mod worker;
+
+pub(super) use setup::{dial, offer};

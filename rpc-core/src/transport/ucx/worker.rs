@@ -1,0 +1,376 @@
+//! A UCP worker with one endpoint: one end of a connection.
+
+use std::ffi::c_void;
+use std::os::fd::RawFd;
+use std::ptr::{self, NonNull};
+use std::slice;
+
+use super::context::Context;
+use super::inbox::{Inbox, Kind, Piece};
+use super::{log, sys};
+use crate::protocol::violation;
+use crate::status::Status;
+
+/// Rounds of progress in which a closed endpoint's operations are cancelled.
+const CLOSING_ROUNDS: usize = 64;
+
+/// An operation that has not ended. UCX may touch its memory until [`Worker::has_ended`] says so,
+/// or the worker is dropped.
+pub(super) struct Request(usize);
+
+/// Errors after the set-up go to the inbox's `fault`.
+pub(super) struct Worker {
+    pub(super) context: &'static Context,
+    worker: sys::ucp_worker_h,
+    /// Null until it is connected.
+    endpoint: sys::ucp_ep_h,
+    /// A box that the callbacks share. They run only within calls that take `&mut self`.
+    inbox: NonNull<Inbox>,
+    requests: Vec<*mut c_void>,
+}
+
+// SAFETY: the worker is made in UCX's serialized mode, which allows any one thread at a time.
+unsafe impl Send for Worker {}
+
+impl Worker {
+    /// A worker that admits the peer who shows `token`.
+    pub(super) fn new(context: &'static Context, token: u128) -> Result<Self, Status> {
+        let params = sys::ucp_worker_params_t {
+            field_mask: sys::UCP_WORKER_PARAM_FIELD_THREAD_MODE.into(),
+            thread_mode: sys::UCS_THREAD_MODE_SERIALIZED,
+            ..Default::default()
+        };
+        let mut worker = ptr::null_mut();
+        // SAFETY: the mask names only fields that are set.
+        log::attempt("make a worker", || unsafe {
+            sys::ucp_worker_create(context.as_ptr(), &params, &mut worker)
+        })?;
+        let worker = Self {
+            context,
+            worker,
+            endpoint: ptr::null_mut(),
+            inbox: Box::leak(Box::new(Inbox::new(token))).into(),
+            requests: Vec::new(),
+        };
+        worker.listen::<{ Kind::Token as u32 }>()?;
+        worker.listen::<{ Kind::Packet as u32 }>()?;
+        worker.listen::<{ Kind::Piece as u32 }>()?;
+        Ok(worker)
+    }
+
+    fn listen<const KIND: u32>(&self) -> Result<(), Status> {
+        let params = sys::ucp_am_handler_param_t {
+            field_mask: (sys::UCP_AM_HANDLER_PARAM_FIELD_ID
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_FLAGS
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_CB
+                | sys::UCP_AM_HANDLER_PARAM_FIELD_ARG)
+                .into(),
+            id: KIND,
+            flags: sys::UCP_AM_FLAG_WHOLE_MSG,
+            cb: Some(on_message::<KIND>),
+            arg: self.inbox.as_ptr().cast(),
+        };
+        // SAFETY: the inbox outlives the worker.
+        log::attempt("take active messages", || unsafe {
+            sys::ucp_worker_set_am_recv_handler(self.worker, &params)
+        })
+    }
+
+    /// What the peer's worker connects to.
+    pub(super) fn address(&self) -> Result<Vec<u8>, Status> {
+        let mut found = sys::ucp_worker_attr_t {
+            field_mask: sys::UCP_WORKER_ATTR_FIELD_ADDRESS.into(),
+            ..Default::default()
+        };
+        // SAFETY: the worker is live.
+        log::attempt("tell its address", || unsafe {
+            sys::ucp_worker_query(self.worker, &mut found)
+        })?;
+        // SAFETY: the query has allocated that many bytes, which are copied before their release.
+        unsafe {
+            let address = slice::from_raw_parts(found.address.cast(), found.address_length).into();
+            sys::ucp_worker_release_address(self.worker, found.address);
+            Ok(address)
+        }
+    }
+
+    /// The descriptor that fires after [`Worker::arm`]. It is open until the worker is dropped.
+    pub(super) fn descriptor(&self) -> Result<RawFd, Status> {
+        let mut fd = -1;
+        // SAFETY: the worker is live.
+        log::attempt("wait for events", || unsafe {
+            sys::ucp_worker_get_efd(self.worker, &mut fd)
+        })?;
+        Ok(fd)
+    }
+
+    /// Makes the endpoint, once.
+    ///
+    /// # Safety
+    ///
+    /// `address` is a worker's. UCX reads it with no check, not even of its length.
+    pub(super) unsafe fn connect(&mut self, address: &[u8]) -> Result<(), Status> {
+        let params = sys::ucp_ep_params_t {
+            field_mask: (sys::UCP_EP_PARAM_FIELD_REMOTE_ADDRESS
+                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLING_MODE
+                | sys::UCP_EP_PARAM_FIELD_ERR_HANDLER)
+                .into(),
+            address: address.as_ptr().cast(),
+            // This also rules out lanes on which the peer could read a buffer after the close.
+            err_mode: sys::UCP_ERR_HANDLING_MODE_PEER,
+            err_handler: sys::ucp_err_handler_t {
+                cb: Some(on_failure),
+                arg: self.inbox.as_ptr().cast(),
+            },
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise, and the inbox outlives the endpoint.
+        log::attempt("reach the peer", || unsafe {
+            sys::ucp_ep_create(self.worker, &params, &mut self.endpoint)
+        })
+    }
+
+    /// UCX's own description of the endpoint.
+    pub(super) fn describe(&self) -> String {
+        let (mut text, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: closing the stream leaves `len` bytes at `text`, for the caller to free.
+        unsafe {
+            let stream = libc::open_memstream(&mut text, &mut len);
+            if stream.is_null() {
+                return String::new();
+            }
+            sys::ucp_ep_print_info(self.endpoint(), stream.cast());
+            libc::fclose(stream);
+            let copy = String::from_utf8_lossy(slice::from_raw_parts(text.cast(), len)).into();
+            libc::free(text.cast());
+            copy
+        }
+    }
+
+    #[inline]
+    fn endpoint(&self) -> sys::ucp_ep_h {
+        assert!(!self.endpoint.is_null(), "the worker is not connected");
+        self.endpoint
+    }
+
+    #[inline]
+    pub(super) fn inbox(&mut self) -> &mut Inbox {
+        // SAFETY: no callback runs while `self` is borrowed.
+        unsafe { self.inbox.as_mut() }
+    }
+
+    #[inline]
+    pub(super) fn check(&mut self) -> Result<(), Status> {
+        self.inbox().fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Moves what can move, and says whether anything did.
+    #[inline]
+    pub(super) fn progress(&mut self) -> bool {
+        // SAFETY: the worker is live.
+        unsafe { sys::ucp_worker_progress(self.worker) != 0 }
+    }
+
+    /// Asks for the descriptor to fire at the next event. UCX refuses while it has work to do.
+    pub(super) fn arm(&mut self) -> Result<bool, Status> {
+        // SAFETY: the worker is live.
+        match unsafe { sys::ucp_worker_arm(self.worker) } {
+            sys::UCS_OK => Ok(true),
+            sys::UCS_ERR_BUSY => Ok(false),
+            code => Err(log::failure("wait for events", code, &[])),
+        }
+    }
+
+    /// Sends `data` at once, whether or not the peer is ready for it.
+    ///
+    /// # Safety
+    ///
+    /// `data` stays as it is until the request, if there is one, has ended.
+    #[inline]
+    pub(super) unsafe fn send(&mut self, kind: Kind, data: &[u8]) -> Option<Request> {
+        let params = sys::ucp_request_param_t {
+            op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+            flags: sys::UCP_AM_SEND_FLAG_EAGER,
+            ..Default::default()
+        };
+        // SAFETY: the caller's promise.
+        unsafe { self.send_with(kind, &[], data, &params) }
+    }
+
+    /// Begins a rendezvous, which moves `data` when the peer asks for it.
+    ///
+    /// # Safety
+    ///
+    /// `label` and `data` stay as they are until the request, if there is one, has ended.
+    pub(super) unsafe fn offer(&mut self, label: &[u8], data: &[u8]) -> Option<Request> {
+        let mut params = self.params_for(data);
+        params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
+        params.flags = sys::UCP_AM_SEND_FLAG_RNDV;
+        // SAFETY: the caller's promise.
+        unsafe { self.send_with(Kind::Piece, label, data, &params) }
+    }
+
+    #[inline]
+    unsafe fn send_with(
+        &mut self,
+        kind: Kind,
+        header: &[u8],
+        data: &[u8],
+        params: &sys::ucp_request_param_t,
+    ) -> Option<Request> {
+        // SAFETY: the caller keeps the header and the data.
+        let started = unsafe {
+            sys::ucp_am_send_nbx(
+                self.endpoint(),
+                kind as u32,
+                header.as_ptr().cast(),
+                header.len(),
+                data.as_ptr().cast(),
+                data.len(),
+                params,
+            )
+        };
+        self.track(started)
+    }
+
+    /// Has a piece from this worker's inbox written to `start`.
+    ///
+    /// # Safety
+    ///
+    /// The piece's length from `start` is UCX's alone until the request, if there is one, has ended.
+    pub(super) unsafe fn accept(&mut self, piece: Piece, start: *mut u8) -> Option<Request> {
+        let params = self.params_for(ptr::slice_from_raw_parts(start, piece.len));
+        let descriptor = piece.descriptor.as_ptr();
+        // SAFETY: the caller's promise, and the descriptor is used once.
+        let started = unsafe {
+            sys::ucp_am_recv_data_nbx(self.worker, descriptor, start.cast(), piece.len, &params)
+        };
+        self.track(started)
+    }
+
+    /// Ends a rendezvous from this worker's inbox without its data.
+    pub(super) fn decline(&mut self, piece: Piece) {
+        // SAFETY: the descriptor is used once.
+        unsafe { sys::ucp_am_data_release(self.worker, piece.descriptor.as_ptr()) }
+    }
+
+    /// Names the registration of pooled memory. UCX registers any other if its lanes need that.
+    fn params_for(&self, memory: *const [u8]) -> sys::ucp_request_param_t {
+        let mut params = sys::ucp_request_param_t::default();
+        if let Some(registration) = self.context.locate(memory) {
+            params.op_attr_mask = sys::UCP_OP_ATTR_FIELD_MEMH;
+            params.memh = registration;
+        }
+        params
+    }
+
+    /// Takes what an operation returned: nothing, an error's code, or a request.
+    #[inline]
+    fn track(&mut self, started: sys::ucs_status_ptr_t) -> Option<Request> {
+        match started.addr() as isize {
+            0 => None,
+            code if (sys::UCS_ERR_LAST.into()..0).contains(&code) => {
+                self.inbox().fail(lost(code as sys::ucs_status_t));
+                None
+            }
+            _ => {
+                self.requests.push(started);
+                Some(Request(started.addr()))
+            }
+        }
+    }
+
+    /// Whether any operation has not been seen to end.
+    #[inline]
+    pub(super) fn has_requests(&self) -> bool {
+        !self.requests.is_empty()
+    }
+
+    /// Whether the operation has ended, well or with a fault. If so, `request` is emptied.
+    pub(super) fn has_ended(&mut self, request: &mut Option<Request>) -> bool {
+        let Some(Request(address)) = *request else {
+            return true;
+        };
+        let place = self.requests.iter().position(|own| own.addr() == address);
+        let place = place.expect("the request is this worker's");
+        // SAFETY: the requests in the list have not been freed.
+        match unsafe { sys::ucp_request_check_status(self.requests[place]) } {
+            sys::UCS_INPROGRESS => return false,
+            sys::UCS_OK => {}
+            code => self.inbox().fail(lost(code)),
+        }
+        // SAFETY: as above, and it leaves the list.
+        unsafe { sys::ucp_request_free(self.requests.swap_remove(place)) };
+        *request = None;
+        true
+    }
+}
+
+impl Drop for Worker {
+    fn drop(&mut self) {
+        self.inbox().admitted = false;
+        for piece in std::mem::take(&mut self.inbox().pieces) {
+            self.decline(piece);
+        }
+        if !self.endpoint.is_null() {
+            // Any other close would wait for the peer.
+            let params = sys::ucp_request_param_t {
+                op_attr_mask: sys::UCP_OP_ATTR_FIELD_FLAGS,
+                flags: sys::UCP_EP_CLOSE_FLAG_FORCE,
+                ..Default::default()
+            };
+            // SAFETY: the endpoint is not used again.
+            let closing = unsafe { sys::ucp_ep_close_nbx(self.endpoint, &params) };
+            self.track(closing);
+            (0..CLOSING_ROUNDS).all(|_| self.progress());
+        }
+        // SAFETY: each is freed once, and no callback runs after the worker's end. That also ends
+        // its sockets and queue pairs, and with them the peer's access to this side's memory.
+        unsafe {
+            (self.requests.drain(..)).for_each(|request| sys::ucp_request_free(request));
+            sys::ucp_worker_destroy(self.worker);
+            drop(Box::from_raw(self.inbox.as_ptr()));
+        }
+    }
+}
+
+#[cold]
+fn lost(code: sys::ucs_status_t) -> Status {
+    log::failure("reach the peer", code, &[])
+}
+
+unsafe extern "C" fn on_failure(inbox: *mut c_void, _: sys::ucp_ep_h, code: sys::ucs_status_t) {
+    // SAFETY: this is the worker's inbox, which is not borrowed during a call into UCX.
+    unsafe { &mut *inbox.cast::<Inbox>() }.fail(lost(code));
+}
+
+unsafe extern "C" fn on_message<const KIND: u32>(
+    inbox: *mut c_void,
+    header: *const c_void,
+    header_len: usize,
+    data: *mut c_void,
+    len: usize,
+    params: *const sys::ucp_am_recv_param_t,
+) -> sys::ucs_status_t {
+    // SAFETY: as in `on_failure`, and UCX's arguments are good for the length of the callback.
+    let (inbox, flags) = unsafe { (&mut *inbox.cast::<Inbox>(), (*params).recv_attr) };
+    let bytes = |start: *const c_void, len| match len {
+        0 => &[][..],
+        // SAFETY: as above. It is not called for the data of a rendezvous, which has not come.
+        _ => unsafe { slice::from_raw_parts(start.cast::<u8>(), len) },
+    };
+    let rendezvous = flags & u64::from(sys::UCP_AM_RECV_ATTR_FLAG_RNDV) != 0;
+    match NonNull::new(data).filter(|_| rendezvous) {
+        None if KIND == Kind::Packet as u32 => inbox.put_packet(bytes(data, len)),
+        None if KIND == Kind::Token as u32 => inbox.put_token(bytes(data, len)),
+        Some(descriptor) if KIND == Kind::Piece as u32 => {
+            let label = bytes(header, header_len);
+            if inbox.put_piece(label, len, descriptor) {
+                return sys::UCS_INPROGRESS;
+            }
+        }
+        _ if inbox.admitted => inbox.fail(violation("an active message of the wrong protocol")),
+        _ => {}
+    }
+    sys::UCS_OK
+}
