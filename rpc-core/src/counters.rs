@@ -22,3 +22,18 @@ pub struct Counters {
     /// Bytes of memory that are now registered with the NIC for this connection alone.
     pub pinned_bytes: u64,
 }
+
+impl Counters {
+    pub(crate) fn plus(self, other: Self) -> Self {
+        Self {
+            calls: self.calls + other.calls,
+            packets: self.packets + other.packets,
+            doorbells: self.doorbells + other.doorbells,
+            inline_sends: self.inline_sends + other.inline_sends,
+            signalled_sends: self.signalled_sends + other.signalled_sends,
+            parks: self.parks + other.parks,
+            bytes_copied: self.bytes_copied + other.bytes_copied,
+            pinned_bytes: self.pinned_bytes + other.pinned_bytes,
+        }
+    }
+}

@@ -56,6 +56,7 @@ mod status;
 mod streaming;
 #[doc(hidden)]
 pub mod stub;
+pub mod telemetry;
 mod timer;
 mod transport;
 

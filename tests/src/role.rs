@@ -105,6 +105,11 @@ impl Settings {
     pub fn channel(self, address: &str) -> ringcall::ChannelBuilder {
         apply!(self, Channel::builder(address), 1)
     }
+
+    /// A balanced channel over `addresses`.
+    pub fn balanced(self, addresses: &[&str]) -> ringcall::ChannelBuilder {
+        apply!(self, Channel::balanced(addresses), 1)
+    }
 }
 
 /// The job of a process. It prints one line when it is ready, or the error that stopped it.

@@ -10,7 +10,10 @@ use crate::status::Status;
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ChannelBuilder {
-    pub(super) address: Result<Address, Status>,
+    pub(super) addresses: Result<Vec<Address>, Status>,
+    /// The addresses may be replaced later.
+    pub(super) changeable: bool,
+    pub(super) connections: usize,
     pub(super) settings: Settings,
     pub(super) middleware: Stack,
     #[cfg(feature = "grpc")]
@@ -18,13 +21,15 @@ pub struct ChannelBuilder {
 }
 
 impl ChannelBuilder {
-    pub(super) fn new(address: &str) -> Self {
+    pub(super) fn new(addresses: Result<Vec<Address>, Status>, changeable: bool) -> Self {
         let mut settings = Settings::default();
         // These two protect the server, which alone sets them.
         settings.terms.calls = u64::MAX;
         settings.terms.buffered = u64::MAX;
         Self {
-            address: address.parse(),
+            addresses,
+            changeable,
+            connections: 1,
             settings,
             middleware: Stack::default(),
             #[cfg(feature = "grpc")]
@@ -37,10 +42,19 @@ impl ChannelBuilder {
     #[cfg(feature = "grpc")]
     crate::grpc::ping_setter!();
 
-    /// Connects now, and fails if that does.
+    /// The connections to each server: 1 by default, and from 1 to 1,024. One connection is served
+    /// by one task on each side, so more can use more cores. Calls are spread over them as on a
+    /// [`balanced`](Channel::balanced) channel, with the same rules.
+    pub fn connections(mut self, each: usize) -> Self {
+        self.connections = each.clamp(1, 1024);
+        self
+    }
+
+    /// Connects now, and fails if that does. Of several connections it waits for the first, and
+    /// fails only if all do.
     pub async fn connect(self) -> Result<Channel, Status> {
         let channel = self.lazy();
-        channel.reconnect().await?;
+        channel.members.connect().await?;
         Ok(channel)
     }
 
@@ -48,8 +62,13 @@ impl ChannelBuilder {
     pub fn lazy(self) -> Channel {
         Channel::new(self)
     }
+}
 
-    pub(super) fn is_grpc(&self) -> bool {
-        self.address.as_ref().is_ok_and(|a| a.grpc.is_some())
-    }
+pub(super) fn parse_all(
+    addresses: impl IntoIterator<Item: ToString>,
+) -> Result<Vec<Address>, Status> {
+    let addresses = addresses.into_iter();
+    addresses
+        .map(|address| address.to_string().parse())
+        .collect()
 }

@@ -12,19 +12,25 @@ use http::Extensions;
 use tokio::task::coop;
 
 use super::Channel;
-use super::detour::through;
+use super::detour::{Detour, through};
+use super::line::{Carrier, Line, choose};
 use crate::body::Body;
 use crate::buffer::Payload;
 use crate::connection::{Connection, Incoming, send_stream};
 use crate::envelope::{Expiry, Request, Response};
 use crate::metadata::MetadataMap;
 use crate::method::Method;
+use crate::middleware::watched;
 use crate::protocol::{Key, Protocol, deadline_passed};
-use crate::status::Status;
+use crate::status::{Code, Status};
 use crate::streaming::Streaming;
+use crate::telemetry::{self, Observation};
 use crate::{deadline, timer};
 
 type Outcome = Result<Response<Body>, Status>;
+
+/// How often a balanced channel finds another connection for a call that never ran.
+const RESENDS: u8 = 3;
 
 /// A call, which begins when it is first polled. Dropping it cancels the call.
 #[must_use = "a call does nothing until it is awaited"]
@@ -47,8 +53,18 @@ impl<'a, T, E> Call<'a, T, E> {
             request: Some(request),
             connecting: None,
             sent: None,
+            begun: false,
+            resends: 0,
+            line: None,
+            observation: Observation::default(),
         };
         Self { untyped, finish }
+    }
+
+    /// Makes this the rest of a call that has been through the layers, and is observed already.
+    pub(super) fn continued(mut self) -> Self {
+        self.untyped.begun = true;
+        self
     }
 
     /// Fails the call with `DeadlineExceeded` if it has not ended this long after it began. The
@@ -89,7 +105,7 @@ impl<T, E> std::fmt::Debug for Call<'_, T, E> {
     }
 }
 
-/// Gives the response only if it has taken the request on the channel's detour.
+/// Gives the response only if it has taken the request: through layers, or over gRPC.
 type Connecting<'a> =
     Pin<Box<dyn Future<Output = Result<Option<Response<Body>>, Status>> + Send + 'a>>;
 
@@ -97,21 +113,106 @@ type Connecting<'a> =
 struct Untyped<'a> {
     channel: &'a Channel,
     method: &'static Method,
-    /// Taken when it is sent.
+    /// Taken when it is sent, unless it may have to be sent again.
     request: Option<Result<Request<Body>, Status>>,
     connecting: Option<Connecting<'a>>,
     sent: Option<Incoming>,
+    begun: bool,
+    resends: u8,
+    /// On a balanced channel, the line whose load the call is part of.
+    line: Option<Arc<Line>>,
+    observation: Observation,
 }
 
-impl Untyped<'_> {
+impl<'a> Untyped<'a> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let budget = ready!(coop::poll_proceed(cx));
-        let outcome = match self.request {
-            Some(_) => ready!(self.poll_send(cx)),
-            None => ready!(self.poll_reply(cx)),
+        if !std::mem::replace(&mut self.begun, true) {
+            self.begin();
+        }
+        let _entered = self.observation.enter();
+        let mut poll = match self.sent {
+            None => self.poll_send(cx),
+            Some(_) => self.poll_reply(cx),
         };
-        budget.made_progress();
-        Poll::Ready(outcome)
+        if let Poll::Ready(outcome) = &mut poll {
+            if (self.line.is_some() || self.observation.is_open()) && !self.conclude(outcome) {
+                cx.waker().wake_by_ref();
+                return Poll::Pending;
+            }
+            budget.made_progress();
+        }
+        poll
+    }
+
+    #[inline]
+    fn begin(&mut self) {
+        if telemetry::is_on() {
+            self.observe();
+        }
+        if let Some(detour) = &self.channel.detour
+            && let Err(status) = self.take_detour(detour)
+        {
+            self.connecting = Some(Box::pin(std::future::ready(Err(status))));
+        }
+    }
+
+    #[inline(never)]
+    fn observe(&mut self) {
+        let metadata = match &mut self.request {
+            Some(Ok(request)) => request.metadata_mut(),
+            _ => &mut MetadataMap::new(),
+        };
+        self.observation.begin_client(self.method, metadata);
+    }
+
+    #[inline(never)]
+    fn take_detour(&mut self, detour: &'a Detour) -> Result<(), Status> {
+        let Some(Ok(mut request)) = self.request.take_if(|request| request.is_ok()) else {
+            return Ok(());
+        };
+        let _entered = self.observation.enter();
+        fix_deadline(&mut request.context.expiry)?;
+        request.context.method = Some(self.method);
+        let request = detour.interceptors.apply(request)?;
+        match &detour.layers {
+            Some(layers) => self.connecting = Some(Box::pin(through(layers, request).map_ok(Some))),
+            None => self.request = Some(Ok(request)),
+        }
+        Ok(())
+    }
+
+    /// Tells the line and the observation how the call ended, or has its stream of replies do so.
+    /// False means that the call is to be sent again instead.
+    #[inline(never)]
+    fn conclude(&mut self, outcome: &mut Outcome) -> bool {
+        let line = self.line.take();
+        if let Ok(Response {
+            message: Body::Many(replies),
+            ..
+        }) = outcome
+        {
+            let mut observation = std::mem::take(&mut self.observation);
+            let unwatched = std::mem::replace(replies, Streaming::iter([]));
+            *replies = watched(unwatched, move |status| {
+                line.inspect(|line| line.record(status.code()));
+                observation.end(Some(status));
+            });
+        } else {
+            let error = outcome.as_ref().err();
+            if let Some(line) = line {
+                line.record(error.map_or(Code::Ok, Status::code));
+                let unsent =
+                    |error: &Status| error.code() == Code::Unavailable && !error.may_have_run();
+                if error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS {
+                    self.resends += 1;
+                    return false;
+                }
+            }
+            self.observation.end(error);
+        }
+        self.request = None;
+        true
     }
 
     #[inline]
@@ -127,38 +228,61 @@ impl Untyped<'_> {
             let request = match &mut self.request {
                 Some(Ok(request)) => request,
                 Some(Err(status)) => return Poll::Ready(Err(status.clone().never_ran())),
-                None => unreachable!("the request is taken only when it is sent"),
+                None => return Poll::Ready(Err(polled_after_its_end())),
             };
             let deadline = fix_deadline(&mut request.context.expiry)?;
-            let connection = self.channel.direct();
-            if let Some(poll) = connection.as_ref().and_then(|c| self.send(c, deadline, cx)) {
-                return poll;
+            let members = &self.channel.members;
+            let lines = members.ready.load();
+            let Some(line) = choose(&lines) else {
+                self.connect(deadline.map(|(_, left)| left));
+                continue;
+            };
+            if members.balanced {
+                self.line = Some(line.clone());
             }
-            self.divert(deadline.map(|(_, left)| left))?;
+            match &line.carrier {
+                Carrier::Ringcall(connection) => {
+                    if let Some(poll) = self.send(connection, deadline, cx) {
+                        return poll;
+                    }
+                }
+                #[cfg(feature = "grpc")]
+                Carrier::Grpc(client) => {
+                    if self.send_grpc(client) {
+                        continue;
+                    }
+                }
+            }
+            self.line = None;
+            members.mend(..);
         }
     }
 
-    /// Finds a way on for a call that no connection takes: its channel's detour, or connecting.
-    #[inline(never)]
-    fn divert(&mut self, left: Option<Duration>) -> Result<(), Status> {
-        let channel = self.channel;
-        if let Some(detour) = channel.detour()
-            && let Some(Ok(mut request)) = self.request.take()
-        {
-            request.context.method = Some(self.method);
-            let request = detour.interceptors.apply(request)?;
-            match &detour.rest {
-                Some(rest) => self.connecting = Some(Box::pin(through(rest, request).map_ok(Some))),
-                None => (self.channel, self.request) = (&detour.plain, Some(Ok(request))),
-            }
-            return Ok(());
-        }
+    #[cold]
+    fn connect(&mut self, left: Option<Duration>) {
+        let members = &self.channel.members;
         self.connecting = Some(Box::pin(async move {
-            let connected = timer::timeout(left.unwrap_or(Duration::MAX), channel.reconnect());
+            let connected = timer::timeout(left.unwrap_or(Duration::MAX), members.connect());
             let late = || deadline_passed().never_ran();
             connected.await.ok_or_else(late)?.map(|()| None)
         }));
-        Ok(())
+    }
+
+    /// Begins to send the request, unless the connection takes no more calls.
+    #[cfg(feature = "grpc")]
+    #[inline(never)]
+    fn send_grpc(&mut self, client: &Arc<crate::grpc::Client>) -> bool {
+        let Some(Ok(request)) = self.request.take_if(|_| client.takes_calls()) else {
+            return false;
+        };
+        self.request = self.line.as_ref().and_then(|_| request.try_clone()).map(Ok);
+        let (client, method) = (client.clone(), self.method);
+        self.connecting = Some(Box::pin(async move {
+            let deadline = request.context.deadline();
+            let call = crate::grpc::before(deadline, client.call(method, request));
+            call.await.map(Some)
+        }));
+        true
     }
 
     /// Sends the request, unless the connection takes no more calls. A lone call with one reply
@@ -171,21 +295,27 @@ impl Untyped<'_> {
         cx: &mut Context<'_>,
     ) -> Option<Poll<Outcome>> {
         // What is left of the request may run the user's code when dropped, so it outlives the lock.
-        let (request, stream);
+        let taken;
+        let mut stream = None;
         let mut locked = connection.lock();
         if !locked.takes_calls() {
             return None;
         }
-        let Request { context, message } = self.request.take()?.ok()?;
-        request = context;
-        let message = match message {
-            Body::One(message) => {
-                stream = None;
-                Some(message)
-            }
-            Body::Many(messages) => {
-                stream = Some(messages);
-                None
+        let (request, message) = match &self.request {
+            Some(Ok(Request {
+                context,
+                message: Body::One(message),
+            })) if self.line.is_some() => (context, Some(message.clone())),
+            _ => {
+                let Request { context, message } = self.request.take()?.ok()?;
+                taken = context;
+                match message {
+                    Body::One(message) => (&taken, Some(message)),
+                    Body::Many(messages) => {
+                        stream = Some(messages);
+                        (&taken, None)
+                    }
+                }
             }
         };
         let state = &mut *locked;
@@ -224,21 +354,10 @@ impl Untyped<'_> {
         })
     }
 
-    /// Goes on with a request that the detour has taken.
-    #[inline(never)]
-    fn poll_detour(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
-        self.poll_send(cx)
-    }
-
     #[inline]
     fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let Some(sent) = &mut self.sent else {
-            if self.connecting.is_some() {
-                return self.poll_detour(cx);
-            }
-            return Poll::Ready(Err(Status::internal(
-                "a call was polled after it had ended",
-            )));
+            return Poll::Ready(Err(polled_after_its_end()));
         };
         if !self.method.shape().streams_replies() {
             let reply = ready!(sent.poll_with(cx, Protocol::take_reply, true));
@@ -252,6 +371,11 @@ impl Untyped<'_> {
     }
 }
 
+#[cold]
+fn polled_after_its_end() -> Status {
+    Status::internal("a call was polled after it had ended")
+}
+
 #[inline]
 fn one((metadata, message): (MetadataMap, Payload)) -> Response<Body> {
     Response::from_parts(metadata, Body::One(message), Extensions::new())
@@ -260,7 +384,7 @@ fn one((metadata, message): (MetadataMap, Payload)) -> Response<Body> {
 /// Pins down when the call ends, which is no later than the handler that makes it. Returns that
 /// with the time left.
 #[inline]
-pub(super) fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Status> {
+fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Status> {
     let inherited = deadline::inherited();
     if matches!((*expiry, inherited), (Expiry::Never, None)) {
         return Ok(None);

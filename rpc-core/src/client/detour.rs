@@ -1,4 +1,4 @@
-//! The way of calls that do not go straight onto a ringcall connection.
+//! The way of calls through a channel's middleware.
 
 use std::time::Instant;
 
@@ -10,26 +10,20 @@ use crate::middleware::{Interceptors, Next, Outcome, Stack, shaped};
 use crate::protocol::deadline_passed;
 use crate::timer;
 
-/// Takes calls through a channel's middleware, and then to a ringcall or a gRPC connection.
-///
-/// A channel that has one never has a connection of its own. Its calls so come here from the path
-/// of a call that must connect first, and other channels' calls never look for it.
+/// What a call passes before a connection is chosen for it.
 pub(super) struct Detour {
     pub(super) interceptors: Interceptors,
-    /// With none, a call goes on as a call of `plain`.
-    pub(super) rest: Option<Next>,
-    /// The channel that connects.
-    pub(super) plain: Channel,
+    /// With no layers, the call goes on by itself.
+    pub(super) layers: Option<Next>,
 }
 
 impl Detour {
+    /// `plain` is the same channel with no middleware.
     pub(super) fn new(middleware: &Stack, plain: Channel) -> Self {
-        let channel = plain.clone();
-        let core = move |method, request| send(channel.clone(), method, request);
+        let core = move |method, request| send(plain.clone(), method, request);
         Self {
             interceptors: middleware.leading.clone(),
-            rest: (middleware.has_layers() || plain.is_grpc()).then(|| middleware.around(core)),
-            plain,
+            layers: middleware.has_layers().then(|| middleware.around(core)),
         }
     }
 }
@@ -48,27 +42,6 @@ pub(super) async fn through(layers: &Next, request: Request<Body>) -> Outcome {
 async fn send(channel: Channel, method: &'static Method, request: Request<Body>) -> Outcome {
     let Request { context, message } = request;
     let message = shaped(message, method.shape().streams_requests())?;
-    let request = Request { context, message };
-    #[cfg(feature = "grpc")]
-    if channel.is_grpc() {
-        return send_grpc(&channel, method, request).await;
-    }
-    channel.call(method, Ok(request), |outcome| outcome).await
-}
-
-#[cfg(feature = "grpc")]
-async fn send_grpc(
-    channel: &Channel,
-    method: &'static Method,
-    mut request: Request<Body>,
-) -> Outcome {
-    // A layer may have set a timeout.
-    let deadline = super::call::fix_deadline(&mut request.context.expiry)?.map(|(end, _)| end);
-    loop {
-        if let Some(connection) = channel.grpc_connection() {
-            return connection.call(method, request).await;
-        }
-        let connected = crate::grpc::before(deadline, channel.reconnect()).await;
-        connected.map_err(crate::Status::never_ran)?;
-    }
+    let call = channel.call(method, Ok(Request { context, message }), |outcome| outcome);
+    call.continued().await
 }

@@ -4,6 +4,8 @@ mod builder;
 mod call;
 mod channel;
 mod detour;
+mod line;
+mod members;
 
 pub use builder::ChannelBuilder;
 pub use call::Call;

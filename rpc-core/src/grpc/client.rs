@@ -40,11 +40,12 @@ pub(crate) struct Client {
 }
 
 impl Client {
+    /// Also returns the future that carries the connection, and gives the error that ended it.
     pub(crate) async fn connect(
         address: &Address,
         settings: &Settings,
         ping_interval: Option<Duration>,
-    ) -> Result<Self, Status> {
+    ) -> Result<(Self, impl Future<Output = Option<Status>> + Send + use<>), Status> {
         let Http2 { stream, peer } =
             Http2::connect(address, &settings.terms, &settings.transports).await?;
         let shared = Shared::new(peer, settings, Budget::unlimited());
@@ -74,19 +75,18 @@ impl Client {
             address.to_string(),
             ping::silence(Some(pings), ping_interval, settings),
         );
-        let address = address.clone();
-        tokio::spawn(async move {
-            let reason = tokio::select! {
+        let driver = async move {
+            tokio::select! {
                 end = connection => end.err().map(broken),
                 status = silence => Some(status),
-            };
-            tracing::debug!(%address, ?reason, "disconnected");
-        });
-        Ok(Self {
+            }
+        };
+        let client = Self {
             streams,
             base,
             shared,
-        })
+        };
+        Ok((client, driver))
     }
 
     pub(crate) fn origin(&self) -> Arc<dyn Origin> {

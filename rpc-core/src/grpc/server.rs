@@ -18,10 +18,11 @@ use super::{MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, narrow, 
 use crate::body::Body;
 use crate::envelope::{Context, Expiry, Request, Response};
 use crate::method::Method;
-use crate::protocol::{Budget, deadline_passed};
+use crate::protocol::{Budget, Side, deadline_passed};
 use crate::settings::Settings;
 use crate::status::{Code, Status};
 use crate::streaming::Streaming;
+use crate::telemetry::{self, Observation};
 use crate::timer;
 use crate::transport::Http2;
 
@@ -36,6 +37,7 @@ pub(crate) async fn serve(
     dispatch: impl Fn(Exchange, http::Request<RecvStream>),
 ) -> Result<(), Status> {
     let shared = Shared::new(peer, settings, budget);
+    let _counted = telemetry::count_connection(Side::Server, shared.clone());
     let calls = narrow(settings.terms.calls).max(1);
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
@@ -85,6 +87,7 @@ pub(crate) struct Exchange {
     content_type: HeaderValue,
     deadline: Option<Instant>,
     shared: Arc<Shared>,
+    pub(crate) observation: Observation,
 }
 
 impl Exchange {
@@ -114,6 +117,7 @@ impl Exchange {
             content_type: head[CONTENT_TYPE].clone(),
             deadline: None,
             shared: shared.clone(),
+            observation: Observation::default(),
         };
         let timeout = match head.get(headers::ENCODING) {
             Some(encoding) if encoding != "identity" => Err(Status::unimplemented(
@@ -134,6 +138,14 @@ impl Exchange {
                 exchange.fail(&status);
                 None
             }
+        }
+    }
+
+    /// Begins the call's span and metrics, which end with its answer.
+    pub(crate) fn observe(&mut self, method: Option<&'static Method>, head: &HeaderMap) {
+        if telemetry::is_on() {
+            let metadata = headers::to_metadata(head);
+            (self.observation).begin_server(method, &metadata, &self.shared.peer);
         }
     }
 
@@ -185,6 +197,7 @@ impl Exchange {
 
     /// Ends the call with no reply.
     pub(crate) fn fail(mut self, status: &Status) {
+        self.observation.end(Some(status));
         let trailers = headers::from_status(status, self.shared.max_metadata);
         let mut response = self.response(trailers);
         let accepted = HeaderValue::from_static("identity");
@@ -215,7 +228,9 @@ impl Exchange {
             .then(|| headers::from_metadata(status.metadata(), limit).err())
             .flatten();
         drop(running);
-        let _ = stream.send_trailers(headers::from_status(&unfit.unwrap_or(status), limit));
+        let status = unfit.unwrap_or(status);
+        self.observation.end(Some(&status));
+        let _ = stream.send_trailers(headers::from_status(&status, limit));
     }
 
     fn response(&self, mut head: HeaderMap) -> http::Response<()> {

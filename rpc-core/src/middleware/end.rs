@@ -38,7 +38,7 @@ where
         let outcome = call.await.map_err(|error| status_of(error.into()));
         let response = outcome.inspect_err(|status| end.report(status))?;
         Ok(response.map(|body| match body {
-            Body::Many(replies) => Body::Many(watched(replies, end)),
+            Body::Many(replies) => Body::Many(until_end(replies, end)),
             one => {
                 end.report(&Status::ok(""));
                 one
@@ -47,7 +47,19 @@ where
     })
 }
 
-fn watched<T: 'static>(
+/// Gives `report` the final status of `replies` exactly once.
+pub(crate) fn watched<T: 'static>(
+    replies: Streaming<T>,
+    report: impl FnOnce(&Status) + Send + 'static,
+) -> Streaming<T> {
+    let end = End {
+        report: Some(report),
+        deadline: None,
+    };
+    until_end(replies, end)
+}
+
+fn until_end<T: 'static>(
     mut replies: Streaming<T>,
     mut end: End<impl FnOnce(&Status) + Send + 'static>,
 ) -> Streaming<T> {
@@ -77,15 +89,19 @@ impl<F: FnOnce(&Status)> End<F> {
 
 impl<F: FnOnce(&Status)> Drop for End<F> {
     fn drop(&mut self) {
-        let Some(report) = self.report.take() else {
-            return;
-        };
-        report(&if std::thread::panicking() {
-            Status::internal("the call's code panicked")
-        } else if self.deadline.is_some_and(|end| end <= Instant::now()) {
-            deadline_passed()
-        } else {
-            Status::cancelled("the call was dropped before its end")
-        });
+        if let Some(report) = self.report.take() {
+            report(&abandoned(self.deadline));
+        }
+    }
+}
+
+/// The status of a call that is being dropped before its end.
+pub(crate) fn abandoned(deadline: Option<Instant>) -> Status {
+    if std::thread::panicking() {
+        Status::internal("the call's code panicked")
+    } else if deadline.is_some_and(|end| end <= Instant::now()) {
+        deadline_passed()
+    } else {
+        Status::cancelled("the call was dropped before its end")
     }
 }

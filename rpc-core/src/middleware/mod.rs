@@ -28,6 +28,7 @@ mod stack;
 use std::task::{Context, Poll};
 
 pub use end::on_end;
+pub(crate) use end::{abandoned, watched};
 use futures_util::future::BoxFuture;
 pub(crate) use intercept::Interceptors;
 pub(crate) use stack::{Stack, middleware_setters};

@@ -42,14 +42,16 @@ macro_rules! memory_methods {
 }
 
 fn no_connection() -> Status {
-    Status::failed_precondition("a region belongs to one ringcall connection, and there is none")
+    Status::failed_precondition(
+        "a region belongs to one ringcall connection, and there is none, or the channel is balanced",
+    )
 }
 
 impl Channel {
     memory_methods!();
 
     fn connection(&self) -> Result<Arc<Connection>, Status> {
-        Option::clone(&self.current()).ok_or_else(no_connection)
+        self.current().ok_or_else(no_connection)
     }
 }
 

@@ -9,10 +9,11 @@ use super::running::{Running, answer};
 use super::serve::Shared;
 use crate::body::Body;
 use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked};
-use crate::envelope::{self, Expiry, Request};
+use crate::envelope::{self, Expiry, Origin, Request};
 use crate::protocol::{Accepted, Key, deadline_passed};
 use crate::status::Status;
 use crate::streaming::Streaming;
+use crate::telemetry::{self, Observation};
 
 /// The calls that are started for one release of the lock and one reading of the clock.
 const BATCH: usize = 16;
@@ -51,9 +52,23 @@ impl Dispatcher {
         }
     }
 
-    /// Starts one handler, and returns its outcome unless that is left to a task.
+    #[inline(never)]
+    fn observe(&self, call: &Accepted, observation: &mut Observation) {
+        let bound = self.methods[call.method].as_ref().ok();
+        let method = bound.map(|bound| bound.route.method);
+        observation.begin_server(method, &call.metadata, self.connection.peer());
+    }
+
+    /// Starts one handler, and returns its outcome unless that and `observation` go to a task.
     #[inline]
-    fn start(&mut self, call: Accepted, now: Instant, cx: &mut Context<'_>) -> Option<Outcome> {
+    fn start(
+        &mut self,
+        call: Accepted,
+        observation: &mut Observation,
+        now: Instant,
+        cx: &mut Context<'_>,
+    ) -> Option<Outcome> {
+        let _entered = observation.enter();
         let Accepted { key, deadline, .. } = call;
         let refuse = |status: Status| Some(Err(status.never_ran()));
         let Bound { route, handler } = match &mut self.methods[call.method] {
@@ -93,7 +108,12 @@ impl Dispatcher {
             _ => {}
         }
         self.timed.extend(deadline.map(|_| key));
-        let running = Running::new(self.server.clone(), self.connection.clone(), key);
+        let running = Running::new(
+            self.server.clone(),
+            self.connection.clone(),
+            key,
+            std::mem::take(observation),
+        );
         tokio::spawn(running.run(route.clone(), started, in_place, deadline));
         None
     }
@@ -125,8 +145,15 @@ impl Dispatch for Dispatcher {
         state.unlocked(|| {
             for call in batch.drain(..) {
                 let key = call.key;
-                match self.start(call, now, cx) {
-                    Some(outcome) => self.finished.push((key, outcome)),
+                let mut observation = Observation::default();
+                if telemetry::is_on() {
+                    self.observe(&call, &mut observation);
+                }
+                match self.start(call, &mut observation, now, cx) {
+                    Some(outcome) => {
+                        observation.end(outcome.as_ref().err());
+                        self.finished.push((key, outcome));
+                    }
                     None => dispatched = Dispatched::Spawned,
                 }
             }

@@ -50,12 +50,17 @@ pub(super) async fn carry(
 ) {
     let peer = connection.peer.clone();
     tracing::debug!(?peer, "connected");
-    let dispatch = |exchange: Exchange, request: http::Request<RecvStream>| match admit(
-        server,
-        request.uri().path(),
-    ) {
-        Ok((route, running)) => drop(tokio::spawn(answer(exchange, request, route, running))),
-        Err(status) => exchange.fail(&status),
+    let dispatch = |mut exchange: Exchange, request: http::Request<RecvStream>| {
+        let route = find(server, request.uri().path());
+        let method = route.as_ref().ok().map(|route| route.method);
+        exchange.observe(method, request.headers());
+        match route.and_then(|route| Ok((route, admit(server)?))) {
+            Ok((route, running)) => {
+                let scope = exchange.observation.scope();
+                tokio::spawn(scope.around(answer(exchange, request, route, running)));
+            }
+            Err(status) => exchange.fail(&status),
+        }
     };
     let settings = &server.plan.settings;
     let end = grpc::serve(
@@ -70,13 +75,16 @@ pub(super) async fn carry(
     tracing::debug!(?peer, reason = ?end.err(), "disconnected");
 }
 
-fn admit(server: &Arc<Shared>, path: &str) -> Result<(Arc<Route>, Running), Status> {
+fn find(server: &Shared, path: &str) -> Result<Arc<Route>, Status> {
     let path = path.strip_prefix('/').unwrap_or(path);
     let (service, name) = path.rsplit_once('/').unwrap_or((path, ""));
-    let route = server.plan.routes.get(service, name)?.clone();
+    server.plan.routes.get(service, name).cloned()
+}
+
+fn admit(server: &Arc<Shared>) -> Result<Running, Status> {
     server.admit()?;
     server.call_began();
-    Ok((route, Running(server.clone())))
+    Ok(Running(server.clone()))
 }
 
 /// Counts toward the server's calls.

@@ -11,6 +11,7 @@ use crate::body::Body;
 use crate::envelope::{Request, Response};
 use crate::method::Method;
 use crate::middleware::{Interceptors, Stack, shaped};
+use crate::telemetry::in_current_trace;
 
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.
@@ -105,6 +106,6 @@ async fn handle(routes: Arc<Routes>, method: &'static Method, request: Request<B
         return route.call(request).await;
     }
     // A layer, such as a timeout, may drop this future.
-    let task = tokio::spawn(async move { route.call(request).await });
+    let task = tokio::spawn(in_current_trace(async move { route.call(request).await }));
     task.await.unwrap_or_else(|_| Err(panicked()))
 }

@@ -16,6 +16,7 @@ use crate::metadata::MetadataMap;
 use crate::protocol::{Key, deadline_passed};
 use crate::status::Status;
 use crate::streaming::Streaming;
+use crate::telemetry::Observation;
 
 /// Ends a call with its only reply, or with its error.
 #[inline]
@@ -33,16 +34,23 @@ pub(super) struct Running {
     connection: Arc<Connection>,
     key: Key,
     answered: bool,
+    observation: Observation,
 }
 
 impl Running {
-    pub(super) fn new(server: Arc<Shared>, connection: Arc<Connection>, key: Key) -> Self {
+    pub(super) fn new(
+        server: Arc<Shared>,
+        connection: Arc<Connection>,
+        key: Key,
+        observation: Observation,
+    ) -> Self {
         server.call_began();
         Self {
             server,
             connection,
             key,
             answered: false,
+            observation,
         }
     }
 
@@ -64,12 +72,14 @@ impl Running {
             Ok((metadata, Body::Many(replies))) => {
                 let end = self.stream(&metadata, replies, deadline).await;
                 let end = end.unwrap_or_else(|status| Some(status.with_may_have_run(true)));
+                self.observation.end(end.as_ref());
                 self.finish(|state, key| state.protocol.end(&mut *state.link, key, end.as_ref()));
             }
             outcome => {
                 let outcome = outcome.map(|(metadata, message)| {
                     Response::from_parts(metadata, message, http::Extensions::new())
                 });
+                self.observation.end(outcome.as_ref().err());
                 self.finish(|state, key| answer(state, key, outcome));
             }
         }
@@ -92,6 +102,7 @@ impl Running {
         }
         let poll = |cx: &mut Context<'_>| {
             stir();
+            let _entered = self.observation.enter();
             let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
             if let Some(began) = first_poll.take() {
                 route.record(began.elapsed());
@@ -121,6 +132,7 @@ impl Running {
         }
         let mut sending = pin!(send_stream(&self.connection, self.key, replies));
         poll_fn(|cx| -> Poll<Result<_, Status>> {
+            let _entered = self.observation.enter();
             guarded(deadline, || sending.as_mut().poll(cx))?
         })
         .await
@@ -143,6 +155,7 @@ impl Drop for Running {
                 true => panicked(),
                 false => Status::unavailable("the server's runtime has stopped"),
             };
+            self.observation.end(Some(&status));
             self.finish(|state, key| answer(state, key, Err(status)));
         }
     }

@@ -15,8 +15,8 @@ use crate::connection::{self, Connection};
 use crate::envelope::Origin;
 use crate::protocol::{Budget, Side};
 use crate::status::{Code, Status};
-use crate::timer;
 use crate::transport::{self, Accepted, Listener, Socket};
+use crate::{telemetry, timer};
 
 /// The pause after a failure to accept, which is most often a lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -159,6 +159,7 @@ impl Shared {
             Connection::new(established, Side::Server, budget, settings.spin);
         let peer = connection.peer();
         tracing::debug!(?peer, "connected");
+        let _counted = telemetry::count_connection(Side::Server, connection.clone());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone());
         let mut driver = pin!(connection::drive(connection.clone(), lifeline, dispatcher));
         let reason = tokio::select! {
