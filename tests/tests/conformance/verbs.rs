@@ -18,7 +18,7 @@ on!([rdma: Rdma] [
 // These change the guest's links or need its root, and run one at a time.
 on!([veth: Rdma] [
     a_dead_link_fails_pending_calls_and_the_client_recovers,
-    calls_that_lend_nothing_are_right_with_one_packet_in_a_hundred_lost,
+    every_call_is_right_with_one_packet_in_a_hundred_lost,
     the_routed_device_is_used_among_several_with_one_down,
     a_low_memlock_limit_is_named_with_its_remedy,
 ]);
@@ -104,15 +104,14 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(_: Route) {
     assert_eq!(client.count("pending started").await, 1);
 }
 
-async fn calls_that_lend_nothing_are_right_with_one_packet_in_a_hundred_lost(_: Route) {
+async fn every_call_is_right_with_one_packet_in_a_hundred_lost(_: Route) {
     let (_server, client) = across_the_pair(Settings::default()).await;
     let _undo = lose("1%");
     for id in 0..500 {
         client.echo(id, 32).await.unwrap();
     }
     client.call_every_way(200, KIB).await;
-    // This stays below the size that is lent: docs/rdma.md has the fault that larger ones meet.
-    client.call_every_way(2, 48 * KIB).await;
+    client.call_every_way(2, 300 * KIB).await;
     assert_eq!(client.channel.counters().calls, 508);
     shell("tc -s qdisc show | grep -q 'dropped [1-9]'");
 }

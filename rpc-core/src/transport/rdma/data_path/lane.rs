@@ -132,12 +132,15 @@ impl<T> Lane<T> {
     }
 
     fn can_push(&self, queue: &SendQueue, credits: &Credits) -> bool {
-        let notifies = |action: &Action| match action {
-            Action::Write { immediate, .. } => immediate.is_some(),
-            _ => false,
+        // The peer's NIC may answer a READ after it has carried out what came later, so that waits
+        // here. The fence flag would hold up packets too, and Soft-RoCE never clears it on a retry.
+        let may_start = |job: &Job<T>| match job.action {
+            Action::Read { .. } => true,
+            _ if self.unanswered > 0 => false,
+            Action::Write { immediate, .. } => immediate.is_none() || credits.can_send(),
+            _ => true,
         };
-        let next = self.jobs.get(self.pushed);
-        next.is_some_and(|job| credits.can_send() || !notifies(&job.action))
+        self.jobs.get(self.pushed).is_some_and(may_start)
             && queue.has_room_for_task()
             && self.pieces.len() < self.max_pieces
             && self.bytes_in_flight < IN_FLIGHT
@@ -203,9 +206,7 @@ impl<T> Lane<T> {
                 amount,
             },
         };
-        // The peer's NIC may answer a READ after it has carried out what came later.
-        let fenced = self.unanswered > 0 && !matches!(job.action, Action::Read { .. });
-        queue.push_task(operation, self.task, fenced);
+        queue.push_task(operation, self.task);
         if len > SMALL {
             queue.signal_last();
         }

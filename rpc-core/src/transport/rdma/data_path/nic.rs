@@ -120,10 +120,12 @@ impl Window {
     }
 }
 
-/// What a window is to show, under its [next key](Window::next_key).
+/// What a window is to show.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Binding {
     pub(crate) window: Window,
+    /// The key that it then has.
+    pub(crate) key: u32,
     pub(crate) registration: Registration,
     pub(crate) address: u64,
     pub(crate) len: u32,
@@ -212,8 +214,6 @@ pub(crate) struct Work {
     pub(crate) id: u64,
     /// Whether it yields a completion when it succeeds.
     pub(crate) signalled: bool,
-    /// Whether it waits for the READs and atomics before it.
-    pub(crate) fenced: bool,
     pub(crate) operation: Operation,
 }
 

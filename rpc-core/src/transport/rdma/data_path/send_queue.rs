@@ -66,22 +66,21 @@ impl SendQueue {
     #[inline]
     pub(super) fn push_packet(&mut self, operation: Operation) {
         debug_assert!(self.has_room());
-        self.push(operation, false);
+        self.push(operation);
     }
 
-    pub(super) fn push_task(&mut self, operation: Operation, task: Task, fenced: bool) {
+    pub(super) fn push_task(&mut self, operation: Operation, task: Task) {
         debug_assert!(self.has_room_for_task());
         self.tasks.push_back((self.next, task));
-        self.push(operation, fenced);
+        self.push(operation);
     }
 
     /// Adds to the backlog. A request is signalled every quarter of the packets' places.
     #[inline]
-    fn push(&mut self, operation: Operation, fenced: bool) {
+    fn push(&mut self, operation: Operation) {
         self.backlog.push(Work {
             id: self.next,
             signalled: false,
-            fenced,
             operation,
         });
         self.next += 1;

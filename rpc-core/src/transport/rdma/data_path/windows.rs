@@ -108,6 +108,7 @@ impl Windows {
         };
         self.unbound.push_back(Binding {
             window: slot.window,
+            key: remote.key,
             registration,
             address: remote.address,
             len: len as u32,
@@ -168,7 +169,7 @@ impl Windows {
         while queue.has_room_for_task()
             && let Some(binding) = self.unbound.pop_front()
         {
-            queue.push_task(Operation::Bind(binding), Task::Bind, false);
+            queue.push_task(Operation::Bind(binding), Task::Bind);
         }
     }
 
@@ -179,11 +180,7 @@ impl Windows {
             && let Some(number) = self.closing.pop_front()
         {
             let key = self.slots[usize::from(number)].window.key;
-            queue.push_task(
-                Operation::Invalidate { key },
-                Task::Invalidate(number),
-                false,
-            );
+            queue.push_task(Operation::Invalidate { key }, Task::Invalidate(number));
             queue.signal_last();
         }
     }

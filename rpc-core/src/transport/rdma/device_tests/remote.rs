@@ -12,7 +12,7 @@ use crate::transport::rdma::traffic::{pattern, pooled, zeroed_region};
 use crate::transport::{Action, OneSided, Work};
 
 /// Runs both sides until their traffic is done and `settled` holds.
-async fn finish(
+pub(super) async fn finish(
     links: &mut [DeviceLink; 2],
     traffic: &mut [Traffic; 2],
     settled: impl Fn() -> bool,
@@ -55,39 +55,44 @@ async fn with_each_poster(test: impl AsyncFn([DeviceLink; 2])) {
     }
 }
 
+/// Lends this many buffers each way, among frames, and waits until the pools have them back.
+pub(super) async fn lend_both_ways(mut links: [DeviceLink; 2], loans: usize) {
+    let (rng, pool) = (&mut Rng::with_seed(1), Pool::new(256 << 20));
+    let mut traffic = Traffic::pair(1, [100; 2], links[0].max_frame());
+    let [a, b] = &mut traffic;
+    a.bulk.lend_some(&mut b.bulk, rng, &pool, loans);
+    b.bulk.lend_some(&mut a.bulk, rng, &pool, loans);
+    finish(&mut links, &mut traffic, || pool.in_use() == 0).await;
+    for side in &mut traffic {
+        assert!(side.bulk.refused == 0 && !side.bulk.kept.is_empty());
+        side.bulk.kept.clear();
+    }
+    let devices = links.each_mut().map(|link| link.pool().unwrap());
+    let whole = || devices.iter().all(|pool| pool.in_use() == 0);
+    finish(&mut links, &mut traffic, whole).await;
+}
+
+/// Has each side do this many reads, writes and atomics on a region of the other's.
+pub(super) async fn use_regions_both_ways(mut links: [DeviceLink; 2], actions: usize) {
+    let (rng, pool) = (&mut Rng::with_seed(2), Pool::new(256 << 20));
+    let mut traffic = Traffic::pair(2, [100; 2], links[0].max_frame());
+    let [a, b] = &mut traffic;
+    a.bulk.expose(&mut b.bulk, rng, &pool, actions);
+    b.bulk.expose(&mut a.bulk, rng, &pool, actions);
+    finish(&mut links, &mut traffic, || true).await;
+    assert!(traffic.iter().all(|side| side.bulk.refused == 0));
+    drop(links);
+    assert_eq!(pool.in_use(), 0);
+}
+
 #[tokio::test]
 async fn both_posters_lend_both_ways_beside_frames_and_get_every_buffer_back() {
-    with_each_poster(async |mut links| {
-        let (rng, pool) = (&mut Rng::with_seed(1), Pool::new(256 << 20));
-        let mut traffic = Traffic::pair(1, [100; 2], links[0].max_frame());
-        let [a, b] = &mut traffic;
-        a.bulk.lend_some(&mut b.bulk, rng, &pool, 100);
-        b.bulk.lend_some(&mut a.bulk, rng, &pool, 100);
-        finish(&mut links, &mut traffic, || pool.in_use() == 0).await;
-        for side in &mut traffic {
-            assert!(side.bulk.refused == 0 && !side.bulk.kept.is_empty());
-            side.bulk.kept.clear();
-        }
-        let devices = links[0].pool().unwrap();
-        finish(&mut links, &mut traffic, || devices.in_use() == 0).await;
-    })
-    .await;
+    with_each_poster(async |links| lend_both_ways(links, 100).await).await;
 }
 
 #[tokio::test]
 async fn both_posters_read_write_notify_and_do_atomics_in_order() {
-    with_each_poster(async |mut links| {
-        let (rng, pool) = (&mut Rng::with_seed(2), Pool::new(256 << 20));
-        let mut traffic = Traffic::pair(2, [100; 2], links[0].max_frame());
-        let [a, b] = &mut traffic;
-        a.bulk.expose(&mut b.bulk, rng, &pool, 300);
-        b.bulk.expose(&mut a.bulk, rng, &pool, 300);
-        finish(&mut links, &mut traffic, || true).await;
-        assert!(traffic.iter().all(|side| side.bulk.refused == 0));
-        drop(links);
-        assert_eq!(pool.in_use(), 0);
-    })
-    .await;
+    with_each_poster(async |links| use_regions_both_ways(links, 300).await).await;
 }
 
 #[tokio::test]

@@ -88,6 +88,41 @@ async fn the_defaults_ride_out_one_percent_loss() {
 }
 
 #[tokio::test]
+async fn a_loan_that_follows_a_lost_packet_arrives() {
+    let pair = Pair::take().await;
+    // Seven tries must outlast the mending.
+    let options = RdmaOptions::new().ack_timeout(Duration::from_secs(2));
+    let (client, listener) = pair.ends(options.unwrap());
+    let mut links = join(client, listener).await;
+    pair.lose("100%");
+    links[0].probe();
+    let mut traffic = Traffic::lending(&[vec![7; 2000].into()]);
+    traffic[0].turn(&mut links[0]).unwrap();
+    assert!(pair.has_dropped());
+    pair.lose("0%");
+    remote::finish(&mut links, &mut traffic, || true).await;
+    assert_eq!(traffic[1].bulk.kept.len(), 1);
+}
+
+#[tokio::test]
+async fn loans_ride_out_one_percent_loss() {
+    let pair = Pair::take().await;
+    let links = pair.connect().await;
+    pair.lose("1%");
+    remote::lend_both_ways(links, 30).await;
+    assert!(pair.has_dropped());
+}
+
+#[tokio::test]
+async fn reads_writes_and_atomics_ride_out_one_percent_loss() {
+    let pair = Pair::take().await;
+    let links = pair.connect().await;
+    pair.lose("1%");
+    remote::use_regions_both_ways(links, 300).await;
+    assert!(pair.has_dropped());
+}
+
+#[tokio::test]
 async fn a_send_over_a_dead_link_fails() {
     let pair = Pair::take().await;
     let mut links = pair.connect().await;

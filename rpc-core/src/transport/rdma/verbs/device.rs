@@ -10,6 +10,9 @@ use super::sys::{self, Handle, created};
 use crate::status::Status;
 use crate::timer::lock;
 
+/// The vendor id of the kernel's Soft-RoCE.
+const SOFT_ROCE: u32 = 0xff_ffff;
+
 /// The devices that are in use.
 static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 
@@ -45,6 +48,8 @@ pub(super) struct Features {
     /// Whether memory can be opened to the peer of one queue pair, and then closed.
     pub(super) windows: bool,
     pub(super) atomics: bool,
+    /// Whether binds need a [`Barrier`](super::barrier::Barrier).
+    pub(super) repeats_binds: bool,
 }
 
 impl Features {
@@ -70,6 +75,7 @@ impl Features {
         let type_2b = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
         // iWARP wants the target of a READ to be open to the peer's writes.
         let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
+        let windows = attributes.device_cap_flags & type_2b != 0 && !iwarp;
         let features = Self {
             name,
             max_depth: attributes.max_qp_wr.min(attributes.max_cqe / 2).max(0) as u32,
@@ -77,7 +83,8 @@ impl Features {
                 outgoing: reads(attributes.max_qp_init_rd_atom),
                 incoming: reads(attributes.max_qp_rd_atom),
             },
-            windows: attributes.device_cap_flags & type_2b != 0 && !iwarp,
+            windows,
+            repeats_binds: windows && attributes.vendor_id == SOFT_ROCE,
             atomics: attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
         };
         Ok((features, extended))

@@ -50,7 +50,7 @@ impl Drop for Share {
     }
 }
 
-/// A memory region, closed to remote access.
+/// A memory region, closed to remote access but through a window.
 pub(super) struct Registered {
     raw: Handle<sys::ibv_mr>,
     _share: Share,
@@ -58,7 +58,7 @@ pub(super) struct Registered {
 }
 
 impl Registered {
-    /// Registers the pages of a pool, so that windows can be bound to them.
+    /// Registers the pages of a pool.
     ///
     /// # Safety
     ///
@@ -68,13 +68,9 @@ impl Registered {
         start: *mut u8,
         len: usize,
     ) -> Result<Self, Status> {
-        let rights = match device.features.windows {
-            true => access::IBV_ACCESS_LOCAL_WRITE | access::IBV_ACCESS_MW_BIND,
-            false => access::IBV_ACCESS_LOCAL_WRITE,
-        };
         let share = Share::take(&SLABS, len, slab_allowance());
         // SAFETY: the caller's promise.
-        let made = share.and_then(|share| unsafe { Self::new(device, start, share, rights) });
+        let made = share.and_then(|share| unsafe { Self::new(device, start, share) });
         made.map_err(|error| {
             let (size, name) = (len / 1024, &device.features.name);
             let what = format!("register {size} KiB of a pool with {name}, as pools get half of the lockable memory");
@@ -85,12 +81,11 @@ impl Registered {
     /// # Safety
     ///
     /// The bytes of `share`, from `start`, stay mapped until the result is dropped.
-    unsafe fn new(
-        device: &Arc<Device>,
-        start: *mut u8,
-        share: Share,
-        rights: access,
-    ) -> io::Result<Self> {
+    unsafe fn new(device: &Arc<Device>, start: *mut u8, share: Share) -> io::Result<Self> {
+        let rights = match device.features.windows {
+            true => access::IBV_ACCESS_LOCAL_WRITE | access::IBV_ACCESS_MW_BIND,
+            false => access::IBV_ACCESS_LOCAL_WRITE,
+        };
         // SAFETY: the caller's promise, and the region will hold the domain.
         let raw = unsafe { sys::ibv_reg_mr(device.domain(), start.cast(), share.1, rights.0 as _) };
         Ok(Self {
@@ -131,22 +126,19 @@ impl Region {
         let pages = pages.map_err(cannot("map memory for RDMA"))?;
         let registered = Share::take(&REGIONS, len, usize::MAX).and_then(|share| {
             // SAFETY: the order of the fields drops the pages last.
-            unsafe {
-                Registered::new(
-                    device,
-                    pages.as_ptr(),
-                    share,
-                    access::IBV_ACCESS_LOCAL_WRITE,
-                )
-            }
+            unsafe { Registered::new(device, pages.as_ptr(), share) }
         });
         let what = format!("register {} KiB with {}", len / 1024, device.features.name);
         let registered = registered.map_err(|error| cannot_pin(&what, error))?;
         Ok(Self { registered, pages })
     }
 
+    pub(super) fn registration(&self) -> Registration {
+        self.registered.registration()
+    }
+
     pub(super) fn span(&self) -> Span {
-        let start = self.registered.registration().at(self.pages.as_ptr());
+        let start = self.registration().at(self.pages.as_ptr());
         start.part(0, self.pages.len())
     }
 }

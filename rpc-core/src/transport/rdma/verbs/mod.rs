@@ -1,6 +1,7 @@
 //! Owned wrappers of libibverbs and librdmacm. Each resource holds those that it was made from, so
 //! they are freed in the right order.
 
+mod barrier;
 mod cm;
 mod completion_queue;
 mod descriptor;

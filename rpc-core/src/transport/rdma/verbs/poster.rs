@@ -110,7 +110,6 @@ unsafe fn post_extended(qp: *mut sys::ibv_qp_ex, work: &[Work]) -> io::Result<()
 fn send_flags(work: &Work) -> u32 {
     let flag = |on: bool, flag: flags| if on { flag.0 } else { 0 };
     flag(work.signalled, flags::IBV_SEND_SIGNALED)
-        | flag(work.fenced, flags::IBV_SEND_FENCE)
         | flag(work.operation.is_inline(), flags::IBV_SEND_INLINE)
 }
 
@@ -133,7 +132,7 @@ unsafe fn prepare_bind(binding: Binding) -> sys::bind_mw_t {
     };
     sys::bind_mw_t {
         mw: window,
-        rkey: binding.window.next_key(),
+        rkey: binding.key,
         bind_info: sys::ibv_mw_bind_info {
             mr: ptr::with_exposed_provenance_mut(binding.registration.handle),
             addr: binding.address,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::{io, mem};
 
+use super::barrier::Barrier;
 use super::cm::{Id, Reads};
 use super::completion_queue::CompletionQueue;
 use super::device::Device;
@@ -28,6 +29,7 @@ const TASK_DEPTH: u32 = 96;
 pub(crate) struct QueuePair {
     limits: Limits,
     poster: Poster,
+    barrier: Option<Barrier>,
     receives: Chain<sys::ibv_recv_wr>,
     completions: CompletionQueue,
     memory: Region,
@@ -79,11 +81,16 @@ impl QueuePair {
             true => reserved,
             false => Reservation::new(&id, options)?,
         };
-        let completions = CompletionQueue::new(&device, limits.places())?;
+        let repeats_binds = device.features.repeats_binds;
+        let mut sizes = match repeats_binds {
+            true => Barrier::widen(limits),
+            false => limits,
+        };
+        let completions = CompletionQueue::new(&device, sizes.places())?;
         let mut create = |extended| {
             with_most_inline(|size| {
-                limits.max_inline = size;
-                create(&id, &device, &completions, &mut limits, extended)
+                sizes.max_inline = size;
+                create(&id, &device, &completions, &mut sizes, extended)
             })
         };
         let poster = match options.extended_posting {
@@ -91,8 +98,10 @@ impl QueuePair {
             false => create(false),
         };
         let what = format!("create a queue pair on {}", device.features.name);
-        Ok(Self {
+        limits.max_inline = sizes.max_inline;
+        let mut queue_pair = Self {
             limits,
+            barrier: None,
             poster: poster.map_err(|error| cannot_pin(&what, error))?,
             receives: Chain::new(),
             completions,
@@ -101,7 +110,14 @@ impl QueuePair {
             pool: device.pool(),
             device,
             id,
-        })
+        };
+        if repeats_binds {
+            let window = queue_pair.create_window();
+            let window = window.ok_or_else(|| cannot(&what)(io::Error::last_os_error()))?;
+            let memory = &queue_pair.memory;
+            queue_pair.barrier = Some(Barrier::new(window, memory.registration(), memory.span()));
+        }
+        Ok(queue_pair)
     }
 
     pub(crate) fn id(&self) -> &Id {
@@ -261,8 +277,11 @@ unsafe impl Nic for QueuePair {
     }
 
     unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
-        // SAFETY: the caller's promise, and the poster was made with the queue pair.
-        unsafe { self.poster.post(self.raw(), work) }.map_err(cannot("post an RDMA send"))
+        let raw = self.raw();
+        let work = self.barrier.as_mut().map_or(work, |b| b.guard(work));
+        // SAFETY: the caller's promise, and the poster was made with the queue pair. A barrier
+        // names only the queue pair's own window and memory.
+        unsafe { self.poster.post(raw, work) }.map_err(cannot("post an RDMA send"))
     }
 
     unsafe fn post_receives(

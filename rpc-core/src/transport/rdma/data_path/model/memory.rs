@@ -74,7 +74,7 @@ impl Windows {
         let span = (binding.registration.at(start)).part(0, binding.len as usize);
         regions.check(span);
         let shown = (binding.access == Access::READ).then(|| read(span));
-        slot.key = binding.window.next_key();
+        slot.key = binding.key;
         slot.bound = Some((span, binding.access, shown));
     }
 

@@ -152,10 +152,7 @@ impl Side {
             .iter()
             .filter(|sent| sent.is_answered())
             .count();
-        let waits = |next: &Posted| {
-            (next.work.fenced && unanswered > 0)
-                || (next.is_answered() && unanswered >= self.device.reads.into())
-        };
+        let waits = |next: &Posted| next.is_answered() && unanswered >= self.device.reads.into();
         if self.unsent.front().is_none_or(waits) {
             return false;
         }

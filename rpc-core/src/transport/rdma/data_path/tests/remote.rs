@@ -241,27 +241,30 @@ fn a_batch_is_one_doorbell_and_a_concealed_region_is_out_of_reach() {
     let memory = zeroed_region(&users_pool(), 64);
     let key = links[0].expose(&memory, ALL_RIGHTS).unwrap();
     finish(&fabric, &mut links, &mut Default::default());
-    let add = |token| Work {
+    let write = |token| Work {
         token,
         key,
-        offset: 8,
-        action: Action::FetchAdd { amount: 1 },
+        offset: token as usize % 64,
+        action: Action::Write {
+            data: vec![1].into(),
+            immediate: None,
+        },
     };
     let before = links[1].counters().doorbells;
-    (0..64).for_each(|token| links[1].submit(add(token)));
+    (0..64).for_each(|token| links[1].submit(write(token)));
     links[1].flush().unwrap();
     fabric.settle();
     while !matches!(links[1].receive().unwrap(), Arrival::Idle) {}
     assert_eq!(links[1].counters().doorbells, before + 1);
-    let mut word = [0; 8];
-    memory.read(8, &mut word).unwrap();
-    assert_eq!(u64::from_ne_bytes(word), 64);
+    let mut bytes = [0; 64];
+    memory.read(0, &mut bytes).unwrap();
+    assert_eq!(bytes, [1; 64]);
 
     links[0].conceal(key);
     links[0].flush().unwrap();
     assert_eq!(Arc::strong_count(&memory), 2);
     finish(&fabric, &mut links, &mut Default::default());
     assert_eq!(Arc::strong_count(&memory), 1);
-    links[1].submit(add(64));
+    links[1].submit(write(64));
     assert!(failure(&fabric, &mut links[1]).contains("access"));
 }

@@ -1,0 +1,85 @@
+//! Keeps Soft-RoCE from carrying out a bind twice.
+//!
+//! After a loss, that driver goes through its send queue again from the oldest request that has
+//! not completed, and repeats any bind on the way. The second bind fails, and the queue pair then
+//! ignores acknowledgements without ever reporting an error.
+//!
+//! A bind is safe if nothing before it is still on the wire. The fence flag waits only for READs
+//! and atomics, but the driver holds an invalidation until all earlier work has completed. So each
+//! bind follows the invalidation of a spare window, which is then bound again for the next time.
+
+use super::{Binding, Limits, Operation, Registration, Span, Window, Work};
+use crate::buffer::Access;
+
+pub(super) struct Barrier {
+    /// It shows one byte, with no rights. It keeps its key, as one chain may bind it many times.
+    spare: Binding,
+    bound: bool,
+    work: Vec<Work>,
+}
+
+impl Barrier {
+    /// `memory` lies in `registration`, and both last as long as the unbound `window`.
+    pub(super) fn new(window: Window, registration: Registration, memory: Span) -> Self {
+        let spare = Binding {
+            window,
+            key: window.key,
+            registration,
+            address: memory.start as u64,
+            len: 1,
+            access: Access(0),
+        };
+        Self {
+            spare,
+            bound: false,
+            work: Vec::new(),
+        }
+    }
+
+    /// What the queues must hold if every task is a bind.
+    pub(super) fn widen(limits: Limits) -> Limits {
+        let task_depth = 3 * limits.task_depth + 1;
+        Limits {
+            task_depth,
+            ..limits
+        }
+    }
+
+    /// What to post in place of `work`. All of a queue pair's work must pass through here, since
+    /// the spare window's own first bind has to lead it.
+    #[inline]
+    pub(super) fn guard<'a>(&'a mut self, work: &'a [Work]) -> &'a [Work] {
+        match self.bound && !work.iter().any(is_bind) {
+            true => work,
+            false => self.rewrite(work),
+        }
+    }
+
+    fn rewrite(&mut self, work: &[Work]) -> &[Work] {
+        self.work.clear();
+        if !std::mem::replace(&mut self.bound, true) {
+            self.add(Operation::Bind(self.spare));
+        }
+        for work in work {
+            if is_bind(work) {
+                let key = self.spare.key;
+                self.add(Operation::Invalidate { key });
+                self.add(Operation::Bind(self.spare));
+            }
+            self.work.push(*work);
+        }
+        &self.work
+    }
+
+    fn add(&mut self, operation: Operation) {
+        self.work.push(Work {
+            id: 0,
+            signalled: false,
+            operation,
+        });
+    }
+}
+
+fn is_bind(work: &Work) -> bool {
+    matches!(work.operation, Operation::Bind(_))
+}
