@@ -1,15 +1,25 @@
-//! Generates tonic's stubs, through protox so that no `protoc` is needed, and 199 method names.
+//! Generates the messages, which every framework and codec shares, ringcall's and tonic's stubs,
+//! and 199 method names.
+
+const DERIVES: &str = "#[derive(serde::Serialize, serde::Deserialize)]
+    #[derive(ringcall::rkyv::Archive, ringcall::rkyv::Serialize, ringcall::rkyv::Deserialize)]
+    #[rkyv(crate = ringcall::rkyv)]";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
-    println!("cargo::rerun-if-changed=../proto/bench.proto");
+    ringcall_codegen::configure()
+        .message_attribute(".", DERIVES)
+        .compile_protos(&["../proto/bench.proto"], &["../proto"])?;
     #[cfg(feature = "peers")]
     {
+        let folder = std::path::Path::new(&std::env::var("OUT_DIR")?).join("peers");
+        std::fs::create_dir_all(&folder)?;
         tonic_prost_build::configure()
-            .bytes(".")
+            .out_dir(&folder)
+            .extern_path(".bench", "crate::pb")
             .compile_fds(protox::compile(["bench.proto"], ["../proto"])?)?;
         let others: String = (1..200).map(|n| format!(" echo_{n}")).collect();
-        let file = std::path::Path::new(&std::env::var("OUT_DIR")?).join("wide.rs");
-        std::fs::write(file, format!("echoes!(Wide WideClient{others});"))?;
+        let wide = format!("echoes!(Wide WideClient{others});");
+        std::fs::write(folder.join("wide.rs"), wide)?;
     }
     Ok(())
 }

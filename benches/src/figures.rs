@@ -52,11 +52,25 @@ pub(crate) fn overall(rounds: &[Round]) -> Figures {
         .into_iter()
         .map(|(name, values)| (name.clone(), combine(name, values)))
         .collect();
-    let all = histogram(rounds.iter().flat_map(|round| &round.latencies).copied());
+    let all = pooled(rounds);
     if !all.is_empty() {
         figures.extend(percentiles(&all));
     }
     figures
+}
+
+/// The latency at quantiles from 1% to 99.99%, as far as ten calls or more lie above.
+pub(crate) fn quantiles(rounds: &[Round]) -> Vec<(f64, u64)> {
+    let all = pooled(rounds);
+    let tails = (0..=32).map(|step| 0.99 * 10_f64.powf(-f64::from(step) / 8.0));
+    tails
+        .filter(|tail| tail * all.len() as f64 >= 10.0)
+        .map(|tail| (1.0 - tail, all.value_at_quantile(1.0 - tail)))
+        .collect()
+}
+
+fn pooled(rounds: &[Round]) -> Histogram<u64> {
+    histogram(rounds.iter().flat_map(|round| &round.latencies).copied())
 }
 
 /// One value for the figure `name`, out of one from each round.

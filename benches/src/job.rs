@@ -1,18 +1,19 @@
 //! One round of one row, as it is handed to the client and server processes.
 
-use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
-use rustix::process::{Signal, set_parent_process_death_signal};
+use anyhow::Result;
+use rustix::process::{Resource, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
+use tokio::runtime::{Builder, Runtime};
 
-use crate::contenders::{self, Contender};
-use crate::scenarios::Load;
+use crate::load::{Load, Placement};
+use crate::network::{self, Over};
 
 const TUNABLES: &str = "GLIBC_TUNABLES";
 
@@ -26,15 +27,22 @@ pub(crate) fn tunables() -> String {
     std::env::var(TUNABLES).unwrap_or_else(|_| keep_memory.to_owned())
 }
 
-#[derive(Clone, Copy, Serialize, Deserialize)]
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cores {
     pub(crate) client: usize,
     pub(crate) server: usize,
 }
 
+#[derive(Clone, Copy)]
+pub(crate) enum Side {
+    Client,
+    Server,
+}
+
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub(crate) contender: String,
+    pub(crate) over: Over,
     pub(crate) load: Load,
     /// How long to measure for.
     pub(crate) length: Duration,
@@ -53,26 +61,52 @@ impl Job {
     }
 
     /// What a server binds.
-    pub(crate) fn any_port(&self) -> SocketAddr {
-        (self.rdma.unwrap_or(Ipv4Addr::LOCALHOST.into()), 0).into()
+    pub(crate) fn any_port(&self) -> Result<SocketAddr> {
+        Ok((network::server_address(self)?, 0).into())
     }
 
-    /// The command that plays `role` in this job.
-    pub(crate) fn command(&self, role: &str) -> Result<Command> {
-        let mut command = Command::new(std::env::current_exe()?);
-        command.arg(role).arg(serde_json::to_string(self)?);
+    /// The command that plays one side of this job.
+    pub(crate) fn command(&self, side: Side) -> Result<Command> {
+        let mut command = network::command(self, side)?;
+        command.arg(match side {
+            Side::Client => "client",
+            Side::Server => "server",
+        });
+        command.arg(serde_json::to_string(self)?);
         command.env(TUNABLES, tunables());
         Ok(command)
     }
 
-    /// Pins this process and ties its life to its parent's.
-    pub(crate) fn enter(&self, core: usize) -> Result<&'static Contender> {
+    /// Gives this process its place, lets it open many connections, and ties its life to its
+    /// parent's.
+    pub(crate) fn enter(&self, side: Side) -> Result<()> {
         set_parent_process_death_signal(Some(Signal::KILL))?;
-        let mut cores = CpuSet::new();
-        cores.set(core);
-        sched_setaffinity(None, &cores)?;
-        contenders::find(&self.contender).context("this build has no such contender")
+        let mut files = getrlimit(Resource::Nofile);
+        files.current = files.maximum;
+        setrlimit(Resource::Nofile, files)?;
+        match (self.load.placement, side) {
+            (Placement::Unpinned, _) => Ok(()),
+            (Placement::Pinned, Side::Server) => pin(self.cores.server),
+            _ => pin(self.cores.client),
+        }
     }
+
+    /// Runs `main` on the runtime that suits the placement. A process that is pinned to one core
+    /// is fastest on the current-thread runtime, so every contender gets that.
+    pub(crate) fn block_on<T>(&self, main: impl Future<Output = Result<T>>) -> Result<T> {
+        let runtime = match self.load.placement {
+            Placement::Unpinned => Runtime::new()?,
+            _ => Builder::new_current_thread().enable_all().build()?,
+        };
+        runtime.block_on(main)
+    }
+}
+
+/// Pins this thread, and those that it starts.
+pub(crate) fn pin(core: usize) -> Result<()> {
+    let mut cores = CpuSet::new();
+    cores.set(core);
+    Ok(sched_setaffinity(None, &cores)?)
 }
 
 impl FromStr for Job {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 
-use crate::scenarios::Load;
+use crate::load::Load;
 
 /// With many calls in flight, reading the clock around each would be a large part of a fast
 /// contender's work, so one call in this many is timed.
@@ -91,10 +91,15 @@ impl Lane {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::load::BASE;
+
+    fn lanes(in_flight: usize, length: Duration) -> Vec<Lane> {
+        Lane::all(Load { in_flight, ..BASE }, length)
+    }
 
     #[test]
     fn a_reply_to_another_lane_or_to_the_previous_call_is_refused() {
-        let mut lanes = Lane::all(Load::echo(32, 2), Duration::from_secs(3600));
+        let mut lanes = lanes(2, Duration::from_secs(3600));
         let first = lanes[0].begin().unwrap().clone();
         lanes[1].begin().unwrap();
         assert!(lanes[1].end(&first).is_err());
@@ -105,7 +110,7 @@ mod tests {
 
     #[test]
     fn a_lane_with_no_time_still_times_one_call() {
-        for mut lane in Lane::all(Load::echo(32, 64), Duration::ZERO) {
+        for mut lane in lanes(64, Duration::ZERO) {
             while let Some(request) = lane.begin().cloned() {
                 lane.end(&request).unwrap();
             }

@@ -1,6 +1,7 @@
 //! The command line.
 
 use std::net::IpAddr;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::builder::RangedU64ValueParser;
@@ -8,42 +9,40 @@ use clap::{Parser, Subcommand};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::job::{Cores, Job};
-use crate::scenarios::Scenario;
-use crate::suites::Suite;
-
-/// Where `scripts/rdma-vm` puts the address of its guest's Soft-RoCE device.
-const GUEST_ADDRESS: &str = "RDMA_VM_ADDR";
+use crate::network::guest;
 
 /// Runs ringcall beside other RPC frameworks and the bare floors, in interleaved rounds.
 #[derive(Parser)]
 #[command(
     disable_help_subcommand = true,
-    after_help = "scripts/bench also takes --no-peers, which builds without iceoryx2, tarpc and tonic.\n\n\
-                  A quick look: scripts/bench --only shm --in-flight 1 --rounds 5"
+    after_help = "scripts/bench also takes --no-peers, which builds without iceoryx2, tarpc and tonic,\n\
+                  and --ucx, which adds the UCX rows.\n\n\
+                  One row for a second: scripts/bench --no-peers lone --only ringcall-shm --rounds 1 --millis 1000\n\
+                  Everything, with plots: scripts/bench all --ucx --plots --json >run.json"
 )]
 pub(crate) struct Options {
-    /// The suites to run
-    #[arg(default_value = "small")]
-    pub(crate) suites: Vec<Suite>,
+    /// The suites or single cells to run, or `all`
+    #[arg(default_value = "small", value_name = "NAME")]
+    pub(crate) names: Vec<String>,
+    /// List the suites and their cells, and run nothing
+    #[arg(long)]
+    pub(crate) list: bool,
     /// Run the RDMA rows instead: in the Soft-RoCE guest, or on this host's device with this address
     #[arg(long, value_name = "ADDRESS", require_equals = true)]
     pub(crate) rdma: Option<Option<IpAddr>>,
-    /// Only the contenders whose names contain one of these
+    /// Only these contenders; a name that none has selects all whose names contain it
     #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
     pub(crate) only: Vec<String>,
-    /// Only these scenarios
-    #[arg(long, value_name = "NAME,...", value_delimiter = ',')]
-    pub(crate) scenario: Vec<Scenario>,
-    /// Only the echo, with messages of these sizes
-    #[arg(long, value_name = "BYTES,...", value_delimiter = ',', value_parser = count())]
+    /// Only the echo cells, with messages of these sizes in place of their own
+    #[arg(long, value_name = "BYTES,...", value_delimiter = ',')]
     pub(crate) size: Vec<usize>,
-    /// Only the echo, with these numbers of calls in flight
+    /// Only the echo cells, with these numbers of calls in flight in place of their own
     #[arg(long, value_name = "CALLS,...", value_delimiter = ',', value_parser = count())]
     pub(crate) in_flight: Vec<usize>,
-    /// How many turns each contender gets [default: the suite's]
+    /// How many turns each contender gets [default: the cell's]
     #[arg(long, value_parser = count())]
     pub(crate) rounds: Option<usize>,
-    /// How many milliseconds a turn is measured for [default: the suite's]
+    /// How many milliseconds a turn is measured for [default: the cell's]
     #[arg(long, value_parser = clap::value_parser!(u64).range(1..))]
     pub(crate) millis: Option<u64>,
     /// The cores to pin to [default: the last two that this process may use]
@@ -55,6 +54,13 @@ pub(crate) struct Options {
     /// Print JSON, and send the tables to standard error
     #[arg(long)]
     pub(crate) json: bool,
+    /// Measure nothing, and report on these files from --json; of a cell, the last one counts
+    #[arg(long, value_name = "FILE", num_args = 1..)]
+    pub(crate) from: Vec<PathBuf>,
+    /// Draw the plots that the cells allow, as SVG files in this folder [default: target/plots]
+    #[cfg(feature = "plots")]
+    #[arg(long, value_name = "FOLDER", num_args = 0..=1, default_missing_value = "target/plots")]
+    pub(crate) plots: Option<PathBuf>,
     #[command(subcommand)]
     pub(crate) role: Option<Role>,
 }
@@ -100,13 +106,8 @@ impl Options {
         if given.is_some() {
             return Ok(given);
         }
-        let address = std::env::var(GUEST_ADDRESS)
+        let address = guest("RDMA_VM_ADDR")
             .context("--rdma needs an address outside the guest: give one, or use scripts/bench")?;
         Ok(Some(address.parse()?))
     }
-}
-
-/// Whether this is the Soft-RoCE guest, whose timings mean something only as ratios.
-pub(crate) fn emulated() -> bool {
-    std::env::var_os(GUEST_ADDRESS).is_some()
 }

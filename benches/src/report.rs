@@ -1,77 +1,110 @@
 //! The results, as tables and as JSON.
 
 use std::io::Write;
+use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Context, Result, ensure};
 use comfy_table::{CellAlignment, Table, presets};
-use indexmap::IndexSet;
+use indexmap::{IndexMap, IndexSet};
 use procfs::{CpuInfo, Current};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 
 use crate::figures::{heading, show};
 use crate::job::{Cores, tunables};
-use crate::options::emulated;
+use crate::network::emulated;
 use crate::rounds::{Measured, Row};
-use crate::scenarios::Scenario;
-use crate::targets::{self, Verdict};
+use crate::verdicts::{self, Verdict};
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Report {
+    #[serde(flatten)]
+    pub(crate) host: Host,
+    pub(crate) cells: Vec<Measured>,
+    #[serde(skip_deserializing)]
+    targets: Vec<Verdict>,
+}
+
+#[derive(PartialEq, Serialize, Deserialize)]
+pub(crate) struct Host {
     cpu: String,
     cores: Cores,
     glibc_tunables: String,
     emulated: bool,
-    groups: Vec<Measured>,
-    targets: Vec<Verdict>,
+}
+
+impl Host {
+    /// What follows a title.
+    pub(crate) fn label(&self) -> &'static str {
+        if self.emulated { " (emulated)" } else { "" }
+    }
 }
 
 impl Report {
-    pub(crate) fn new(cores: Cores, groups: Vec<Measured>) -> Result<Self> {
-        Ok(Self {
-            cpu: CpuInfo::current()?
-                .model_name(0)
-                .unwrap_or("unknown CPU")
-                .to_owned(),
+    pub(crate) fn new(cores: Cores, cells: Vec<Measured>) -> Result<Self> {
+        let cpus = CpuInfo::current()?;
+        let host = Host {
+            cpu: cpus.model_name(0).unwrap_or("unknown CPU").to_owned(),
             cores,
             glibc_tunables: tunables(),
             emulated: emulated(),
-            targets: groups.iter().flat_map(targets::judge).collect(),
-            groups,
-        })
+        };
+        Ok(Self::judged(host, cells))
+    }
+
+    /// Combines saved runs, and judges them by the targets of this build.
+    pub(crate) fn read(files: &[PathBuf]) -> Result<Self> {
+        let (mut host, mut cells) = (None, IndexMap::new());
+        for file in files {
+            let read = || anyhow::Ok(serde_json::from_slice::<Self>(&std::fs::read(file)?)?);
+            let run = read().with_context(|| format!("cannot read a run from {file:?}"))?;
+            ensure!(
+                host.is_none_or(|host| host == run.host),
+                "{file:?} was measured on another machine, or with other settings"
+            );
+            host = Some(run.host);
+            cells.extend(run.cells.into_iter().map(|cell| (cell.cell.clone(), cell)));
+        }
+        let host = host.context("no file was given")?;
+        Ok(Self::judged(host, cells.into_values().collect()))
+    }
+
+    fn judged(host: Host, cells: Vec<Measured>) -> Self {
+        Self {
+            host,
+            targets: cells.iter().flat_map(verdicts::judge).collect(),
+            cells,
+        }
     }
 
     pub(crate) fn has_failed_rows(&self) -> bool {
-        self.groups
-            .iter()
-            .flat_map(|group| &group.rows)
-            .any(|row| row.error.is_some())
+        let mut rows = self.cells.iter().flat_map(|cell| &cell.rows);
+        rows.any(|row| row.error.is_some())
     }
 
     pub(crate) fn print(&self, out: &mut dyn Write, each_round: bool) -> Result<()> {
-        let Cores { client, server } = self.cores;
+        let (Host { cpu, cores, .. }, label) = (&self.host, self.host.label());
+        let Cores { client, server } = cores;
+        let tunables = &self.host.glibc_tunables;
         writeln!(
             out,
-            "{}; client on core {client}, server on core {server}",
-            self.cpu
+            "{cpu}; client on core {client}, server on core {server}"
         )?;
-        writeln!(
-            out,
-            "every process has GLIBC_TUNABLES={}",
-            self.glibc_tunables
-        )?;
-        let label = if self.emulated { " (emulated)" } else { "" };
-        for group in &self.groups {
+        writeln!(out, "every process has GLIBC_TUNABLES={tunables}")?;
+        for measured in &self.cells {
             let Measured {
+                cell,
                 load,
                 rounds,
                 round_millis,
                 rows,
-            } = group;
-            writeln!(out, "\n## {load}; {rounds} x {round_millis} ms{label}")?;
+                ..
+            } = measured;
+            let length = format!("{rounds} x {round_millis} ms{label}");
+            writeln!(out, "\n## {cell}: {load}; {length}")?;
             print_figures(out, rows)?;
             print_counters(out, rows)?;
             if each_round {
-                print_rounds(out, group)?;
+                print_rounds(out, measured)?;
             }
             for row in rows {
                 if let Some(error) = &row.error {
@@ -79,9 +112,13 @@ impl Report {
                 }
             }
         }
-        if !self.targets.is_empty() {
-            writeln!(out, "\n## targets{label}")?;
-            print_targets(out, &self.targets)?;
+        let (mut gaps, others): (Vec<_>, _) = self.targets.iter().partition(|v| v.is_missed());
+        gaps.sort_by(|a, b| b.gap().total_cmp(&a.gap()));
+        for (title, verdicts) in [("targets", others), ("gaps, from worst to least", gaps)] {
+            if !verdicts.is_empty() {
+                writeln!(out, "\n## {title}{label}")?;
+                print_verdicts(out, &verdicts)?;
+            }
         }
         Ok(())
     }
@@ -106,7 +143,7 @@ fn print_figures(out: &mut dyn Write, rows: &[Row]) -> Result<()> {
     names.retain(|name| !name.starts_with("client_") && !name.starts_with("server_"));
     let lines = rows
         .iter()
-        .map(|row| line(row.contender, names.iter().map(|name| cell(row, name))));
+        .map(|row| line(&row.contender, names.iter().map(|name| cell(row, name))));
     print_table(
         out,
         1,
@@ -136,31 +173,29 @@ fn print_counters(out: &mut dyn Write, rows: &[Row]) -> Result<()> {
     )
 }
 
-fn print_rounds(out: &mut dyn Write, group: &Measured) -> Result<()> {
-    let name = match group.load.scenario {
-        Scenario::Echo if group.load.in_flight == 1 => "p50_ns",
-        Scenario::Echo | Scenario::Blocks => "calls_per_s",
-        Scenario::HandOver | Scenario::WriteAndRead | Scenario::RegionRead => "p50_ns",
-        Scenario::Idle => "cpu_of_both_percent",
-        Scenario::BesideStream => "p99_ns",
-        Scenario::Kill | Scenario::Stop => "max_time_to_fail_ns",
-        Scenario::Overload => "rate_kept_percent",
-    };
-    let lines = (0..group.rounds).map(|round| {
+fn print_rounds(out: &mut dyn Write, measured: &Measured) -> Result<()> {
+    let name = measured.load.figure();
+    let lines = (0..measured.rounds).map(|round| {
         let value = |row: &Row| Some(show(name, *row.rounds.get(round)?.get(name)?));
-        let cells = group.rows.iter().map(|row| value(row).unwrap_or_default());
+        let cells = measured
+            .rows
+            .iter()
+            .map(|row| value(row).unwrap_or_default());
         line(&format!("round {}", round + 1), cells)
     });
-    let contenders = group.rows.iter().map(|row| row.contender.to_owned());
+    let contenders = measured.rows.iter().map(|row| row.contender.clone());
     print_table(out, 1, line(&heading(name), contenders), lines)
 }
 
-fn print_targets(out: &mut dyn Write, verdicts: &[Verdict]) -> Result<()> {
+fn print_verdicts(out: &mut dyn Write, verdicts: &[&Verdict]) -> Result<()> {
     let lines = verdicts.iter().map(|verdict| {
-        let mut line = vec![verdict.load.to_string(), verdict.target.clone()];
+        let mut line = vec![verdict.cell.clone(), verdict.target.clone()];
         match &verdict.outcome {
             Some(outcome) => {
-                line.push(if outcome.met { "met" } else { "MISSED" }.into());
+                line.push(match outcome.met {
+                    true => "met".into(),
+                    false => format!("MISSED by {:.2} x", outcome.gap),
+                });
                 line.extend(outcome.shown.clone());
                 line.push(format!("{} of {}", outcome.rounds_met, outcome.rounds));
             }
@@ -169,7 +204,7 @@ fn print_targets(out: &mut dyn Write, verdicts: &[Verdict]) -> Result<()> {
         line
     });
     let header = [
-        "load",
+        "cell",
         "target",
         "verdict",
         "by round",

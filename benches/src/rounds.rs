@@ -1,105 +1,109 @@
 //! Giving the contenders their turns.
 
 use std::fs;
+use std::net::IpAddr;
 use std::path::Path;
 use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::Serialize;
+use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+use crate::cells::Cell;
+use crate::contenders;
 use crate::figures::{self, Figures, Round};
-use crate::job::{Cores, Job};
-use crate::options::Options;
-use crate::scenarios::Load;
-use crate::suites;
+use crate::job::{Cores, Job, Side};
+use crate::load::Load;
 
 const SHARED_MEMORY: &str = "/dev/shm";
 
 /// How far a round may overrun before it is taken to hang.
 const PATIENCE: Duration = Duration::from_secs(20);
 
-/// The rows that were measured in turns under one load.
-#[derive(Serialize)]
+/// The rows of one cell, which were measured in turns.
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Measured {
-    #[serde(flatten)]
+    pub(crate) suite: String,
+    pub(crate) cell: String,
     pub(crate) load: Load,
     pub(crate) rounds: usize,
     pub(crate) round_millis: u64,
     pub(crate) rows: Vec<Row>,
 }
 
-#[derive(Serialize)]
+#[derive(Serialize, Deserialize)]
 pub(crate) struct Row {
-    pub(crate) contender: &'static str,
+    pub(crate) contender: String,
     pub(crate) overall: Figures,
+    /// Quantiles of the timed calls, each with its nanoseconds.
+    pub(crate) quantiles: Vec<(f64, u64)>,
     pub(crate) rounds: Vec<Figures>,
     /// Why the row has no figures.
     pub(crate) error: Option<String>,
 }
 
+impl Measured {
+    pub(crate) fn row(&self, contender: &str) -> Option<&Row> {
+        self.rows.iter().find(|row| row.contender == contender)
+    }
+}
+
 impl Row {
-    pub(crate) fn new(contender: &'static str, rounds: Result<Vec<Round>>) -> Self {
+    pub(crate) fn new(contender: &str, rounds: Result<Vec<Round>>) -> Self {
         let error = rounds.as_ref().err().map(|error| format!("{error:#}"));
         let rounds = rounds.unwrap_or_default();
         Self {
-            contender,
+            contender: contender.to_owned(),
             overall: figures::overall(&rounds),
+            quantiles: figures::quantiles(&rounds),
             rounds: rounds.into_iter().map(|round| round.figures).collect(),
             error,
         }
     }
 }
 
-pub(crate) async fn run(options: &Options, cores: Cores) -> Result<Vec<Measured>> {
-    let rdma = options.rdma_address()?;
-    let mut measured = Vec::new();
-    for group in suites::choose(options)? {
-        eprintln!("measuring {}", group.load);
-        let mut rows: Vec<_> = group
-            .contenders
-            .iter()
-            .map(|&name| (name, Ok(Vec::new())))
-            .collect();
-        for round in 0..group.rounds {
-            // Forwards, then backwards: neighbours stay close in time, and neither is always first.
-            let mut turns: Vec<_> = rows.iter_mut().collect();
-            if round % 2 == 1 {
-                turns.reverse();
-            }
-            for (contender, row) in turns {
-                let Ok(rounds) = row else { continue };
-                let scratch = Scratch::new()?;
-                let job = Job {
-                    contender: contender.to_string(),
-                    load: group.load,
-                    length: Duration::from_millis(group.millis),
-                    cores,
-                    rdma,
-                    scratch: scratch.0.path().to_owned(),
-                };
-                match turn(&job).await {
-                    Ok(round) => rounds.push(round),
-                    Err(error) => *row = Err(error),
-                }
+pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Result<Measured> {
+    eprintln!("measuring {}: {}", cell.name, cell.load);
+    let names = cell.contenders.iter();
+    let mut rows: Vec<_> = names.map(|name| (name, Ok(Vec::new()))).collect();
+    for round in 0..cell.rounds {
+        // Forwards, then backwards: neighbours stay close in time, and neither is always first.
+        let mut turns: Vec<_> = rows.iter_mut().collect();
+        if round % 2 == 1 {
+            turns.reverse();
+        }
+        for (name, row) in turns {
+            let Ok(rounds) = row else { continue };
+            let (contender, scratch) = (contenders::find(name)?, Scratch::new()?);
+            let job = Job {
+                contender: contender.name.clone(),
+                over: contender.over,
+                load: contender.load(cell.load),
+                length: Duration::from_millis(cell.millis),
+                cores,
+                rdma,
+                scratch: scratch.0.path().to_owned(),
+            };
+            match turn(&job).await {
+                Ok(round) => rounds.push(round),
+                Err(error) => *row = Err(error),
             }
         }
-        measured.push(Measured {
-            load: group.load,
-            rounds: group.rounds,
-            round_millis: group.millis,
-            rows: rows
-                .into_iter()
-                .map(|(name, rounds)| Row::new(name, rounds))
-                .collect(),
-        });
     }
-    Ok(measured)
+    let rows = rows.into_iter();
+    Ok(Measured {
+        rows: rows.map(|(name, rounds)| Row::new(name, rounds)).collect(),
+        suite: cell.suite.to_owned(),
+        cell: cell.name,
+        load: cell.load,
+        rounds: cell.rounds,
+        round_millis: cell.millis,
+    })
 }
 
 async fn turn(job: &Job) -> Result<Round> {
-    let mut client = tokio::process::Command::from(job.command("client")?);
+    let mut client = tokio::process::Command::from(job.command(Side::Client)?);
     let client = client
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

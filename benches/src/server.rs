@@ -6,16 +6,17 @@ use std::process::{Child, ChildStdout, Stdio};
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
+use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
-use crate::job::Job;
+use crate::job::{Job, Side};
 
 /// Called in the server once it listens: tells the client where, and starts answering the pipe.
 pub(crate) fn announce(address: impl Display) {
     println!("{address}");
     // Read from another core, a running process's CPU clock is up to a scheduler tick behind. This
-    // thread shares the server's core, so its reading is exact.
+    // thread shares a pinned server's core, so its reading is exact.
     std::thread::spawn(|| {
         let origin = Instant::now();
         for _ in std::io::stdin().lines() {
@@ -23,6 +24,14 @@ pub(crate) fn announce(address: impl Display) {
             println!("{} {}", clocks.wall, clocks.cpu);
         }
     });
+}
+
+/// The server of a contender that works alone.
+pub(crate) fn serve_nothing(_: &Job) -> Result<()> {
+    announce("");
+    loop {
+        std::thread::park();
+    }
 }
 
 /// A process's clocks, in seconds.
@@ -63,7 +72,7 @@ pub(crate) struct Usage {
 impl Server {
     pub(crate) fn start(job: &Job) -> Result<Self> {
         let mut process = job
-            .command("server")?
+            .command(Side::Server)?
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;
@@ -98,9 +107,22 @@ impl Server {
         Ok(kill_process(Pid::from_child(&self.process), signal)?)
     }
 
+    pub(crate) fn id(&self) -> u32 {
+        self.process.id()
+    }
+
+    /// The bytes that the client and the server have resident.
+    pub(crate) fn resident(&self) -> Result<[f64; 2]> {
+        let bytes = |id: u32| -> Result<f64> {
+            let memory = Process::new(id.try_into()?)?.statm()?;
+            Ok((memory.resident * procfs::page_size()) as f64)
+        };
+        Ok([bytes(std::process::id())?, bytes(self.id())?])
+    }
+
     /// The most bytes that the server has had resident.
     pub(crate) fn peak_memory(&self) -> Result<u64> {
-        let status = procfs::process::Process::new(self.process.id().try_into()?)?.status()?;
+        let status = Process::new(self.id().try_into()?)?.status()?;
         Ok(status.vmhwm.context("the server has exited")? * 1024)
     }
 

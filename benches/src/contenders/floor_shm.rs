@@ -8,13 +8,13 @@ use memmap2::MmapRaw;
 
 use super::{Contender, Polled};
 use crate::job::Job;
+use crate::network::Over;
 use crate::{scenarios, server};
 
-pub(super) const CONTENDERS: &[Contender] = &[Contender {
-    name: "floor-shm",
-    serve,
-    run: scenarios::polled::<Client>,
-}];
+#[rustfmt::skip]
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![Contender::new("floor-shm", Over::Shm, serve, scenarios::polled::<Client>)]
+}
 
 const WORD: usize = size_of::<u64>();
 
@@ -93,6 +93,7 @@ fn serve(job: &Job) -> Result<()> {
     server::announce("");
     loop {
         requests.read(&mut payload);
+        job.load.handler.compute();
         replies.write(&payload);
     }
 }

@@ -10,13 +10,15 @@ use anyhow::{Result, bail};
 
 use super::{Contender, Polled};
 use crate::job::Job;
+use crate::network::Over;
 use crate::{scenarios, server};
 
-pub(super) const CONTENDERS: &[Contender] = &[Contender {
-    name: "floor-tcp",
-    serve,
-    run: scenarios::polled::<Client>,
-}];
+#[rustfmt::skip]
+pub(super) fn contenders() -> Vec<Contender> {
+    let floor = Contender::new("floor-tcp", Over::Tcp, serve, scenarios::polled::<Client>);
+    // With no framing, the least that can be noticed is a byte.
+    vec![floor.varied(|load| load.size = load.size.max(1))]
+}
 
 /// The most that one call writes. Given a whole 1 MiB message at once, the echo takes half as long
 /// again.
@@ -77,12 +79,13 @@ fn moved(result: io::Result<usize>) -> Result<usize> {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    let listener = TcpListener::bind(job.any_port())?;
+    let listener = TcpListener::bind(job.any_port()?)?;
     server::announce(listener.local_addr()?);
     let mut socket = Socket::new(job, listener.accept()?.0)?;
     loop {
         socket.try_read()?;
         socket.taken = socket.filled - socket.filled % socket.size;
+        (0..socket.taken / socket.size).for_each(|_| job.load.handler.compute());
         write_all(&socket.stream, &socket.input[..socket.taken])?;
     }
 }

@@ -11,14 +11,17 @@ use iceoryx2::service::port_factory::request_response;
 
 use super::{Contender, Lending, Polled};
 use crate::job::Job;
-use crate::scenarios::{self, Scenario};
-use crate::server;
+use crate::load::Scenario;
+use crate::network::Over;
+use crate::{scenarios, server};
 
 #[rustfmt::skip]
-pub(super) const CONTENDERS: &[Contender] = &[
-    Contender { name: "iceoryx2-shm", serve, run: scenarios::polled::<Client> },
-    Contender { name: "iceoryx2-shm-loaned", serve, run: scenarios::pooled::<Client> },
-];
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![
+        Contender::new("iceoryx2-shm", Over::Shm, serve, scenarios::polled::<Client>),
+        Contender::new("iceoryx2-shm-loaned", Over::Shm, serve, scenarios::pooled::<Client>),
+    ]
+}
 
 type Ports = request_response::PortFactory<ipc::Service, [u8], (), [u8], ()>;
 type Port = client::Client<ipc::Service, [u8], (), [u8], ()>;

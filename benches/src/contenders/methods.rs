@@ -6,14 +6,17 @@ use ringcall::{Server, Service, Status, Transport};
 
 use super::{Client, Contender};
 use crate::job::Job;
-use crate::scenarios::run;
+use crate::network::Over;
+use crate::scenarios::only_echo;
 use crate::server;
 
 #[rustfmt::skip]
-pub(super) const CONTENDERS: &[Contender] = &[
-    Contender { name: "ringcall-shm-1-method", serve: |job| serve(job, NarrowServer::new(())), run: run::<NarrowClient> },
-    Contender { name: "ringcall-shm-200-methods", serve: |job| serve(job, WideServer::new(())), run: run::<WideClient> },
-];
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![
+        Contender::new("ringcall-shm-1-method", Over::Shm, |job| serve(job, NarrowServer::new(())), only_echo::<NarrowClient>),
+        Contender::new("ringcall-shm-200-methods", Over::Shm, |job| serve(job, WideServer::new(())), only_echo::<WideClient>),
+    ]
+}
 
 /// Defines a service of echoes, whose client calls each once and then only `echo`.
 macro_rules! echoes {
@@ -49,13 +52,13 @@ macro_rules! echoes {
 }
 
 echoes!(Narrow NarrowClient);
-include!(concat!(env!("OUT_DIR"), "/wide.rs"));
+include!(concat!(env!("OUT_DIR"), "/peers/wide.rs"));
 
 #[tokio::main(flavor = "current_thread")]
 async fn serve(job: &Job, service: impl Service) -> Result<()> {
     let server = Server::builder()
         .add_service(service)
-        .bind(job.any_port())
+        .bind(job.any_port()?)
         .await?;
     server::announce(server.local_addr().over(Transport::SharedMemory));
     Ok(server.serve().await?)

@@ -1,7 +1,9 @@
 //! What is compared. Each file holds one contender's server and client, and lists its variants.
 
+mod floor_alone;
 mod floor_shm;
 mod floor_tcp;
+mod floor_wake;
 #[cfg(feature = "peers")]
 mod iceoryx2;
 #[cfg(feature = "peers")]
@@ -9,49 +11,96 @@ mod methods;
 mod perftest;
 mod remote_memory;
 mod ringcall;
+mod sockets;
 #[cfg(feature = "peers")]
 mod tarpc;
+mod tls;
 #[cfg(feature = "peers")]
 mod tonic;
 
-use anyhow::{Result, bail};
-use bytes::Bytes;
-use futures_util::stream::BoxStream;
+use std::sync::LazyLock;
+use std::time::Duration;
 
+use anyhow::{Context, Result, bail};
+use bytes::Bytes;
+use futures_util::stream::{BoxStream, Stream, StreamExt};
+
+pub(crate) use self::ringcall::name as ringcall_name;
 use crate::figures::{Figures, Round};
 use crate::job::Job;
+use crate::load::Load;
+use crate::network::Over;
+use crate::pb::{Document, Payload};
 
-const ALL: &[&[Contender]] = &[
-    ringcall::CONTENDERS,
-    #[cfg(feature = "peers")]
-    methods::CONTENDERS,
-    remote_memory::CONTENDERS,
-    floor_shm::CONTENDERS,
-    floor_tcp::CONTENDERS,
-    perftest::CONTENDERS,
-    #[cfg(feature = "peers")]
-    iceoryx2::CONTENDERS,
-    #[cfg(feature = "peers")]
-    tarpc::CONTENDERS,
-    #[cfg(feature = "peers")]
-    tonic::CONTENDERS,
+static ALL: LazyLock<Vec<Contender>> = LazyLock::new(|| {
+    let files = [
+        ringcall::contenders(),
+        #[cfg(feature = "peers")]
+        methods::contenders(),
+        remote_memory::contenders(),
+        floor_alone::contenders(),
+        floor_shm::contenders(),
+        floor_tcp::contenders(),
+        floor_wake::contenders(),
+        perftest::contenders(),
+        #[cfg(feature = "peers")]
+        iceoryx2::contenders(),
+        #[cfg(feature = "peers")]
+        tarpc::contenders(),
+        #[cfg(feature = "peers")]
+        tonic::contenders(),
+    ];
+    files.into_iter().flatten().collect()
+});
+
+/// The metadata of a call, for [`Extra::Metadata`](crate::load::Extra). Handlers look up the first.
+const METADATA: [(&str, &str); 2] = [
+    ("tenant", "tenant-0042"),
+    ("authorization", "Bearer 6f1d2c3b4a5968778695a4b3c2d1e0f0"),
 ];
 
 pub(crate) struct Contender {
-    pub(crate) name: &'static str,
+    pub(crate) name: String,
+    pub(crate) over: Over,
     /// The server process: listens, calls [`announce`](crate::server::announce), and serves until
     /// it is killed.
     pub(crate) serve: fn(&Job) -> Result<()>,
     /// The client process: starts the server, and measures one round.
     pub(crate) run: fn(&Job) -> Result<Round>,
+    vary: fn(&mut Load),
 }
 
-pub(crate) fn all() -> impl Iterator<Item = &'static Contender> {
-    ALL.iter().copied().flatten()
+impl Contender {
+    fn new(
+        name: impl Into<String>,
+        over: Over,
+        serve: fn(&Job) -> Result<()>,
+        run: fn(&Job) -> Result<Round>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            over,
+            serve,
+            run,
+            vary: |_| {},
+        }
+    }
+
+    /// Makes it a variant that departs from the load of whichever cell it is in.
+    fn varied(self, vary: fn(&mut Load)) -> Self {
+        Self { vary, ..self }
+    }
+
+    /// What it does in a cell that has this load.
+    pub(crate) fn load(&self, mut load: Load) -> Load {
+        (self.vary)(&mut load);
+        load
+    }
 }
 
-pub(crate) fn find(name: &str) -> Option<&'static Contender> {
-    all().find(|contender| contender.name == name)
+pub(crate) fn find(name: &str) -> Result<&'static Contender> {
+    let found = ALL.iter().find(|contender| contender.name == name);
+    found.with_context(|| format!("this build has no contender named {name}"))
 }
 
 /// An asynchronous stub for the methods of `proto/bench.proto`. Clones share one connection.
@@ -62,15 +111,32 @@ pub(crate) trait Client: Clone + Send + 'static {
 
     /// Gives `None` if the server was too busy.
     fn work(&mut self, _: Bytes) -> impl Future<Output = Result<Option<Bytes>>> + Send {
-        only_echoes()
+        lacking()
     }
 
     fn hang(&mut self, _: Bytes) -> impl Future<Output = Result<Bytes>> + Send {
-        only_echoes()
+        lacking()
     }
 
     fn repeat(&mut self, _: Bytes) -> impl Future<Output = Result<Replies>> + Send {
-        only_echoes()
+        lacking()
+    }
+
+    fn total(&mut self, _: Requests) -> impl Future<Output = Result<u64>> + Send {
+        lacking()
+    }
+
+    fn chat(&mut self, _: Requests) -> impl Future<Output = Result<Replies>> + Send {
+        lacking()
+    }
+
+    fn mirror(&mut self, _: Document) -> impl Future<Output = Result<Document>> + Send {
+        lacking()
+    }
+
+    /// Has the server run [`lateness`](crate::scenarios::lateness).
+    async fn lateness(&mut self, _length: Duration, _other_core: usize) -> Result<Figures> {
+        lacking().await
     }
 
     /// The connection's counters, with names that begin with `client_` or `server_`.
@@ -79,10 +145,15 @@ pub(crate) trait Client: Clone + Send + 'static {
     }
 }
 
+pub(crate) type Requests = BoxStream<'static, Bytes>;
 pub(crate) type Replies = BoxStream<'static, Result<Bytes>>;
 
-async fn only_echoes<T>() -> Result<T> {
-    bail!("this contender can only echo")
+fn payloads(requests: Requests) -> impl Stream<Item = Payload> + Send + 'static {
+    requests.map(|data| Payload { data })
+}
+
+async fn lacking<T>() -> Result<T> {
+    bail!("this contender lacks that method")
 }
 
 /// A client that builds each request in memory that its server reads in place.

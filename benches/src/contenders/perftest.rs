@@ -1,6 +1,7 @@
-//! The floors of RDMA: perftest's programs for SEND and READ, connected through rdma_cm.
+//! The floors of RDMA and UCX: perftest's programs for SEND and READ, connected through rdma_cm,
+//! and `ucx_perftest`'s active messages.
 //!
-//! They run for a number of messages instead of a time, and their server listens on every RDMA
+//! They run for a number of messages instead of a time. perftest's server listens on every RDMA
 //! device of the host until its one client has connected.
 
 use std::net::TcpListener;
@@ -13,24 +14,53 @@ use anyhow::{Context, Result, bail, ensure};
 use super::Contender;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::options::emulated;
+use crate::network::{Over, emulated};
 use crate::server::{self, Server};
 
 #[rustfmt::skip]
-pub(super) const CONTENDERS: &[Contender] = &[
-    Contender { name: "ib_send_lat", serve, run: |job| latency(job, 2.0) },
-    Contender { name: "ib_read_lat", serve, run: |job| latency(job, 1.0) },
-    Contender { name: "ib_send_bw", serve, run: rate },
-    Contender { name: "ib_read_bw", serve, run: rate },
-];
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![
+        Contender::new("ib_send_lat", Over::Rdma, serve, |job| latency(job, 2.0)),
+        Contender::new("ib_read_lat", Over::Rdma, serve, |job| latency(job, 1.0)),
+        Contender::new("ib_send_bw", Over::Rdma, serve, rate),
+        Contender::new("ib_read_bw", Over::Rdma, serve, rate),
+        Contender::new("ucp_am_bw-shm", Over::UcxShm, serve, ucx),
+        #[cfg(feature = "ucx")]
+        Contender::new("ucp_am_lat-shm", Over::UcxShm, serve, ucx),
+        #[cfg(feature = "ucx")]
+        Contender::new("ucp_am_lat-tcp", Over::UcxTcp, serve, ucx),
+    ]
+}
 
 /// How long the server may take to listen. It gives no sign, so the client tries until then.
 const START_UP: Duration = Duration::from_secs(10);
 
-fn command(job: &Job, port: &str) -> Command {
-    let (call_ns, byte_ns) = if emulated() { (20e3, 6.0) } else { (1e3, 0.1) };
+/// About as many as fit into the job's time.
+fn messages(job: &Job) -> u64 {
+    let (call_ns, byte_ns) = match job.over {
+        Over::UcxShm if job.load.figure() == "messages_per_s" => (50.0, 0.1),
+        Over::UcxShm => (200.0, 0.1),
+        Over::UcxTcp => (8e3, 0.3),
+        _ if emulated() => (20e3, 6.0),
+        _ => (1e3, 0.1),
+    };
     let usual_ns = call_ns + byte_ns * job.load.size as f64;
-    let messages = (job.length.as_nanos() as f64 / usual_ns).max(100.0) as u64;
+    (job.length.as_nanos() as f64 / usual_ns).max(100.0) as u64
+}
+
+fn command(job: &Job, port: &str) -> Command {
+    let messages = messages(job);
+    if let Some((test, _lanes)) = job.contender.split_once('-') {
+        let mut command = Command::new("ucx_perftest");
+        command.args(["-f", "-t", test, "-p", port]);
+        let numbers = [
+            ("-s", job.load.size as u64),
+            ("-n", messages),
+            ("-w", messages / 4),
+        ];
+        command.args(numbers.map(|(option, number)| format!("{option}{number}")));
+        return command;
+    }
     let mut command = Command::new(&job.contender);
     command.args(["--rdma_cm", "--CPU-freq", "--port", port]);
     command.arg(format!("--size={}", job.load.size));
@@ -45,7 +75,7 @@ fn command(job: &Job, port: &str) -> Command {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    let port = TcpListener::bind(job.any_port())?
+    let port = TcpListener::bind(job.any_port()?)?
         .local_addr()?
         .port()
         .to_string();
@@ -57,13 +87,11 @@ fn serve(job: &Job) -> Result<()> {
 fn results(job: &Job) -> Result<Vec<f64>> {
     let server = Server::start(job)?;
     let mut client = command(job, &server.address);
-    client.arg(job.rdma.context("perftest needs --rdma")?.to_string());
+    client.arg(job.any_port()?.ip().to_string());
     let start = Instant::now();
     let output = loop {
-        std::thread::sleep(Duration::from_millis(200));
-        let output = client
-            .output()
-            .with_context(|| format!("cannot run {}: install perftest", job.contender))?;
+        std::thread::sleep(Duration::from_millis(if emulated() { 200 } else { 20 }));
+        let output = client.output().context("run scripts/install-packages")?;
         if output.status.success() {
             break String::from_utf8(output.stdout)?;
         }
@@ -74,7 +102,8 @@ fn results(job: &Job) -> Result<Vec<f64>> {
         );
     };
     let numbers = |line: &str| {
-        line.split_whitespace()
+        line.trim_start_matches("Final:")
+            .split_whitespace()
             .map(|word| word.parse().ok())
             .collect::<Option<Vec<_>>>()
     };
@@ -115,4 +144,15 @@ fn rate(job: &Job) -> Result<Round> {
         bail!("{} printed other columns than expected", job.contender);
     };
     Ok(Round::default().with("calls_per_s", 1e6 * millions))
+}
+
+/// A latency test reports half of each round trip.
+fn ucx(job: &Job) -> Result<Round> {
+    let [_messages, median, _, _, _, _, _, rate] = results(job)?[..] else {
+        bail!("ucx_perftest printed other columns than expected");
+    };
+    Ok(match job.load.figure() {
+        name @ "messages_per_s" => Round::default().with(name, rate),
+        _ => Round::default().with("p50_ns", 2000.0 * median),
+    })
 }

@@ -13,13 +13,16 @@ use super::Contender;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::lane::{check, message};
+use crate::network::Over;
 use crate::server::{self, Server};
 
 #[rustfmt::skip]
-pub(super) const CONTENDERS: &[Contender] = &[
-    Contender { name: "ringcall-rdma-blocks", serve, run: blocks },
-    Contender { name: "ringcall-rdma-region", serve, run: region_reads },
-];
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![
+        Contender::new("ringcall-rdma-blocks", Over::Rdma, serve, blocks),
+        Contender::new("ringcall-rdma-region", Over::Rdma, serve, region_reads),
+    ]
+}
 
 /// The server has this many blocks, which differ, so that a stale buffer is noticed.
 const BLOCKS: usize = 2;
@@ -68,7 +71,7 @@ async fn serve(job: &Job) -> Result<()> {
         region: Mutex::default(),
     };
     let builder = ringcall::Server::builder().add_service(CacheServer::new(blocks));
-    let server = builder.bind(job.any_port()).await?;
+    let server = builder.bind(job.any_port()?).await?;
     server::announce(server.local_addr().over(Transport::Rdma));
     Ok(server.serve().await?)
 }

@@ -10,58 +10,71 @@ use tarpc::serde_transport::Transport;
 use tarpc::server::Channel;
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::tokio_util::codec::LengthDelimitedCodec;
-use tokio::net::{TcpListener, TcpStream};
 
+use super::sockets::{self, Socket};
 use super::{Client, Contender};
 use crate::job::Job;
-use crate::{scenarios, server};
+use crate::load;
+use crate::network::Over;
+use crate::pb::Document;
+use crate::scenarios;
 
-pub(super) const CONTENDERS: &[Contender] = &[Contender {
-    name: "tarpc-tcp",
-    serve,
-    run: scenarios::run::<Stub>,
-}];
+#[rustfmt::skip]
+pub(super) fn contenders() -> Vec<Contender> {
+    vec![
+        Contender::new("tarpc-tcp", Over::Tcp, serve, scenarios::run::<Stub>),
+        Contender::new("tarpc-unix", Over::Unix, serve, scenarios::run::<Stub>),
+    ]
+}
 
 const QUEUE: usize = 4096;
 
 #[tarpc::service]
 trait Bench {
     async fn echo(data: Bytes) -> Bytes;
+    async fn mirror(document: Document) -> Document;
 }
 
 #[derive(Clone)]
-struct Handler;
+struct Handler(load::Handler);
 
 impl Bench for Handler {
     async fn echo(self, _: Context, data: Bytes) -> Bytes {
+        self.0.work().await;
         data
+    }
+
+    async fn mirror(self, _: Context, document: Document) -> Document {
+        document
     }
 }
 
-fn transport<In, Out>(socket: TcpStream) -> Result<Transport<TcpStream, In, Out, Bincode<In, Out>>>
+fn transport<In, Out>(socket: Socket) -> Transport<Socket, In, Out, Bincode<In, Out>>
 where
     In: serde::de::DeserializeOwned,
     Out: serde::Serialize,
 {
-    socket.set_nodelay(true)?;
     let framed = LengthDelimitedCodec::builder()
         .max_frame_length(usize::MAX)
         .new_framed(socket);
-    Ok(tarpc::serde_transport::new(framed, Bincode::default()))
+    tarpc::serde_transport::new(framed, Bincode::default())
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn serve(job: &Job) -> Result<()> {
-    let listener = TcpListener::bind(job.any_port()).await?;
-    server::announce(listener.local_addr()?);
-    let config = tarpc::server::Config {
-        pending_response_buffer: QUEUE,
-    };
-    let calls = config
-        .channel(transport(listener.accept().await?.0)?)
-        .execute(Handler.serve());
-    // Running each handler in place is faster than spawning it, or than polling many together.
-    Ok(tokio::spawn(calls.for_each(|call| call)).await?)
+fn serve(job: &Job) -> Result<()> {
+    let handler = job.load.handler;
+    sockets::serve(job, |socket| async move {
+        let config = tarpc::server::Config {
+            pending_response_buffer: QUEUE,
+        };
+        let channel = config.channel(transport(socket));
+        let calls = channel.execute(Handler(handler).serve());
+        // Running a handler in place is faster than spawning it, or than polling many together,
+        // but one that waits would hold up the others.
+        match handler {
+            load::Handler::Awaits => calls.for_each(async |call| drop(tokio::spawn(call))).await,
+            _ => calls.for_each(|call| call).await,
+        }
+    })
 }
 
 #[derive(Clone)]
@@ -78,7 +91,7 @@ impl Client for Stub {
         config.pending_request_buffer = QUEUE;
         let mut context = Context::current();
         context.deadline = Instant::now() + 2 * job.length + Duration::from_secs(60);
-        let client = BenchClient::new(config, transport(TcpStream::connect(address).await?)?);
+        let client = BenchClient::new(config, transport(sockets::connect(job, address).await?));
         Ok(Self {
             client: client.spawn(),
             context,
@@ -87,5 +100,9 @@ impl Client for Stub {
 
     async fn echo(&mut self, data: Bytes) -> Result<Bytes> {
         Ok(self.client.echo(self.context, data).await?)
+    }
+
+    async fn mirror(&mut self, document: Document) -> Result<Document> {
+        Ok(self.client.mirror(self.context, document).await?)
     }
 }

@@ -7,127 +7,215 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
 use tokio::net::UnixListener;
 use tokio_stream::wrappers::UnixListenerStream;
+use tonic::metadata::MetadataValue;
+use tonic::service::interceptor::InterceptedService;
 use tonic::transport::server::{Router, TcpIncoming};
-use tonic::transport::{Channel, Endpoint, Server};
-use tonic::{Request, Response, Status};
+use tonic::transport::{
+    Certificate, Channel, ClientTlsConfig, Endpoint, Identity, Server, ServerTlsConfig,
+};
+use tonic::{Request, Response, Status, Streaming};
 
-use self::pb::Payload;
-use self::pb::bench_client::BenchClient;
-use self::pb::bench_server::{Bench, BenchServer};
-use super::{Client, Contender, Replies};
+use self::stubs::bench_client::BenchClient;
+use self::stubs::bench_server::{Bench, BenchServer};
+use super::{Client, Contender, METADATA, Replies, Requests, payloads, ringcall, tls};
 use crate::job::Job;
-use crate::scenarios::{self, KEEPALIVE, Scenario};
+use crate::load::{self, Extra, Load, Scenario};
+use crate::network::Over;
+use crate::pb::{Digest, Document, Payload};
+use crate::scenarios::{self, WORK, run};
 use crate::server;
 
 #[allow(unreachable_pub)]
-mod pb {
-    tonic::include_proto!("bench");
+mod stubs {
+    include!(concat!(env!("OUT_DIR"), "/peers/bench.rs"));
 }
 
 #[rustfmt::skip]
-pub(super) const CONTENDERS: &[Contender] = &[
-    Contender { name: "tonic-tcp", serve: serve_tcp::<true>, run: scenarios::run::<Stub<true>> },
-    Contender { name: "tonic-unix", serve: serve_unix::<true>, run: scenarios::run::<Stub<true>> },
-    Contender { name: "tonic-tcp-stock", serve: serve_tcp::<false>, run: scenarios::run::<Stub<false>> },
-    Contender { name: "tonic-unix-stock", serve: serve_unix::<false>, run: scenarios::run::<Stub<false>> },
-    Contender { name: "tonic-into-ringcall", serve: super::ringcall::serve_grpc, run: scenarios::run::<Stub<false>> },
-    Contender { name: "ringcall-into-tonic", serve: serve_tcp::<false>, run: scenarios::run::<super::ringcall::BareStub<false>> },
-];
+pub(super) fn contenders() -> Vec<Contender> {
+    let stock = |load: &mut Load| load.extra = Extra::StockWindows;
+    vec![
+        Contender::new("tonic-tcp", Over::Tcp, serve, run::<Stub>),
+        Contender::new("tonic-unix", Over::Unix, serve, run::<Stub>),
+        Contender::new("tonic-tcp-stock", Over::Tcp, serve, run::<Stub>).varied(stock),
+        Contender::new("tonic-unix-stock", Over::Unix, serve, run::<Stub>).varied(stock),
+        Contender::new("tonic-into-ringcall", Over::Tcp, ringcall::serve_grpc, run::<Stub>).varied(stock),
+        Contender::new("ringcall-into-tonic", Over::Tcp, serve, ringcall::run).varied(stock),
+    ]
+}
 
 const WINDOW: u32 = 16 << 20;
 /// Much larger frames are slower, because the two ends then overlap less of their work.
 const FRAME: u32 = 128 << 10;
 
-struct Handler;
+type Interceptor = fn(Request<()>) -> Result<Request<()>, Status>;
+type Reply<T> = Result<Response<T>, Status>;
+
+struct Handler(Load);
 
 #[tonic::async_trait]
 impl Bench for Handler {
     type RepeatStream = stream::Repeat<Result<Payload, Status>>;
+    type ChatStream = Streaming<Payload>;
 
-    async fn echo(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
+    async fn echo(&self, request: Request<Payload>) -> Reply<Payload> {
+        if self.0.extra == Extra::Metadata && !request.metadata().contains_key(METADATA[0].0) {
+            return Err(Status::invalid_argument("no metadata"));
+        }
+        self.0.handler.work().await;
         Ok(Response::new(request.into_inner()))
     }
 
-    async fn work(&self, request: Request<Payload>) -> Result<Response<Payload>, Status> {
-        scenarios::compute();
+    async fn work(&self, request: Request<Payload>) -> Reply<Payload> {
+        load::compute(WORK);
         Ok(Response::new(request.into_inner()))
     }
 
-    async fn hang(&self, _: Request<Payload>) -> Result<Response<Payload>, Status> {
+    async fn hang(&self, _: Request<Payload>) -> Reply<Payload> {
         std::future::pending().await
     }
 
-    async fn repeat(
-        &self,
-        request: Request<Payload>,
-    ) -> Result<Response<Self::RepeatStream>, Status> {
+    async fn repeat(&self, request: Request<Payload>) -> Reply<Self::RepeatStream> {
         Ok(Response::new(stream::repeat(Ok(request.into_inner()))))
+    }
+
+    async fn total(&self, requests: Request<Streaming<Payload>>) -> Reply<Digest> {
+        let value = scenarios::total(requests.into_inner().map_ok(|each| each.data)).await?;
+        Ok(Response::new(Digest { value }))
+    }
+
+    async fn chat(&self, requests: Request<Streaming<Payload>>) -> Reply<Self::ChatStream> {
+        Ok(Response::new(requests.into_inner()))
+    }
+
+    async fn mirror(&self, request: Request<Document>) -> Reply<Document> {
+        Ok(Response::new(request.into_inner()))
     }
 }
 
-fn router(job: &Job, wide: bool) -> Router {
-    let streams = (job.load.scenario == Scenario::Overload).then_some(job.load.in_flight as u32);
+fn router(job: &Job) -> Result<Router> {
+    let load = job.load;
+    let streams = (load.scenario == Scenario::Overload).then_some(load.in_flight as u32);
     // Without this limit, an overloaded server spends its time on calls that it never answers.
     let mut server = Server::builder().max_concurrent_streams(streams);
-    if wide {
+    if load.extra != Extra::StockWindows {
         server = server
             .initial_stream_window_size(WINDOW)
             .initial_connection_window_size(WINDOW)
             .max_frame_size(FRAME);
     }
-    server.add_service(BenchServer::new(Handler).max_decoding_message_size(usize::MAX))
+    if load.extra == Extra::Tls {
+        let (certificate, key) = tls::issue(job)?;
+        let identity = Identity::from_pem(certificate, key);
+        server = server.tls_config(ServerTlsConfig::new().identity(identity))?;
+    }
+    let service = BenchServer::new(Handler(load)).max_decoding_message_size(usize::MAX);
+    Ok(match load.extra {
+        Extra::Interceptor => {
+            server.add_service(InterceptedService::new(service, Ok as Interceptor))
+        }
+        _ => server.add_service(service),
+    })
 }
 
-#[tokio::main(flavor = "current_thread")]
-async fn serve_tcp<const WIDE: bool>(job: &Job) -> Result<()> {
-    let incoming = TcpIncoming::bind(job.any_port())?.with_nodelay(Some(true));
-    server::announce(format_args!("http://{}", incoming.local_addr()?));
-    Ok(router(job, WIDE).serve_with_incoming(incoming).await?)
-}
-
-#[tokio::main(flavor = "current_thread")]
-async fn serve_unix<const WIDE: bool>(job: &Job) -> Result<()> {
-    let path = job.scratch.join("socket");
-    let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);
-    server::announce(format_args!("unix://{}", path.display()));
-    Ok(router(job, WIDE).serve_with_incoming(incoming).await?)
+fn serve(job: &Job) -> Result<()> {
+    job.block_on(async {
+        let router = router(job)?;
+        if job.over == Over::Unix {
+            let path = job.scratch.join("socket");
+            let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);
+            server::announce(format_args!("unix://{}", path.display()));
+            return Ok(router.serve_with_incoming(incoming).await?);
+        }
+        let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
+        let secure = if job.load.extra == Extra::Tls {
+            "s"
+        } else {
+            ""
+        };
+        server::announce(format_args!("http{secure}://{}", incoming.local_addr()?));
+        Ok(router.serve_with_incoming(incoming).await?)
+    })
 }
 
 #[derive(Clone)]
-struct Stub<const WIDE: bool>(BenchClient<Channel>);
+struct Stub {
+    client: BenchClient<Channel>,
+    intercepted: Option<BenchClient<InterceptedService<Channel, Interceptor>>>,
+    extra: Extra,
+}
 
-impl<const WIDE: bool> Client for Stub<WIDE> {
+fn replies(response: Response<Streaming<Payload>>) -> Replies {
+    let replies = response.into_inner().map_ok(|reply| reply.data);
+    replies.err_into().boxed()
+}
+
+impl Client for Stub {
     async fn connect(job: &Job, address: &str) -> Result<Self> {
+        let extra = job.load.extra;
         let mut endpoint = Endpoint::from_shared(address.to_owned())?.tcp_nodelay(true);
-        if WIDE {
+        if extra != Extra::StockWindows {
             endpoint = endpoint
                 .initial_stream_window_size(WINDOW)
                 .initial_connection_window_size(WINDOW)
                 .max_frame_size(FRAME);
         }
-        if job.load.scenario == Scenario::Stop {
-            endpoint = endpoint
-                .http2_keep_alive_interval(KEEPALIVE / 2)
-                .keep_alive_timeout(KEEPALIVE / 2);
+        if extra == Extra::Tls {
+            let trusted = Certificate::from_pem(tls::certificate(job)?);
+            let config = ClientTlsConfig::new().ca_certificate(trusted);
+            endpoint = endpoint.tls_config(config.domain_name(tls::NAME))?;
         }
-        let client = BenchClient::new(endpoint.connect().await?);
-        Ok(Self(client.max_decoding_message_size(usize::MAX)))
+        if let Some(keepalive) = job.load.keepalive() {
+            endpoint = endpoint
+                .http2_keep_alive_interval(keepalive / 2)
+                .keep_alive_timeout(keepalive / 2);
+        }
+        let channel = endpoint.connect().await?;
+        let intercept = || BenchClient::with_interceptor(channel.clone(), Ok as Interceptor);
+        Ok(Self {
+            intercepted: (extra == Extra::Interceptor).then(intercept),
+            client: BenchClient::new(channel).max_decoding_message_size(usize::MAX),
+            extra,
+        })
     }
 
     async fn echo(&mut self, data: Bytes) -> Result<Bytes> {
-        Ok(self.0.echo(Payload { data }).await?.into_inner().data)
+        let mut request = Request::new(Payload { data });
+        if self.extra == Extra::Metadata {
+            for (key, value) in METADATA {
+                let value = MetadataValue::from_static(value);
+                request.metadata_mut().insert(key, value);
+            }
+        }
+        let reply = match &mut self.intercepted {
+            Some(client) => client.echo(request).await,
+            None => self.client.echo(request).await,
+        };
+        Ok(reply?.into_inner().data)
     }
 
     async fn work(&mut self, data: Bytes) -> Result<Option<Bytes>> {
-        Ok(Some(self.0.work(Payload { data }).await?.into_inner().data))
+        let reply = self.client.work(Payload { data }).await?;
+        Ok(Some(reply.into_inner().data))
     }
 
     async fn hang(&mut self, data: Bytes) -> Result<Bytes> {
-        Ok(self.0.hang(Payload { data }).await?.into_inner().data)
+        Ok(self.client.hang(Payload { data }).await?.into_inner().data)
     }
 
     async fn repeat(&mut self, data: Bytes) -> Result<Replies> {
-        let replies = self.0.repeat(Payload { data }).await?.into_inner();
-        Ok(replies.map_ok(|reply| reply.data).err_into().boxed())
+        Ok(replies(self.client.repeat(Payload { data }).await?))
+    }
+
+    async fn total(&mut self, requests: Requests) -> Result<u64> {
+        let digest = self.client.total(payloads(requests)).await?;
+        Ok(digest.get_ref().value)
+    }
+
+    async fn chat(&mut self, requests: Requests) -> Result<Replies> {
+        Ok(replies(self.client.chat(payloads(requests)).await?))
+    }
+
+    async fn mirror(&mut self, document: Document) -> Result<Document> {
+        Ok(self.client.mirror(document).await?.into_inner())
     }
 }

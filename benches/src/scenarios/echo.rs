@@ -4,53 +4,73 @@ use std::collections::VecDeque;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
-use futures_util::FutureExt;
+use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, TryStreamExt};
 use tokio::task::JoinSet;
 
-use super::{Load, Scenario};
 use crate::contenders::{Client, Polled};
 use crate::figures::Round;
 use crate::job::Job;
 use crate::lane::Lane;
+use crate::load::{Caller, Load, Scenario};
 use crate::server::{Server, Usage};
 
-/// Echoes from one task for each call in flight, for `length`.
+async fn caller(mut client: impl Client, mut lane: Lane) -> Result<Lane> {
+    while let Some(request) = lane.begin() {
+        let reply = client.echo(request.clone()).await?;
+        lane.end(&reply)?;
+    }
+    Ok(lane)
+}
+
+/// Echoes from one caller for each call in flight, for `length`.
 pub(super) async fn callers<C: Client>(
-    client: &C,
+    clients: &[C],
     load: Load,
     length: Duration,
 ) -> Result<Vec<Lane>> {
-    let mut tasks = JoinSet::new();
-    for mut lane in Lane::all(load, length) {
-        let mut client = client.clone();
-        tasks.spawn(async move {
-            while let Some(request) = lane.begin() {
-                let reply = client.echo(request.clone()).await?;
-                lane.end(&reply)?;
-            }
-            Ok(lane)
-        });
+    let lanes = clients.iter().cycle().zip(Lane::all(load, length));
+    let mut callers = lanes.map(|(client, lane)| caller(client.clone(), lane));
+    match load.caller {
+        Caller::Spawned => JoinSet::from_iter(callers)
+            .join_all()
+            .await
+            .into_iter()
+            .collect(),
+        Caller::Main if load.in_flight == 1 => Ok(vec![callers.next().expect("a lane").await?]),
+        Caller::Main | Caller::Unordered => {
+            FuturesUnordered::from_iter(callers).try_collect().await
+        }
     }
-    tasks.join_all().await.into_iter().collect()
+}
+
+/// Runs the echo and no other scenario, which is quicker to compile than [`run`](super::run).
+#[cfg(feature = "peers")]
+pub(crate) fn only_echo<C: Client>(job: &Job) -> Result<Round> {
+    job.block_on(async {
+        let server = &mut Server::start(job)?;
+        let clients = &mut [C::connect(job, &server.address).await?];
+        callers(clients, job.load, job.warm_up()).await?;
+        busy(job, server, clients).await
+    })
 }
 
 pub(super) async fn busy(
     job: &Job,
     server: &mut Server,
-    client: &mut impl Client,
+    clients: &mut [impl Client],
 ) -> Result<Round> {
-    let before = client.counters().await?;
-    let (lanes, usage) = server.watch(callers(client, job.load, job.length)).await?;
+    let before = clients[0].counters().await?;
+    let (lanes, usage) = server.watch(callers(clients, job.load, job.length)).await?;
+    let first_connection = lanes.iter().step_by(clients.len());
+    let calls = first_connection.map(|lane| lane.calls).sum::<u64>() as f64;
     let mut round = summarise(&lanes, &usage);
-    for (name, after) in client.counters().await? {
+    for (name, after) in clients[0].counters().await? {
         // A count of bytes held is a level. The others are running totals.
         round = if name.ends_with("_bytes") {
             round.with(name, after)
         } else {
-            round.with(
-                format!("{name}_per_call"),
-                (after - before[&name]) / calls(&lanes),
-            )
+            round.with(format!("{name}_per_call"), (after - before[&name]) / calls)
         };
     }
     Ok(round)
@@ -100,12 +120,8 @@ fn pipeline(client: &mut impl Polled, load: Load, length: Duration) -> Result<Ve
     Ok(lanes)
 }
 
-pub(super) fn calls(lanes: &[Lane]) -> f64 {
-    lanes.iter().map(|lane| lane.calls).sum::<u64>() as f64
-}
-
-fn summarise(lanes: &[Lane], usage: &Usage) -> Round {
-    let rate = calls(lanes) / usage.seconds;
+pub(super) fn summarise(lanes: &[Lane], usage: &Usage) -> Round {
+    let rate = lanes.iter().map(|lane| lane.calls).sum::<u64>() as f64 / usage.seconds;
     Round::timed(lanes.iter().flat_map(|lane| &lane.latencies))
         .with("calls_per_s", rate)
         .with(

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
@@ -12,19 +12,15 @@ use crate::job::Job;
 use crate::lane::{check, message};
 use crate::server::Server;
 
-/// Long enough that one client core can offer ten times what one server core can do.
-const WORK: Duration = Duration::from_micros(200);
-
-/// What the server does for each call.
-pub(crate) fn compute() {
-    let start = Instant::now();
-    while start.elapsed() < WORK {}
-}
+/// What the server computes for each call: long enough that one client core can offer ten times
+/// what one server core can do.
+pub(crate) const WORK: Duration = Duration::from_micros(200);
 
 pub(super) async fn run(job: &Job, server: &Server, client: &impl Client) -> Result<Round> {
     let request = message(job.load.size);
     let closed = |_, ended| ended + job.load.in_flight;
     let peak = offer(client, &request, job.length, closed).await?;
+    ensure!(peak.answered > 0.0, "the round was too short for any reply");
     let memory_at_peak = server.peak_memory()?;
 
     let open = |seconds: f64, _| 1 + (10.0 * peak.answered * seconds) as usize;

@@ -5,11 +5,11 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tokio::task::LocalSet;
 
-use super::Scenario;
 use crate::contenders::Lending;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::lane::message;
+use crate::load::Scenario;
 use crate::server::Server;
 
 const WORD: usize = 8;

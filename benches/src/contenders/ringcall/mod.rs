@@ -1,0 +1,78 @@
+//! ringcall with its default settings, in each variant on each transport.
+
+mod client;
+mod server;
+
+#[cfg(feature = "peers")]
+pub(super) use self::server::serve_grpc;
+use super::Contender;
+use crate::figures::Round;
+use crate::job::Job;
+use crate::load::{BASE, Extra, Load, Stub};
+use crate::network::Over;
+use crate::scenarios;
+
+const TRANSPORTS: &[Over] = &[
+    Over::Shm,
+    Over::Tcp,
+    Over::Rdma,
+    #[cfg(feature = "ucx")]
+    Over::UcxShm,
+    #[cfg(feature = "ucx")]
+    Over::UcxTcp,
+];
+
+/// The end of a name, and how that row departs from its cell.
+type Variant = (&'static str, fn(&mut Load));
+
+#[rustfmt::skip]
+const VARIANTS: &[Variant] = &[
+    ("", |_| {}),
+    ("-trait", |load| load.stub = Stub::Trait),
+    ("-rkyv", |load| load.stub = Stub::Rkyv),
+    ("-deadline", |load| load.extra = Extra::Deadline),
+    ("-interceptors", |load| load.extra = Extra::Interceptor),
+    // The yardsticks of targets that hold ringcall against itself.
+    ("-32-bytes", |load| *load = BASE),
+    ("-trait-pinned", |load| *load = Load { stub: Stub::Trait, ..BASE }),
+    ("-one-connection", |load| load.connections = 1),
+];
+
+pub(crate) fn name(over: Over, variant: &str) -> String {
+    format!("ringcall-{}{variant}", over.name())
+}
+
+pub(super) fn contenders() -> Vec<Contender> {
+    let row = |over, variant, run| Contender::new(name(over, variant), over, server::serve, run);
+    let mut all = vec![row(
+        Over::Shm,
+        "-pooled",
+        scenarios::pooled::<client::Pooled>,
+    )];
+    for &over in TRANSPORTS {
+        let variants = VARIANTS.iter();
+        all.extend(variants.map(|&(variant, vary)| row(over, variant, run).varied(vary)));
+    }
+    all
+}
+
+pub(super) fn run(job: &Job) -> anyhow::Result<Round> {
+    scenarios::run::<client::AnyStub>(job)
+}
+
+/// Applies the settings that both builders have.
+macro_rules! configure {
+    ($builder:expr, $load:expr) => {{
+        let builder = match $load.keepalive() {
+            Some(keepalive) => $builder.keepalive(keepalive),
+            None => $builder,
+        };
+        match $load.extra {
+            Extra::NoSpin => builder.spin(ringcall::Spin::Never),
+            Extra::Interceptor => builder.interceptor(Ok),
+            _ => builder,
+        }
+    }};
+}
+
+use configure;

@@ -1,0 +1,252 @@
+//! What a round asks of a contender: a scenario, and the ways in which it can be varied.
+
+use std::fmt;
+use std::time::{Duration, Instant};
+
+use serde::{Deserialize, Serialize};
+
+use crate::figures::show;
+
+/// How long a silent peer lives in [`Scenario::Stop`] and [`Scenario::Cut`]. The other scenarios
+/// leave each contender's default.
+pub(crate) const KEEPALIVE: Duration = Duration::from_millis(500);
+
+/// The load that every other is a variation of.
+pub(crate) const BASE: Load = Load {
+    scenario: Scenario::Echo,
+    size: 32,
+    in_flight: 1,
+    connections: 1,
+    rate: 0,
+    stub: Stub::Proto,
+    caller: Caller::Spawned,
+    handler: Handler::Returns,
+    placement: Placement::Pinned,
+    extra: Extra::Nothing,
+};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Load {
+    pub(crate) scenario: Scenario,
+    /// The bytes of payload in a request, and in its reply.
+    pub(crate) size: usize,
+    pub(crate) in_flight: usize,
+    /// Each call in flight takes the next connection. Any that are left over stay idle.
+    pub(crate) connections: usize,
+    /// The calls that are due each second, in [`Scenario::OpenLoop`].
+    pub(crate) rate: u32,
+    pub(crate) stub: Stub,
+    pub(crate) caller: Caller,
+    pub(crate) handler: Handler,
+    pub(crate) placement: Placement,
+    pub(crate) extra: Extra,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Scenario {
+    /// Each caller makes one call after another.
+    Echo,
+    /// Calls begin when they are due, whether or not earlier ones have ended.
+    OpenLoop,
+    /// An echo of a message with some 30 fields of mixed types.
+    Nested,
+    /// An echo of a message with 1,000 small entries.
+    Repeated,
+    /// One endless stream of replies.
+    Download,
+    /// One stream of requests.
+    Upload,
+    /// An echo of messages inside one call that streams both ways.
+    Chat,
+    /// The time from having an address to having the first reply.
+    Connect,
+    /// The CPU that a connection uses after its last call.
+    Idle,
+    /// How much later a timer and a socket are served on the runtime of a busy connection.
+    Neighbours,
+    /// Small calls while 8 MiB messages stream in on the same connection.
+    BesideStream,
+    /// A pooled buffer goes to a server that does not read it.
+    HandOver,
+    /// The client writes every byte of a pooled buffer, and the server reads every byte.
+    WriteAndRead,
+    /// Callers get blocks out of the server's pool, over RDMA.
+    Blocks,
+    /// One read after another of a region that the server exposes, over RDMA.
+    RegionRead,
+    /// The time for pending calls to fail after the server gets SIGKILL.
+    Kill,
+    /// The same after SIGSTOP.
+    Stop,
+    /// The same after the link goes down.
+    Cut,
+    /// A server is offered ten times what it can handle.
+    Overload,
+}
+
+/// Which of ringcall's stubs is called.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Stub {
+    /// From a `.proto` file, with prost.
+    Proto,
+    /// From a trait, with MessagePack.
+    Trait,
+    /// From a trait, with rkyv.
+    Rkyv,
+}
+
+/// Where calls are made from.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Caller {
+    /// A task for each call in flight.
+    Spawned,
+    /// The body of `main`, for one call in flight.
+    Main,
+    /// One `FuturesUnordered` in the body of `main`.
+    Unordered,
+}
+
+/// What the echo does before it replies.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Handler {
+    Returns,
+    /// Yields to the runtime once.
+    Awaits,
+    /// Keeps its core for 1 ms.
+    Computes,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Placement {
+    /// A core and a current-thread runtime for each process.
+    Pinned,
+    /// The same, but both processes have the same core.
+    OneCore,
+    /// What a plain `#[tokio::main]` gives: a worker thread for each core, and no pinning.
+    Unpinned,
+}
+
+/// One departure from a contender's usual settings.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Extra {
+    Nothing,
+    NoSpin,
+    Deadline,
+    /// Two entries on each request, one of which the handler reads.
+    Metadata,
+    /// One that does nothing, on both sides.
+    Interceptor,
+    Tls,
+    /// tonic's own sizes of HTTP/2 windows and frames.
+    StockWindows,
+}
+
+impl Handler {
+    /// Does the part of the handler's work that needs no runtime.
+    #[inline]
+    pub(crate) fn compute(self) {
+        if self == Self::Computes {
+            compute(Duration::from_millis(1));
+        }
+    }
+
+    #[inline]
+    pub(crate) async fn work(self) {
+        match self {
+            Self::Awaits => tokio::task::yield_now().await,
+            _ => self.compute(),
+        }
+    }
+}
+
+pub(crate) fn compute(time: Duration) {
+    let start = Instant::now();
+    while start.elapsed() < time {}
+}
+
+impl Load {
+    pub(crate) fn keepalive(self) -> Option<Duration> {
+        matches!(self.scenario, Scenario::Stop | Scenario::Cut).then_some(KEEPALIVE)
+    }
+
+    /// Whether [`figure`](Self::figure) is a speed at which the frameworks compete.
+    pub(crate) fn is_a_race(self) -> bool {
+        use Scenario::{Chat, Connect, Download, Echo, Nested, OpenLoop, Repeated, Upload};
+        matches!(
+            self.scenario,
+            Echo | OpenLoop | Nested | Repeated | Download | Upload | Chat | Connect
+        )
+    }
+
+    /// The figure that says most about this load.
+    pub(crate) fn figure(self) -> &'static str {
+        match self.scenario {
+            Scenario::Download | Scenario::Upload => "messages_per_s",
+            Scenario::Idle => "cpu_of_both_percent",
+            Scenario::Neighbours => "socket_p99_ns",
+            Scenario::BesideStream => "p99_ns",
+            Scenario::Kill | Scenario::Stop | Scenario::Cut => "max_time_to_fail_ns",
+            Scenario::Overload => "rate_kept_percent",
+            _ if self.in_flight > 1 => "calls_per_s",
+            _ => "p50_ns",
+        }
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (size, calls) = (show("bytes", self.size as f64), self.in_flight);
+        let rate = show("per_s", self.rate.into());
+        match self.scenario {
+            Scenario::Echo => write!(f, "{size} echo, {calls} in flight"),
+            Scenario::OpenLoop => write!(f, "{size} echo, {rate} calls due each second"),
+            Scenario::Nested => write!(f, "echo of 32 nested fields"),
+            Scenario::Repeated => write!(f, "echo of 1,000 small entries"),
+            Scenario::Download => write!(f, "a stream of {size} replies"),
+            Scenario::Upload => write!(f, "a stream of {size} requests"),
+            Scenario::Chat => write!(f, "{size} echo inside a two-way stream, {calls} in flight"),
+            Scenario::Connect => write!(f, "connecting, and the first call"),
+            Scenario::Idle => write!(f, "idle connection"),
+            Scenario::Neighbours => write!(f, "a timer and a socket, later than with no calls by"),
+            Scenario::BesideStream => write!(f, "{size} echo beside 8 MiB messages"),
+            Scenario::HandOver => write!(f, "{size} pooled, handed over unread"),
+            Scenario::WriteAndRead => write!(f, "{size} pooled, written and read"),
+            Scenario::Blocks => write!(f, "{size} pooled blocks, {calls} in flight"),
+            Scenario::RegionRead => write!(f, "{size} region read"),
+            Scenario::Kill => write!(f, "SIGKILL, {calls} pending"),
+            Scenario::Stop => write!(f, "SIGSTOP, {calls} pending, keepalive {KEEPALIVE:?}"),
+            Scenario::Cut => write!(f, "dead link, {calls} pending, keepalive {KEEPALIVE:?}"),
+            Scenario::Overload => write!(f, "tenfold overload, {size} calls"),
+        }?;
+        if self.connections > 1 {
+            write!(f, ", {} connections", self.connections)?;
+        }
+        let departures = [
+            match self.caller {
+                Caller::Spawned => None,
+                Caller::Main => Some("from the body of main"),
+                Caller::Unordered => Some("in FuturesUnordered"),
+            },
+            match self.handler {
+                Handler::Returns => None,
+                Handler::Awaits => Some("a handler that awaits"),
+                Handler::Computes => Some("a handler that computes for 1 ms"),
+            },
+            match self.placement {
+                Placement::Pinned => None,
+                Placement::OneCore => Some("both processes on one core"),
+                Placement::Unpinned => Some("unpinned multi-thread runtimes"),
+            },
+            match self.extra {
+                Extra::Nothing | Extra::StockWindows => None,
+                Extra::NoSpin => Some("spinning off"),
+                Extra::Deadline => Some("with a deadline"),
+                Extra::Metadata => Some("with metadata"),
+                Extra::Interceptor => Some("with interceptors"),
+                Extra::Tls => Some("inside TLS"),
+            },
+        ];
+        let mut departures = departures.into_iter().flatten();
+        departures.try_for_each(|text| write!(f, ", {text}"))
+    }
+}

@@ -1,0 +1,145 @@
+//! What a contender's bytes travel over, and the networks that some rows are given.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::process::Command;
+
+use anyhow::{Context, Result, ensure};
+use serde::{Deserialize, Serialize};
+
+use crate::job::{Job, Side};
+use crate::load::Scenario;
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) enum Over {
+    Shm,
+    Unix,
+    Tcp,
+    Rdma,
+    UcxShm,
+    UcxTcp,
+}
+
+impl Over {
+    /// As it stands in a contender's name.
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Shm => "shm",
+            Self::Unix => "unix",
+            Self::Tcp => "tcp",
+            Self::Rdma => "rdma",
+            Self::UcxShm => "ucx-shm",
+            Self::UcxTcp => "ucx-tcp",
+        }
+    }
+
+    /// The scheme of ringcall's address.
+    pub(crate) fn scheme(self) -> &'static str {
+        self.ucx_lanes().map_or(self.name(), |_| "ucx")
+    }
+
+    /// Whether it works only within one host.
+    pub(crate) fn is_local(self) -> bool {
+        matches!(self, Self::Shm | Self::Unix | Self::UcxShm)
+    }
+
+    /// The value of `UCX_TLS`.
+    pub(crate) fn ucx_lanes(self) -> Option<&'static str> {
+        match self {
+            Self::UcxShm => Some("posix"),
+            Self::UcxTcp => Some("tcp"),
+            _ => None,
+        }
+    }
+}
+
+/// The two ends of the veth pair that [`Scenario::Cut`] gives TCP, each in a namespace of its own.
+const NEAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
+const FAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
+
+fn cuts(job: &Job, over: Over) -> bool {
+    job.load.scenario == Scenario::Cut && job.over == over
+}
+
+/// The command that starts this program as one side of `job`.
+///
+/// UCX gets a network namespace because `ucx_perftest` listens on every address.
+pub(crate) fn command(job: &Job, side: Side) -> Result<Command> {
+    let program = std::env::current_exe()?;
+    let lanes = job.over.ucx_lanes();
+    let (namespaces, set_up) = match side {
+        Side::Client if lanes.is_some() || cuts(job, Over::Tcp) => {
+            ("-rn", "ip link set lo up".to_owned())
+        }
+        Side::Server if cuts(job, Over::Tcp) => {
+            let pair = "ip link add far type veth peer name near netns $PPID";
+            let up = format!("ip address add {FAR}/24 dev far; ip link set far up");
+            ("-n", format!("{pair}; {up}"))
+        }
+        _ => return Ok(Command::new(program)),
+    };
+    let mut command = Command::new("unshare");
+    command.args([namespaces, "sh", "-ec"]);
+    command.arg(format!("{SBIN}; {set_up}; exec \"$0\" \"$@\""));
+    command.arg(program);
+    if let Some(lanes) = lanes {
+        command.envs([("UCX_TLS", lanes), ("UCX_NET_DEVICES", "lo")]);
+    }
+    Ok(command)
+}
+
+/// The address that the server of `job` binds.
+pub(crate) fn server_address(job: &Job) -> Result<IpAddr> {
+    Ok(match job.rdma {
+        _ if cuts(job, Over::Tcp) => FAR.into(),
+        _ if cuts(job, Over::Rdma) => guest("RDMA_VM_ADDR_B")?.parse()?,
+        Some(device) if job.over == Over::Rdma => device,
+        _ => Ipv4Addr::LOCALHOST.into(),
+    })
+}
+
+/// The address of the client's RDMA device, where the route alone would not cross the guest's pair.
+pub(crate) fn client_device(job: &Job) -> Result<Option<IpAddr>> {
+    let address = cuts(job, Over::Rdma).then(|| Ok(guest("RDMA_VM_ADDR_A")?.parse()?));
+    address.transpose()
+}
+
+/// Brings up the link that [`Scenario::Cut`] takes down, once the server has started.
+pub(crate) async fn join(job: &Job) -> Result<()> {
+    if cuts(job, Over::Tcp) {
+        shell(format!(
+            "ip address add {NEAR}/24 dev near; ip link set near up"
+        ))
+        .await?;
+    } else if cuts(job, Over::Rdma) {
+        shell(format!("ip link set {} up", guest("RDMA_VM_LINK_B")?)).await?;
+    }
+    Ok(())
+}
+
+/// Takes the server's end of the link down.
+pub(crate) async fn cut(job: &Job, server: u32) -> Result<()> {
+    shell(match job.over {
+        Over::Rdma => format!("ip link set {} down", guest("RDMA_VM_LINK_B")?),
+        _ => format!("nsenter --net --target {server} ip link set far down"),
+    })
+    .await
+}
+
+const SBIN: &str = "PATH=$PATH:/usr/sbin:/sbin";
+
+async fn shell(line: String) -> Result<()> {
+    let mut shell = tokio::process::Command::new("sh");
+    let status = shell.arg("-ec").arg(format!("{SBIN}; {line}")).status();
+    ensure!(status.await?.success(), "`{line}` failed");
+    Ok(())
+}
+
+/// A variable that `scripts/rdma-vm -2` sets in its guest.
+pub(crate) fn guest(name: &str) -> Result<String> {
+    std::env::var(name).with_context(|| format!("{name} is not set: use scripts/bench --rdma"))
+}
+
+/// Whether this is the Soft-RoCE guest, whose timings mean something only as ratios.
+pub(crate) fn emulated() -> bool {
+    guest("RDMA_VM_ADDR").is_ok()
+}

@@ -1,0 +1,53 @@
+//! The peers and the floors that a row of ringcall is held against.
+
+use crate::load::{Extra, Load, Placement, Scenario, Stub};
+use crate::network::Over;
+
+/// The end of the name of ringcall's row for this stub.
+pub(crate) fn variant(stub: Stub) -> &'static str {
+    match stub {
+        Stub::Proto => "",
+        Stub::Trait => "-trait",
+        Stub::Rkyv => "-rkyv",
+    }
+}
+
+/// tonic, and tarpc if it can take the load, on the best socket that reaches as far as `over`.
+pub(crate) fn peers(load: Load, over: Over) -> &'static [&'static str] {
+    use Scenario::{Chat, Download, Upload};
+    let only_tonic = matches!(load.scenario, Download | Upload | Chat)
+        || matches!(
+            load.extra,
+            Extra::Metadata | Extra::Interceptor | Extra::Tls
+        );
+    let both: &[_] = match over.is_local() {
+        true => &["tonic-unix", "tarpc-unix"],
+        false => &["tonic-tcp", "tarpc-tcp"],
+    };
+    if only_tonic { &both[..1] } else { both }
+}
+
+/// The measures of the one cost that no framework can avoid under this load. The lowest counts.
+pub(crate) fn floors(load: Load, over: Over, stub: Stub) -> &'static [&'static str] {
+    let sleeps = load.placement == Placement::OneCore
+        || load.extra == Extra::NoSpin
+        || load.scenario == Scenario::Connect
+        || (load.scenario == Scenario::OpenLoop && load.rate <= 10_000);
+    let bare = load.scenario == Scenario::Echo && load.connections == 1;
+    match (load.scenario, stub) {
+        (Scenario::Nested | Scenario::Repeated, Stub::Proto) => &["floor-prost"],
+        (Scenario::Nested | Scenario::Repeated, Stub::Rkyv) => &["floor-rkyv"],
+        (Scenario::Nested | Scenario::Repeated, Stub::Trait) => {
+            &["floor-rmp-serde", "floor-msgpack"]
+        }
+        _ if over == Over::Rdma || load.extra == Extra::Tls => &[],
+        (Scenario::Connect, _) if over.is_local() => &["floor-wake-unix"],
+        _ if sleeps && over.is_local() => &["floor-wake-pipe"],
+        _ if sleeps => &["floor-wake-tcp"],
+        _ if !bare || load.placement == Placement::Unpinned => &[],
+        _ if !over.is_local() => &["floor-tcp"],
+        // From here up, shared memory can do with one copy, where the ring of `floor-shm` makes six.
+        _ if load.size >= 64 << 10 => &["floor-copy"],
+        _ => &["floor-shm"],
+    }
+}
