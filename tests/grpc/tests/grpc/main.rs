@@ -1,5 +1,6 @@
 //! Middleware, and gRPC in both directions.
 
+mod balancing;
 mod bare;
 mod calls;
 mod interop;
