@@ -262,6 +262,18 @@ struct Entries {
 #[derive(Clone, Default)]
 pub struct MetadataMap(Option<Box<Entries>>);
 
+// Most maps are empty, and this lets dropping one be a single inlined test.
+impl Drop for MetadataMap {
+    #[inline(always)]
+    fn drop(&mut self) {
+        #[inline(never)]
+        fn free(_: Box<Entries>) {}
+        if let Some(entries) = self.0.take() {
+            free(entries);
+        }
+    }
+}
+
 macro_rules! accessors {
     ($list:ident $encoding:ident: $get:ident $get_all:ident $insert:ident $append:ident $remove:ident) => {
         /// The first value of `key`.
@@ -388,8 +400,8 @@ impl MetadataMap {
     }
 
     /// Adds the entries of `other` after these.
-    pub(crate) fn merge(&mut self, other: Self) {
-        if let Some(other) = other.0 {
+    pub(crate) fn merge(&mut self, mut other: Self) {
+        if let Some(other) = other.0.take() {
             let entries = self.0.get_or_insert_default();
             entries.ascii.0.extend(other.ascii.0);
             entries.binary.0.extend(other.binary.0);

@@ -37,7 +37,7 @@ pub(super) fn generate(
     let services = Rc::default();
     config.service_generator(Box::new(Collector(Rc::clone(&services))));
     config
-        .prost_path("::ringcall::prost")
+        .prost_path("::ringcall::stub::prost")
         .prost_types_path("::ringcall::prost_types");
     config.bytes(shared_bytes(pool, options));
     let files = pool.files().map(|file| {

@@ -35,7 +35,7 @@ fn derives(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> 
             };
             quote! {
                 #[derive(::ringcall::prost::#derive)]
-                #[prost(prost_path = "::ringcall::prost")]
+                #[prost(prost_path = "::ringcall::stub::prost")]
             }
         }
         (CodecKind::Rkyv, _) => quote! {

@@ -1,17 +1,24 @@
-//! Room for one small message, which each thread reuses so that small calls allocate nothing.
+//! Room for one message, which each thread reuses so that small calls allocate nothing.
 
 use std::cell::Cell;
+use std::mem::ManuallyDrop;
+use std::ops::{Deref, DerefMut};
 
-/// The bytes that a scrap holds.
+use bytes::Bytes;
+
+/// The bytes that a room holds by itself.
 pub(super) const CAPACITY: usize = 240;
 
-/// The scraps that a thread keeps. Any more go back to the allocator.
+/// The rooms that a thread keeps. Any more go back to the allocator.
 const KEPT: u32 = 256;
 
-#[repr(C)]
-struct Room {
-    data: [u8; CAPACITY],
-    len: u32,
+/// A message: the first `len` bytes of `data`, unless it has parts.
+#[repr(C, align(16))]
+pub(super) struct Room {
+    pub(super) data: [u8; CAPACITY],
+    pub(super) len: usize,
+    /// None of them is empty.
+    pub(super) parts: Vec<Bytes>,
     /// While it is spare: how many lie below it, and the next of them.
     depth: u32,
     below: Option<Box<Room>>,
@@ -21,10 +28,8 @@ thread_local! {
     static SPARE: Cell<Option<Box<Room>>> = const { Cell::new(None) };
 }
 
-/// Up to [`CAPACITY`] bytes. It is one pointer, because a message is moved many times on its way.
-/// The default is empty and has no room.
-#[derive(Default)]
-pub(super) struct Scrap(Option<Box<Room>>);
+/// An empty [`Room`] at first. It is one pointer, because a message is moved many times on its way.
+pub(super) struct Scrap(ManuallyDrop<Box<Room>>);
 
 impl Scrap {
     #[inline]
@@ -37,26 +42,19 @@ impl Scrap {
         });
         let mut room = spare.ok().flatten().unwrap_or_else(allocate);
         room.len = 0;
-        Self(Some(room))
+        Self(ManuallyDrop::new(room))
     }
+}
 
-    #[inline]
-    pub(super) fn as_slice(&self) -> &[u8] {
-        let room = self.0.as_deref();
-        room.map_or(&[], |room| &room.data[..room.len as usize])
-    }
-
-    /// Appends `bytes` if they fit.
+impl Room {
+    /// Appends `bytes` to `data` if they fit.
     #[inline]
     pub(super) fn push(&mut self, bytes: &[u8]) -> bool {
-        let Some(room) = &mut self.0 else {
+        let end = self.len + bytes.len();
+        let Some(free) = self.data.get_mut(self.len..end) else {
             return false;
         };
-        let start = room.len as usize;
-        let Some(free) = room.data.get_mut(start..start + bytes.len()) else {
-            return false;
-        };
-        room.len += bytes.len() as u32;
+        self.len = end;
         free.copy_from_slice(bytes);
         true
     }
@@ -67,12 +65,16 @@ fn allocate() -> Box<Room> {
     Box::new(Room {
         data: [0; CAPACITY],
         len: 0,
+        parts: Vec::new(),
         depth: 0,
         below: None,
     })
 }
 
 fn recycle(mut room: Box<Room>) {
+    if room.parts.capacity() > 0 {
+        return recycle_large(room);
+    }
     // This fails only on a thread that is exiting.
     let _ = SPARE.try_with(|spare| {
         let below = spare.take();
@@ -85,25 +87,32 @@ fn recycle(mut room: Box<Room>) {
     });
 }
 
+#[inline(never)]
+fn recycle_large(mut room: Box<Room>) {
+    room.parts = Vec::new();
+    recycle(room);
+}
+
 impl Drop for Scrap {
     #[inline]
     fn drop(&mut self) {
-        if let Some(room) = self.0.take() {
-            recycle(room);
-        }
+        // SAFETY: the box is taken only here, and not used again.
+        recycle(unsafe { ManuallyDrop::take(&mut self.0) });
     }
 }
 
-impl Clone for Scrap {
-    fn clone(&self) -> Self {
-        let mut copy = Self::new();
-        copy.push(self.as_slice());
-        copy
+impl Deref for Scrap {
+    type Target = Room;
+
+    #[inline]
+    fn deref(&self) -> &Room {
+        &self.0
     }
 }
 
-impl std::fmt::Debug for Scrap {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        self.as_slice().fmt(f)
+impl DerefMut for Scrap {
+    #[inline]
+    fn deref_mut(&mut self) -> &mut Room {
+        &mut self.0
     }
 }

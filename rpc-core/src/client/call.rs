@@ -1,36 +1,24 @@
-//! The future of one call.
+//! The future of one call, and the direct way that most calls take.
 
-use std::panic::AssertUnwindSafe;
 use std::pin::Pin;
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use futures_util::{FutureExt, TryFutureExt};
 use http::Extensions;
 use tokio::task::coop;
 
 use super::Channel;
-use super::detour::{Detour, through};
-use super::line::{Carrier, Line, choose};
+use super::routed::Routed;
 use crate::body::Body;
-use crate::buffer::Payload;
-use crate::connection::{Connection, Incoming, send_stream};
+use crate::connection::{Connection, Incoming};
 use crate::envelope::{Expiry, Request, Response};
-use crate::metadata::MetadataMap;
-use crate::method::Method;
-use crate::middleware::watched;
-use crate::protocol::{Key, Protocol, deadline_passed};
-use crate::status::{Code, Status};
-use crate::streaming::Streaming;
-use crate::telemetry::{self, Observation};
-use crate::{deadline, timer};
+use crate::method::{Method, Shape};
+use crate::protocol::{Answer, deadline_passed};
+use crate::status::Status;
+use crate::{deadline, telemetry, timer};
 
-type Outcome = Result<Response<Body>, Status>;
-
-/// How often a balanced channel finds another connection for a call that never ran.
-const RESENDS: u8 = 3;
+pub(super) type Outcome = Result<Response<Body>, Status>;
 
 /// A call, which begins when it is first polled. Dropping it cancels the call.
 #[must_use = "a call does nothing until it is awaited"]
@@ -50,20 +38,14 @@ impl<'a, T, E> Call<'a, T, E> {
         let untyped = Untyped {
             channel,
             method,
-            request: Some(request),
-            connecting: None,
-            sent: None,
-            begun: false,
-            resends: 0,
-            line: None,
-            observation: Observation::default(),
+            stage: Stage::New(request),
         };
         Self { untyped, finish }
     }
 
     /// Makes this the rest of a call that has been through the layers, and is observed already.
     pub(super) fn continued(mut self) -> Self {
-        self.untyped.begun = true;
+        self.untyped.route(true);
         self
     }
 
@@ -71,7 +53,7 @@ impl<'a, T, E> Call<'a, T, E> {
     /// time covers connecting, and the whole of a stream of replies.
     #[inline]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        if let Some(Ok(request)) = &mut self.untyped.request {
+        if let Stage::New(Ok(request)) = &mut self.untyped.stage {
             request.set_timeout(timeout);
         }
         self
@@ -80,10 +62,10 @@ impl<'a, T, E> Call<'a, T, E> {
     /// Adds an entry to the request's metadata. A key or value that breaks the rules of
     /// [`metadata`](crate::metadata) fails the call with `InvalidArgument`.
     pub fn metadata(mut self, key: impl AsRef<str>, value: impl AsRef<[u8]>) -> Self {
-        if let Some(Ok(request)) = &mut self.untyped.request {
+        if let Stage::New(Ok(request)) = &mut self.untyped.stage {
             let value = Bytes::copy_from_slice(value.as_ref());
             if let Err(error) = request.metadata_mut().append_pair(key.as_ref(), value) {
-                self.untyped.request = Some(Err(error.into()));
+                self.untyped.stage = Stage::New(Err(error.into()));
             }
         }
         self
@@ -105,290 +87,140 @@ impl<T, E> std::fmt::Debug for Call<'_, T, E> {
     }
 }
 
-/// Gives the response only if it has taken the request: through layers, or over gRPC.
-type Connecting<'a> =
-    Pin<Box<dyn Future<Output = Result<Option<Response<Body>>, Status>> + Send + 'a>>;
-
 /// The part of a call that is compiled once for all methods.
 struct Untyped<'a> {
     channel: &'a Channel,
     method: &'static Method,
-    /// Taken when it is sent, unless it may have to be sent again.
-    request: Option<Result<Request<Body>, Status>>,
-    connecting: Option<Connecting<'a>>,
-    sent: Option<Incoming>,
-    begun: bool,
-    resends: u8,
-    /// On a balanced channel, the line whose load the call is part of.
-    line: Option<Arc<Line>>,
-    observation: Observation,
+    stage: Stage<'a>,
 }
 
-impl<'a> Untyped<'a> {
+#[repr(u8)]
+enum Stage<'a> {
+    Over,
+    New(Result<Request<Body>, Status>),
+    /// It has gone the direct way, and waits for its reply.
+    Sent(Incoming<&'a Connection>),
+    Routed(Routed<'a>),
+}
+
+impl Untyped<'_> {
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
         let budget = ready!(coop::poll_proceed(cx));
-        if !std::mem::replace(&mut self.begun, true) {
-            self.begin();
-        }
-        let _entered = self.observation.enter();
-        let mut poll = match self.sent {
-            None => self.poll_send(cx),
-            Some(_) => self.poll_reply(cx),
-        };
-        if let Poll::Ready(outcome) = &mut poll {
-            if (self.line.is_some() || self.observation.is_open()) && !self.conclude(outcome) {
-                cx.waker().wake_by_ref();
-                return Poll::Pending;
+        let mut paced = false;
+        let outcome = match &mut self.stage {
+            Stage::New(_) => match self.send_directly(cx, &mut paced) {
+                Some(answer) => ready!(answer).map(one),
+                None => ready!(self.poll_routed(cx)),
+            },
+            Stage::Sent(sent) => {
+                let answer = ready!(sent.poll_reply(cx));
+                self.stage = Stage::Over;
+                answer.map(one)
             }
+            Stage::Routed(routed) => ready!(routed.poll(cx)),
+            Stage::Over => Err(polled_after_its_end()),
+        };
+        if !paced {
             budget.made_progress();
         }
-        poll
+        Poll::Ready(outcome)
     }
 
+    /// Sends a call with one message each way, if nothing stands between it and the channel's
+    /// first connection. A lone call usually gets its reply before the lock is released.
     #[inline]
-    fn begin(&mut self) {
-        if telemetry::is_on() {
-            self.observe();
-        }
-        if let Some(detour) = &self.channel.detour
-            && let Err(status) = self.take_detour(detour)
-        {
-            self.connecting = Some(Box::pin(std::future::ready(Err(status))));
-        }
-    }
-
-    #[inline(never)]
-    fn observe(&mut self) {
-        let metadata = match &mut self.request {
-            Some(Ok(request)) => request.metadata_mut(),
-            _ => &mut MetadataMap::new(),
-        };
-        self.observation.begin_client(self.method, metadata);
-    }
-
-    #[inline(never)]
-    fn take_detour(&mut self, detour: &'a Detour) -> Result<(), Status> {
-        let Some(Ok(mut request)) = self.request.take_if(|request| request.is_ok()) else {
-            return Ok(());
-        };
-        let _entered = self.observation.enter();
-        fix_deadline(&mut request.context.expiry)?;
-        request.context.method = Some(self.method);
-        let request = detour.interceptors.apply(request)?;
-        match &detour.layers {
-            Some(layers) => self.connecting = Some(Box::pin(through(layers, request).map_ok(Some))),
-            None => self.request = Some(Ok(request)),
-        }
-        Ok(())
-    }
-
-    /// Tells the line and the observation how the call ended, or has its stream of replies do so.
-    /// False means that the call is to be sent again instead.
-    #[inline(never)]
-    fn conclude(&mut self, outcome: &mut Outcome) -> bool {
-        let line = self.line.take();
-        if let Ok(Response {
-            message: Body::Many(replies),
-            ..
-        }) = outcome
-        {
-            let mut observation = std::mem::take(&mut self.observation);
-            let unwatched = std::mem::replace(replies, Streaming::iter([]));
-            *replies = watched(unwatched, move |status| {
-                line.inspect(|line| line.record(status.code()));
-                observation.end(Some(status));
-            });
-        } else {
-            let error = outcome.as_ref().err();
-            if let Some(line) = line {
-                line.record(error.map_or(Code::Ok, Status::code));
-                let unsent =
-                    |error: &Status| error.code() == Code::Unavailable && !error.may_have_run();
-                if error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS {
-                    self.resends += 1;
-                    return false;
-                }
-            }
-            self.observation.end(error);
-        }
-        self.request = None;
-        true
-    }
-
-    #[inline]
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
-        loop {
-            if let Some(connecting) = &mut self.connecting {
-                let connected = ready!(connecting.as_mut().poll(cx));
-                self.connecting = None;
-                if let Some(response) = connected? {
-                    return Poll::Ready(Ok(response));
-                }
-            }
-            let request = match &mut self.request {
-                Some(Ok(request)) => request,
-                Some(Err(status)) => return Poll::Ready(Err(status.clone().never_ran())),
-                None => return Poll::Ready(Err(polled_after_its_end())),
-            };
-            let deadline = fix_deadline(&mut request.context.expiry)?;
-            let members = &self.channel.members;
-            let lines = members.ready.load();
-            let Some(line) = choose(&lines) else {
-                self.connect(deadline.map(|(_, left)| left));
-                continue;
-            };
-            if members.balanced {
-                self.line = Some(line.clone());
-            }
-            match &line.carrier {
-                Carrier::Ringcall(connection) => {
-                    if let Some(poll) = self.send(connection, deadline, cx) {
-                        return poll;
-                    }
-                }
-                #[cfg(feature = "grpc")]
-                Carrier::Grpc(client) => {
-                    if self.send_grpc(client) {
-                        continue;
-                    }
-                }
-            }
-            self.line = None;
-            members.mend(..);
-        }
-    }
-
-    #[cold]
-    fn connect(&mut self, left: Option<Duration>) {
-        let members = &self.channel.members;
-        self.connecting = Some(Box::pin(async move {
-            let connected = timer::timeout(left.unwrap_or(Duration::MAX), members.connect());
-            let late = || deadline_passed().never_ran();
-            connected.await.ok_or_else(late)?.map(|()| None)
-        }));
-    }
-
-    /// Begins to send the request, unless the connection takes no more calls.
-    #[cfg(feature = "grpc")]
-    #[inline(never)]
-    fn send_grpc(&mut self, client: &Arc<crate::grpc::Client>) -> bool {
-        let Some(Ok(request)) = self.request.take_if(|_| client.takes_calls()) else {
-            return false;
-        };
-        self.request = self.line.as_ref().and_then(|_| request.try_clone()).map(Ok);
-        let (client, method) = (client.clone(), self.method);
-        self.connecting = Some(Box::pin(async move {
-            let deadline = request.context.deadline();
-            let call = crate::grpc::before(deadline, client.call(method, request));
-            call.await.map(Some)
-        }));
-        true
-    }
-
-    /// Sends the request, unless the connection takes no more calls. A lone call with one reply
-    /// usually gets it before the lock is released.
-    #[inline]
-    fn send(
+    fn send_directly(
         &mut self,
-        connection: &Arc<Connection>,
-        deadline: Option<(Instant, Duration)>,
         cx: &mut Context<'_>,
-    ) -> Option<Poll<Outcome>> {
-        // What is left of the request may run the user's code when dropped, so it outlives the lock.
-        let taken;
-        let mut stream = None;
+        paced: &mut bool,
+    ) -> Option<Poll<Result<Answer, Status>>> {
+        let connection = &**self.channel.members.first.get()?;
+        let Stage::New(Ok(request)) = &mut self.stage else {
+            return None;
+        };
+        let plain = self.channel.detour.is_none() && !telemetry::is_on();
+        if !plain || self.method.shape() != Shape::Unary {
+            return None;
+        }
+        let deadline = fix_deadline(&mut request.context.expiry).ok()?;
+        let Body::One(_) = &request.message else {
+            return None;
+        };
+        // What is left of a request may run the user's code when dropped, so it outlives the lock.
+        let context;
         let mut locked = connection.lock();
         if !locked.takes_calls() {
             return None;
         }
-        let (request, message) = match &self.request {
-            Some(Ok(Request {
-                context,
-                message: Body::One(message),
-            })) if self.line.is_some() => (context, Some(message.clone())),
-            _ => {
-                let Request { context, message } = self.request.take()?.ok()?;
-                taken = context;
-                match message {
-                    Body::One(message) => (&taken, Some(message)),
-                    Body::Many(messages) => {
-                        stream = Some(messages);
-                        (&taken, None)
-                    }
-                }
-            }
+        let Stage::New(Ok(Request {
+            context: rest,
+            message: Body::One(message),
+        })) = std::mem::replace(&mut self.stage, Stage::Over)
+        else {
+            unreachable!("that is what it was found to be");
         };
+        context = rest;
         let state = &mut *locked;
-        let link = &mut *state.link;
+        let (link, metadata) = (&mut *state.link, &context.metadata);
         let key = match state
             .protocol
-            .open(link, self.method, &request.metadata, message, deadline)
+            .open(link, self.method, metadata, Some(message), deadline)
         {
             Ok(key) => key,
             Err(status) => return Some(Poll::Ready(Err(status.never_ran()))),
         };
-        let launched = state.launch(key, cx).is_ready();
-        let single = stream.is_none() && !self.method.shape().streams_replies();
-        if launched
-            && single
-            && let Poll::Ready(reply) = locked.poll_call(key, cx, Protocol::take_reply)
-        {
-            locked.release(key);
-            return Some(Poll::Ready(reply.map(one)));
-        }
-        if !single {
-            locked.watch_deadline(key);
-        }
+        let answer = locked.exchange(key, cx);
+        *paced = locked.is_paced();
         drop(locked);
-        self.sent = Some(Incoming::new(connection.clone(), key));
-        if let Some(stream) = stream {
-            tokio::spawn(send_requests(
-                Sending(connection.clone(), Some(key)),
-                stream,
-            ));
+        if answer.is_pending() {
+            self.stage = Stage::Sent(Incoming::new(connection, key));
         }
-        Some(if launched && !single {
-            self.poll_reply(cx)
-        } else {
-            Poll::Pending
-        })
+        Some(answer)
+    }
+
+    #[inline(never)]
+    fn poll_routed(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+        self.route(false);
+        match &mut self.stage {
+            Stage::Routed(routed) => routed.poll(cx),
+            _ => unreachable!("the call was new"),
+        }
     }
 
     #[inline]
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
-        let Some(sent) = &mut self.sent else {
-            return Poll::Ready(Err(polled_after_its_end()));
-        };
-        if !self.method.shape().streams_replies() {
-            let reply = ready!(sent.poll_with(cx, Protocol::take_reply, true));
-            self.sent = None;
-            return Poll::Ready(reply.map(one));
+    fn route(&mut self, begun: bool) {
+        if let Stage::New(request) = std::mem::replace(&mut self.stage, Stage::Over) {
+            self.stage = Stage::Routed(Routed::new(self.channel, self.method, request, begun));
         }
-        let head = ready!(sent.poll_with(cx, Protocol::take_head, false));
-        let replies = self.sent.take().map(Streaming::new);
-        let body = Body::Many(replies.unwrap_or_else(|| Streaming::iter([])));
-        Poll::Ready(head.map(|metadata| Response::from_parts(metadata, body, Extensions::new())))
     }
 }
 
 #[cold]
-fn polled_after_its_end() -> Status {
+pub(super) fn polled_after_its_end() -> Status {
     Status::internal("a call was polled after it had ended")
 }
 
 #[inline]
-fn one((metadata, message): (MetadataMap, Payload)) -> Response<Body> {
+pub(super) fn one((metadata, message): Answer) -> Response<Body> {
     Response::from_parts(metadata, Body::One(message), Extensions::new())
 }
 
 /// Pins down when the call ends, which is no later than the handler that makes it. Returns that
 /// with the time left.
 #[inline]
-fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Status> {
+pub(super) fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Status> {
     let inherited = deadline::inherited();
     if matches!((*expiry, inherited), (Expiry::Never, None)) {
         return Ok(None);
     }
+    settle_deadline(expiry, inherited).map(Some)
+}
+
+#[inline(never)]
+fn settle_deadline(
+    expiry: &mut Expiry,
+    inherited: Option<Instant>,
+) -> Result<(Instant, Duration), Status> {
     let now = Instant::now();
     let own = match *expiry {
         Expiry::Never => None,
@@ -400,31 +232,5 @@ fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Stat
     if deadline <= now {
         return Err(deadline_passed().never_ran());
     }
-    Ok(Some((deadline, deadline - now)))
-}
-
-/// A call whose requests are still being sent. If their task is dropped, the call fails.
-struct Sending(Arc<Connection>, Option<Key>);
-
-impl Drop for Sending {
-    fn drop(&mut self) {
-        if let Some(key) = self.1 {
-            let status = Status::cancelled("the runtime of the stream of requests has stopped");
-            self.0.lock().fail(key, status);
-        }
-    }
-}
-
-async fn send_requests(mut sending: Sending, requests: Streaming<Payload>) {
-    let Some(key) = sending.1 else { return };
-    let sent = AssertUnwindSafe(send_stream(&sending.0, key, requests));
-    let sent = sent.catch_unwind().await;
-    sending.1 = None;
-    let mut state = sending.0.lock();
-    let state = &mut *state;
-    match sent.unwrap_or_else(|_| Err(Status::internal("the stream of requests panicked"))) {
-        Ok(trailers) => state.protocol.end(&mut *state.link, key, trailers.as_ref()),
-        Err(status) => return state.fail(key, status),
-    }
-    state.commit();
+    Ok((deadline, deadline - now))
 }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::builder::parse_all;
 use super::detour::Detour;
-use super::line::{Carrier, Line};
+use super::line::Line;
 use super::members::Members;
 use super::{Call, ChannelBuilder};
 use crate::body::Body;
@@ -136,11 +136,7 @@ impl Channel {
         if self.members.balanced {
             return None;
         }
-        let connection = |line: &Line| match &line.carrier {
-            Carrier::Ringcall(connection) => Some(connection.clone()),
-            #[cfg(feature = "grpc")]
-            Carrier::Grpc(_) => None,
-        };
+        let connection = |line: &Line| line.connection().cloned();
         match self.members.ready.load().first() {
             Some(line) => connection(line),
             None => connection(&*self.latest().next()?),

@@ -64,6 +64,15 @@ impl Line {
         Ok((line, driver.map(|()| drop(counted)).boxed()))
     }
 
+    /// The connection, unless it is one of gRPC.
+    pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
+        match &self.carrier {
+            Carrier::Ringcall(connection) => Some(connection),
+            #[cfg(feature = "grpc")]
+            Carrier::Grpc(_) => None,
+        }
+    }
+
     pub(super) fn origin(&self) -> Arc<dyn Origin> {
         match &self.carrier {
             Carrier::Ringcall(connection) => connection.clone(),
@@ -108,15 +117,11 @@ impl Line {
 
 impl Drop for Line {
     fn drop(&mut self) {
-        match &self.carrier {
-            Carrier::Ringcall(connection) => {
-                // Streams of replies outlive their channel, and the connection closes after them.
-                let mut state = connection.lock();
-                state.protocol.retire();
-                state.commit();
-            }
-            #[cfg(feature = "grpc")]
-            Carrier::Grpc(_) => {}
+        if let Some(connection) = self.connection() {
+            // Streams of replies outlive their channel, and the connection closes after them.
+            let mut state = connection.lock();
+            state.protocol.retire();
+            state.commit();
         }
     }
 }

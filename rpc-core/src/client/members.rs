@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -12,6 +12,7 @@ use tokio::sync::{oneshot, watch};
 use super::ChannelBuilder;
 use super::line::Line;
 use crate::address::Address;
+use crate::connection::Connection;
 use crate::status::Status;
 use crate::timer;
 
@@ -20,8 +21,11 @@ const BACK_OFF: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis
 
 /// What the clones of a channel share. Its tasks hold it weakly, and end when it is dropped.
 pub(super) struct Members {
-    /// The lines that took calls when last looked at. It is all that a call reads.
+    /// The lines that took calls when last looked at.
     pub(super) ready: ArcSwap<Vec<Arc<Line>>>,
+    /// The first connection of a channel that is not balanced. Since it stays here even when it
+    /// has closed, calls can borrow it, which spares them four atomic operations.
+    pub(super) first: OnceLock<Arc<Connection>>,
     /// There may be several members, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
     pub(super) plan: Arc<ChannelBuilder>,
@@ -65,6 +69,7 @@ impl Members {
         }
         Arc::new(Self {
             ready: ArcSwap::default(),
+            first: OnceLock::new(),
             balanced: plan.changeable || plan.connections > 1,
             plan: Arc::new(plan),
             roster: Mutex::new(roster),
@@ -160,6 +165,9 @@ impl Members {
         member.attempt = None;
         match outcome {
             Some(Ok(line)) => {
+                if let Some(connection) = line.connection().filter(|_| !self.balanced) {
+                    self.first.get_or_init(|| connection.clone());
+                }
                 (member.line, member.ready, member.failure) = (Some(Arc::new(line)), true, None);
                 // There is a pause after a success too, for a server that accepts and hangs up.
                 member.pause(Duration::ZERO);

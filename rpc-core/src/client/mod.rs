@@ -6,6 +6,7 @@ mod channel;
 mod detour;
 mod line;
 mod members;
+mod routed;
 
 pub use builder::ChannelBuilder;
 pub use call::Call;

@@ -25,8 +25,15 @@ impl<T: Message + Default> Decode<'_, T> for Prost {
     fn decode(payload: &mut Payload) -> Result<T, Error> {
         Ok(match payload.pieces() {
             (small, []) => T::decode(SliceReader(small)),
-            (_, [_]) => T::decode(std::mem::take(payload).into_bytes()),
-            _ => T::decode(std::mem::take(payload).into_reader()),
+            _ => decode_large(std::mem::take(payload)),
         }?)
+    }
+}
+
+#[inline(never)]
+fn decode_large<T: Message + Default>(payload: Payload) -> Result<T, prost::DecodeError> {
+    match payload.as_slice() {
+        Some(_) => T::decode(payload.into_bytes()),
+        None => T::decode(payload.into_reader()),
     }
 }

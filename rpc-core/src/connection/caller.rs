@@ -1,30 +1,21 @@
 //! Sending a call and waiting for it, where a lone caller drives the link itself.
 
-use std::task::{Context, Poll};
-use std::time::Instant;
+use std::pin::pin;
+use std::task::{Context, Poll, ready};
 
-use rustix::time::{ClockId, Timespec, clock_gettime};
+use rustix::time::{ClockId, clock_gettime};
 
-use super::spin::{PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
+use super::pace::Pause;
+use super::spin::{Moment, PATIENCE, POLLS_PER_CLOCK, stir};
 use super::{Duty, Locked, State};
-use crate::protocol::{Key, Protocol};
+use crate::protocol::{Answer, Key, Protocol};
+use crate::status::Status;
 
-/// The most lone calls between two probes.
-const MAX_INTERVAL: u32 = 256;
-
-/// Finds out whether a call that looks alone really is.
-///
-/// A caller that spins for its reply keeps every other task on its thread from sending, so 64
-/// tasks, or a `join!` over three servers, would each seem alone and take turns. Now and then a
-/// call therefore yields once after sending. If others used the thread meanwhile, every call does.
-#[derive(Default)]
-pub(super) struct Probe {
-    interval: u32,
-    countdown: u32,
-    /// Taken when the call that is now yielding was sent.
-    stamp: Option<Stamp>,
-    /// The coarse time of the last call.
-    last_call: Timespec,
+/// How a spin ended.
+enum Spun<T> {
+    Found(T),
+    Paused(Pause),
+    GaveUp,
 }
 
 impl State {
@@ -32,40 +23,37 @@ impl State {
     /// after a pause this looks first: a call must not be lost to a server that left long ago.
     #[inline]
     pub(crate) fn takes_calls(&mut self) -> bool {
-        let now = clock_gettime(ClockId::MonotonicCoarse);
-        if std::mem::replace(&mut self.probe.last_call, now) != now && self.protocol.calls() == 0 {
-            self.link.refresh();
-            self.receive();
-            self.flush_now();
+        if self.protocol.calls() == 0 {
+            let now = clock_gettime(ClockId::MonotonicCoarse);
+            if std::mem::replace(&mut self.last_call, now) != now {
+                self.look_afresh();
+            }
         }
         !self.protocol.is_draining()
     }
 
-    /// Sends the call that was just opened. Pending means that its task should yield once.
+    #[cold]
+    fn look_afresh(&mut self) {
+        self.link.refresh();
+        self.receive();
+        self.flush_now();
+    }
+
+    /// Whether the last call's task yields by the clock, and so need not spend its budget.
     #[inline]
-    pub(crate) fn launch(&mut self, key: Key, cx: &Context<'_>) -> Poll<()> {
-        self.commit();
-        let stamp = stir();
-        if !self.protocol.is_alone(key) || !self.spinner.is_willing() {
-            return Poll::Ready(());
-        }
-        if let Some(left) = self.probe.countdown.checked_sub(1) {
-            self.probe.countdown = left;
-            return Poll::Ready(());
-        }
-        if !self.protocol.has_backlog() && !self.link.is_behind() {
-            self.lend_duty();
-        }
-        self.watch_deadline(key);
-        self.probe.stamp = Some(stamp);
-        self.protocol.woken.push(cx.waker().clone());
-        Poll::Pending
+    pub(crate) fn is_paced(&self) -> bool {
+        self.pace.is_dense
     }
 
     /// Forgets a call, and cancels it if it is still running.
-    #[inline]
     pub(crate) fn release(&mut self, key: Key) {
         self.protocol.release(key);
+        self.after_call();
+    }
+
+    /// Sends what the end of a call has left to send, or closes after the last call.
+    #[inline]
+    pub(crate) fn after_call(&mut self) {
         if self.protocol.has_backlog() || self.protocol.is_draining() {
             self.commit();
         }
@@ -73,82 +61,153 @@ impl State {
 }
 
 impl Locked<'_> {
+    /// Sends the call that was just opened. Pending means that its task is yielding once.
+    #[inline]
+    pub(crate) fn launch(&mut self, key: Key, cx: &mut Context<'_>) -> Poll<()> {
+        let state: &mut State = self;
+        state.commit();
+        stir();
+        if !state.protocol.is_alone(key) || !state.spinner.is_willing() {
+            state.pace.is_dense = false;
+            return Poll::Ready(());
+        }
+        match state.pace.after_sending() {
+            None => Poll::Ready(()),
+            Some(pause) => self.pause(key, pause, cx),
+        }
+    }
+
+    /// Sends a call with one reply, and begins to wait for that. If it comes, the call is over.
+    #[inline]
+    pub(crate) fn exchange(
+        &mut self,
+        key: Key,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Answer, Status>> {
+        ready!(self.launch(key, cx));
+        let answer = ready!(self.wait(key, cx, |protocol, key| protocol.take_reply(key)));
+        self.after_call();
+        Poll::Ready(answer)
+    }
+
+    /// Goes on waiting for that reply.
+    #[inline]
+    pub(super) fn poll_reply(
+        &mut self,
+        key: Key,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Answer, Status>> {
+        let answer = ready!(self.poll_call(key, cx, |protocol, key| protocol.take_reply(key)));
+        self.after_call();
+        Poll::Ready(answer)
+    }
+
+    /// Yields with the call outstanding, and keeps the link for when it is polled again.
+    #[inline(never)]
+    fn pause<T>(&mut self, key: Key, pause: Pause, cx: &mut Context<'_>) -> Poll<T> {
+        if self.protocol.has_backlog() || self.link.is_behind() {
+            self.wake_driver();
+        } else {
+            self.lend_duty();
+        }
+        self.watch_deadline(key);
+        self.pace.yielding();
+        match pause {
+            Pause::Probe => self.protocol.woken.push(cx.waker().clone()),
+            // Its first poll hands the waker to the runtime, for after the next look at events.
+            Pause::SliceEnd => _ = self.unlocked(|| pin!(tokio::task::yield_now()).poll(cx)),
+        }
+        Poll::Pending
+    }
+
     /// Waits until `take` finds what it is looking for in the call `key`.
     #[inline]
     pub(crate) fn poll_call<T>(
         &mut self,
         key: Key,
-        cx: &Context<'_>,
-        mut take: impl FnMut(&mut Protocol, Key) -> Option<T>,
+        cx: &mut Context<'_>,
+        take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
-        let probe = &mut self.probe;
-        if let Some(sent) = probe.stamp.take() {
-            let alone = stir().follows(sent);
-            probe.interval = if alone { 2 * probe.interval + 1 } else { 0 }.min(MAX_INTERVAL);
-            probe.countdown = probe.interval;
-        }
-        let mut found = take(&mut self.protocol, key);
-        if found.is_none() && self.protocol.is_alone(key) {
-            found = self.spin(key, take);
-        }
-        if let Some(found) = found {
-            // Taking a message may have opened its stream's window.
-            if self.protocol.has_backlog() {
-                self.commit();
+        self.pace.resume();
+        match take(&mut self.protocol, key) {
+            Some(found) => {
+                self.pace.wait_end = None;
+                Poll::Ready(found)
             }
-            return Poll::Ready(found);
+            None => self.wait(key, cx, take),
         }
-        self.protocol.wait(key, cx.waker());
-        self.watch_deadline(key);
-        if self.duty == Duty::Lent {
-            self.wake_driver();
+    }
+
+    /// The same for a call that has nothing to take yet.
+    #[inline]
+    fn wait<T>(
+        &mut self,
+        key: Key,
+        cx: &mut Context<'_>,
+        take: impl Fn(&mut Protocol, Key) -> Option<T>,
+    ) -> Poll<T> {
+        if self.protocol.is_alone(key) {
+            match self.spin(key, take) {
+                Spun::Found(found) => return Poll::Ready(found),
+                Spun::Paused(pause) => return self.pause(key, pause, cx),
+                Spun::GaveUp => {}
+            }
+        }
+        let state: &mut State = self;
+        state.pace.wait_end = None;
+        state.protocol.wait(key, cx.waker());
+        state.watch_deadline(key);
+        if state.duty == Duty::Lent {
+            state.wake_driver();
         }
         Poll::Pending
     }
 
     /// Drives the link until `take` finds something, for as long as spinning is worth it.
     #[inline]
-    fn spin<T>(
-        &mut self,
-        key: Key,
-        mut take: impl FnMut(&mut Protocol, Key) -> Option<T>,
-    ) -> Option<T> {
+    fn spin<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Spun<T> {
         // The task need not spin for a wait that this has decided on.
         self.active = false;
         if !self.spinner.begin() {
-            return None;
+            return Spun::GaveUp;
         }
         self.lend_duty();
-        let mut end = None;
         let mut moving = false;
         loop {
+            let state: &mut State = self;
             for _ in 0..POLLS_PER_CLOCK {
-                let state: &mut State = self;
                 state.link.linger();
                 let received = state.receive();
                 if received && let Some(found) = take(&mut state.protocol, key) {
                     state.spinner.record(true);
+                    state.pace.wait_end = None;
                     // After the last reply, the link's credit can wait for the next call or tick.
                     if !state.protocol.has_ended(key) {
                         state.flush_now();
                     }
-                    return Some(found);
+                    return Spun::Found(found);
                 }
                 if received || state.protocol.has_backlog() || state.link.is_behind() {
                     moving |= state.flush() | received;
                 }
             }
             self.let_others_in();
-            let found = take(&mut self.protocol, key);
-            if found.is_some() || self.duty != Duty::Lent {
-                return found;
+            if let Some(found) = take(&mut self.protocol, key) {
+                self.pace.wait_end = None;
+                return Spun::Found(found);
             }
-            let now = Instant::now();
-            if now >= *end.get_or_insert(now + PATIENCE) {
+            if self.duty != Duty::Lent {
+                return Spun::GaveUp;
+            }
+            let now = Moment::now();
+            if now >= *self.pace.wait_end.get_or_insert(now + PATIENCE) {
                 // A large message that is still moving goes on in the task.
                 self.spinner.record(moving);
                 self.active = moving;
-                return None;
+                return Spun::GaveUp;
+            }
+            if let Some(pause) = self.pace.look(now) {
+                return Spun::Paused(pause);
             }
         }
     }

@@ -4,21 +4,19 @@ use std::future::poll_fn;
 use std::sync::Arc;
 use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-use super::spin::{PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
+use super::spin::{Moment, PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
 use super::{Connection, Duty, Locked, State};
 use crate::protocol::Side;
 use crate::status::Status;
 use crate::transport::Lifeline;
 
-/// The longest that the task keeps its thread from timers, sockets and other tasks.
-const SLICE: Duration = Duration::from_micros(90);
-
-/// The same while handlers are pending, which probably wait for just those.
-const SHORT_SLICE: Duration = Duration::from_micros(4);
+/// The nanoseconds that the task spins at a time while handlers are pending, which probably wait
+/// for its thread, or for the runtime's timers and sockets.
+const SHORT_SLICE: u64 = 4_000;
 
 /// Batches of calls that a server answers before it flushes, if its input has not drained.
 const BATCHES_PER_FLUSH: u32 = 8;
@@ -26,12 +24,8 @@ const BATCHES_PER_FLUSH: u32 = 8;
 /// Starts the handlers of a server's calls.
 pub(crate) trait Dispatch: Send {
     /// Starts one batch of accepted calls, and appends the replies of those that finish at once.
-    fn dispatch(
-        &mut self,
-        state: &mut Locked<'_>,
-        now: Instant,
-        cx: &mut Context<'_>,
-    ) -> Dispatched;
+    fn dispatch(&mut self, state: &mut Locked<'_>, now: Moment, cx: &mut Context<'_>)
+    -> Dispatched;
 
     /// Reports how long the batch took, give or take some microseconds of the task's own work.
     fn took(&mut self, elapsed: Duration);
@@ -46,7 +40,7 @@ pub(crate) enum Dispatched {
 
 /// A client accepts no calls.
 impl Dispatch for () {
-    fn dispatch(&mut self, _: &mut Locked<'_>, _: Instant, _: &mut Context<'_>) -> Dispatched {
+    fn dispatch(&mut self, _: &mut Locked<'_>, _: Moment, _: &mut Context<'_>) -> Dispatched {
         Dispatched::InPlace
     }
 
@@ -107,7 +101,7 @@ struct Driver<D> {
     shares_work: bool,
     stamp: Stamp,
     /// When the current spin runs out.
-    spin_end: Option<Instant>,
+    spin_end: Option<Moment>,
 }
 
 impl<D: Dispatch> Driver<D> {
@@ -132,7 +126,7 @@ impl<D: Dispatch> Driver<D> {
         state.duty = Duty::Awake;
         let stamp = stir();
         let crowded = !stamp.follows(std::mem::replace(&mut self.stamp, stamp));
-        let began = Instant::now();
+        let began = Moment::now();
         let mut now = began;
         let mut worked = state.flush() | self.poll_link(state, 1);
         let mut unflushed = 0;
@@ -155,9 +149,9 @@ impl<D: Dispatch> Driver<D> {
             if let Some(reason) = &state.closed {
                 return Poll::Ready(Turn::Closed(reason.clone()));
             }
-            let before = std::mem::replace(&mut now, Instant::now());
+            let before = std::mem::replace(&mut now, Moment::now());
             if serving {
-                self.dispatch.took(now - before);
+                self.dispatch.took(now.since(before));
             }
             let idle = !worked && !serving;
             if !idle {
@@ -169,7 +163,7 @@ impl<D: Dispatch> Driver<D> {
             } else if !self.keeps_spinning(state, now) {
                 match Self::park(state, cx) {
                     true => return Poll::Pending,
-                    false if now - began < SLICE => {
+                    false if now < began.slice_end() => {
                         worked = state.active;
                         continue;
                     }
@@ -182,14 +176,12 @@ impl<D: Dispatch> Driver<D> {
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
-            let slice = match state.protocol.side() {
-                _ if idle && crowded => Duration::ZERO,
-                Side::Server if idle && state.protocol.calls() > 0 => SHORT_SLICE,
-                // The best moment to yield is just after an answer, while the peer is busy with it.
-                _ if serving && unflushed == 0 => SLICE / 2,
-                _ => SLICE,
+            let slice_end = match state.protocol.side() {
+                _ if idle && crowded => began,
+                Side::Server if idle && state.protocol.calls() > 0 => began + SHORT_SLICE,
+                _ => began.slice_end(),
             };
-            if woke || now - began >= slice {
+            if woke || now >= slice_end {
                 return Self::defer(state);
             }
             state.let_others_in();
@@ -224,7 +216,7 @@ impl<D: Dispatch> Driver<D> {
     }
 
     /// With nothing to do, says whether to go on polling.
-    fn keeps_spinning(&mut self, state: &mut Locked<'_>, now: Instant) -> bool {
+    fn keeps_spinning(&mut self, state: &mut Locked<'_>, now: Moment) -> bool {
         // A client with no call expects nothing.
         let expects = state.protocol.is_listening() || state.protocol.calls() > 0;
         let active = std::mem::take(&mut state.active);

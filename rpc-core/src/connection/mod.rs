@@ -6,6 +6,8 @@
 
 mod caller;
 mod driver;
+mod mutex;
+mod pace;
 mod regions;
 mod spin;
 mod state;
@@ -14,14 +16,15 @@ mod tick;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
-use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 pub(crate) use driver::{Dispatch, Dispatched, drive};
 use futures_util::task::AtomicWaker;
+use mutex::{Guard, Mutex};
 pub use spin::Spin;
-pub(crate) use spin::stir;
+pub(crate) use spin::{Moment, stir};
 use state::Duty;
 pub(crate) use state::State;
 pub(crate) use stream::{Incoming, send_stream};
@@ -31,13 +34,10 @@ use crate::counters::Counters;
 use crate::envelope::Origin;
 use crate::peer::Peer;
 use crate::protocol::{Budget, Protocol, Side};
-use crate::timer;
 use crate::transport::{Established, Lifeline};
 
 pub(crate) struct Connection {
     state: Mutex<State>,
-    /// Threads that are blocked on `state`. Whoever spins with the lock lets them in.
-    blocked: AtomicU32,
     /// The task's waker, for those who may not take the lock.
     task: AtomicWaker,
     /// The link has asked the task for a flush.
@@ -58,7 +58,6 @@ impl Connection {
             let clock = tick::Clock::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
                 state: Mutex::new(State::new(hello.link, protocol, spin, clock)),
-                blocked: AtomicU32::new(0),
                 task: AtomicWaker::new(),
                 flush_wanted: AtomicBool::new(false),
                 peer: hello.peer,
@@ -72,19 +71,39 @@ impl Connection {
         (connection, hello.lifeline)
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        let guard = self.state.try_lock().unwrap_or_else(|_| {
-            self.blocked.fetch_add(1, Ordering::Relaxed);
-            let guard = timer::lock(&self.state);
-            self.blocked.fetch_sub(1, Ordering::Relaxed);
-            guard
-        });
-        postpone::begin();
         Locked {
             connection: self,
-            guard: Some(guard),
+            guard: Some(self.guard()),
         }
+    }
+
+    #[inline(always)]
+    fn guard(&self) -> Guard<'_, State> {
+        let guard = self.state.lock();
+        postpone::begin();
+        guard
+    }
+
+    #[inline(always)]
+    fn unlock(&self, guard: Guard<'_, State>) {
+        self.state.unlock(guard);
+        postpone::end();
+    }
+
+    #[inline(never)]
+    fn unlock_and_wake(&self, mut guard: Guard<'_, State>) {
+        thread_local! {
+            /// Swapped with the connection's list, so that waking allocates nothing.
+            static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
+        }
+        let spare = SPARE.try_with(Cell::take).unwrap_or_default();
+        let mut woken = std::mem::replace(&mut guard.protocol.woken, spare);
+        self.unlock(guard);
+        woken.drain(..).for_each(Waker::wake);
+        // This fails only on a thread that is exiting.
+        let _ = SPARE.try_with(|spare| spare.set(woken));
     }
 }
 
@@ -114,7 +133,7 @@ impl Origin for Connection {
 pub(crate) struct Locked<'a> {
     connection: &'a Connection,
     /// Empty only inside [`Locked::unlocked`].
-    guard: Option<MutexGuard<'a, State>>,
+    guard: Option<Guard<'a, State>>,
 }
 
 impl Locked<'_> {
@@ -123,57 +142,32 @@ impl Locked<'_> {
     pub(crate) fn unlocked<T>(&mut self, f: impl FnOnce() -> T) -> T {
         self.unlock();
         let output = f();
-        self.guard = self.connection.lock().guard.take();
+        // Forgetting the `None` spares the code that would drop something else.
+        std::mem::forget(self.guard.replace(self.connection.guard()));
         output
     }
 
-    /// Gives blocked threads their turn. A mutex that is taken again at once would starve them.
+    /// Gives blocked threads their turn.
     #[inline]
     fn let_others_in(&mut self) {
-        let blocked = &self.connection.blocked;
-        if blocked.load(Ordering::Relaxed) > 0 {
-            self.unlocked(|| {
-                for _ in 0..64 {
-                    if blocked.load(Ordering::Relaxed) == 0 {
-                        return;
-                    }
-                    std::hint::spin_loop();
-                }
-                // The blocked thread may be waiting for this very core.
-                std::thread::yield_now();
-            });
+        let mutex = &self.connection.state;
+        if mutex.is_wanted() {
+            self.unlocked(|| mutex.stand_back());
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn unlock(&mut self) {
         match self.guard.take() {
             None => {}
-            Some(guard) if guard.protocol.woken.is_empty() => {
-                drop(guard);
-                postpone::end();
-            }
-            Some(guard) => unlock_and_wake(guard),
+            Some(guard) if guard.protocol.woken.is_empty() => self.connection.unlock(guard),
+            Some(guard) => self.connection.unlock_and_wake(guard),
         }
     }
 }
 
-fn unlock_and_wake(mut guard: MutexGuard<'_, State>) {
-    thread_local! {
-        /// Swapped with the connection's list, so that waking allocates nothing.
-        static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
-    }
-    let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-    let mut woken = std::mem::replace(&mut guard.protocol.woken, spare);
-    drop(guard);
-    postpone::end();
-    woken.drain(..).for_each(Waker::wake);
-    // This fails only on a thread that is exiting.
-    let _ = SPARE.try_with(|spare| spare.set(woken));
-}
-
 impl Drop for Locked<'_> {
-    #[inline]
+    #[inline(always)]
     fn drop(&mut self) {
         self.unlock();
     }

@@ -3,7 +3,9 @@
 use std::task::{Context, Poll, Waker};
 use std::time::Instant;
 
-use super::caller::Probe;
+use rustix::time::Timespec;
+
+use super::pace::Pace;
 use super::spin::{Spin, Spinner};
 use super::tick::Clock;
 use crate::counters::Counters;
@@ -11,7 +13,7 @@ use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
 use crate::status::{Code, Status};
 use crate::transport::{Arrival, Link};
 
-/// The packets that one [`State::receive`] takes in before their calls are served.
+/// The frames after which one [`State::receive`] takes in no more packets, so that they are served.
 const BATCH: usize = 32;
 
 /// Who looks at the link next.
@@ -37,7 +39,9 @@ pub(crate) struct State {
     /// Something was sent or received since the task last chose whether to spin.
     pub(super) active: bool,
     pub(super) spinner: Spinner,
-    pub(super) probe: Probe,
+    pub(super) pace: Pace,
+    /// The coarse time of the last call that found no other running.
+    pub(super) last_call: Timespec,
     pub(super) clock: Clock,
     pub(super) parks: u64,
     pub(super) closed: Option<Status>,
@@ -52,7 +56,8 @@ impl State {
             driver: None,
             active: false,
             spinner: Spinner::new(spin),
-            probe: Probe::default(),
+            pace: Pace::default(),
+            last_call: Timespec::default(),
             clock,
             parks: 0,
             closed: None,
@@ -70,44 +75,45 @@ impl State {
 
     #[inline]
     fn try_receive(&mut self) -> Result<bool, Status> {
-        let mut news = false;
-        for _ in 0..BATCH {
-            match self.link.receive()? {
-                Arrival::Idle => return Ok(news),
-                Arrival::Busy => news = true,
-                Arrival::Packet(packet) => {
+        let (mut news, mut taken) = (false, 0);
+        while taken < BATCH {
+            taken += 1;
+            let arrival = self.link.receive();
+            match arrival {
+                Ok(Arrival::Idle) => return Ok(news),
+                Ok(Arrival::Packet(packet @ [_, ..])) => {
                     self.clock.heard = true;
-                    if packet.is_empty() {
-                        // That was a stretch of a large buffer. Small calls must not wait for more.
-                        return Ok(true);
-                    }
-                    if !self.protocol.receive(packet, Instant::now)? {
-                        // A link may skip a look after a short packet. After a heartbeat nothing
-                        // would prompt another.
-                        self.link.refresh();
-                        continue;
-                    }
-                    news = true;
-                    while let Some((ticket, len, token)) = self.protocol.next_loan() {
-                        self.link.fetch(ticket, len, token)?;
-                    }
-                    self.run_commands()?;
+                    taken += match self.protocol.receive(packet, Instant::now)? {
+                        0 => {
+                            // A link may skip a look after a short packet. After a heartbeat
+                            // nothing would prompt another.
+                            self.link.refresh();
+                            continue;
+                        }
+                        frames => frames - 1,
+                    };
                 }
-                Arrival::Completed(token, outcome) => {
-                    self.protocol.completed(token, outcome);
-                    news = true;
+                Ok(Arrival::Packet(_)) => {
+                    // That was a stretch of a large buffer. Small calls must not wait for more.
+                    self.clock.heard = true;
+                    return Ok(true);
                 }
-                Arrival::Notified(immediate) => {
-                    self.protocol.notified(immediate);
-                    news = true;
-                }
-                Arrival::Fetched(token, buffer) => {
-                    self.protocol.fetched(token, buffer);
-                    news = true;
-                }
+                other => take_in(&mut self.protocol, other?),
+            }
+            news = true;
+            if self.protocol.has_errands() {
+                self.run_errands()?;
             }
         }
         Ok(true)
+    }
+
+    #[inline(never)]
+    fn run_errands(&mut self) -> Result<(), Status> {
+        while let Some((ticket, len, token)) = self.protocol.next_loan() {
+            self.link.fetch(ticket, len, token)?;
+        }
+        self.run_commands()
     }
 
     /// Sends what the link has room for, and says whether a backlog moved.
@@ -119,9 +125,14 @@ impl State {
             self.drain_and_close(status);
         }
         if self.protocol.is_spent() {
-            self.close(Status::unavailable("the connection has closed"));
+            self.close_spent();
         }
         moved
+    }
+
+    #[cold]
+    fn close_spent(&mut self) {
+        self.close(Status::unavailable("the connection has closed"));
     }
 
     /// Sees to it that what was just appended goes out: now if no other call could share its
@@ -159,8 +170,13 @@ impl State {
     #[inline]
     pub(super) fn wake_driver(&mut self) {
         if std::mem::replace(&mut self.duty, Duty::Awake) != Duty::Awake {
-            self.protocol.woken.extend(self.driver.clone());
+            self.queue_driver();
         }
+    }
+
+    #[inline(never)]
+    fn queue_driver(&mut self) {
+        self.protocol.woken.extend(self.driver.clone());
     }
 
     /// Closes after taking in what the peer sent before it went, which may hold answers or a
@@ -202,6 +218,17 @@ impl State {
             bytes_copied: link.bytes_copied + self.protocol.bytes_copied,
             ..link
         }
+    }
+}
+
+/// Passes on an arrival that is no packet.
+#[inline(never)]
+fn take_in(protocol: &mut Protocol, arrival: Arrival<'_>) {
+    match arrival {
+        Arrival::Completed(token, outcome) => protocol.completed(token, outcome),
+        Arrival::Notified(immediate) => protocol.notified(immediate),
+        Arrival::Fetched(token, buffer) => protocol.fetched(token, buffer),
+        Arrival::Idle | Arrival::Busy | Arrival::Packet(_) => {}
     }
 }
 

@@ -1,6 +1,7 @@
 //! Carries streams of messages, in the same way for both sides.
 
 use std::future::poll_fn;
+use std::ops::Deref;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -9,43 +10,63 @@ use futures_core::Stream;
 use futures_util::StreamExt;
 use tokio::task::coop;
 
-use super::{Connection, stir};
+use super::{Connection, Locked, stir};
 use crate::buffer::Payload;
-use crate::protocol::{Key, Protocol, Side};
+use crate::protocol::{Answer, Key, Protocol, Side};
 use crate::status::{Code, Status};
 use crate::streaming::Streaming;
 
 /// The receiving end of a call. On a client it owns the call, and cancels it when dropped.
-pub(crate) struct Incoming {
-    connection: Option<Arc<Connection>>,
+pub(crate) struct Incoming<C: Deref<Target = Connection> = Arc<Connection>> {
+    connection: Option<C>,
     key: Key,
 }
 
-impl Incoming {
-    pub(crate) fn new(connection: Arc<Connection>, key: Key) -> Self {
+impl<C: Deref<Target = Connection>> Incoming<C> {
+    #[inline]
+    pub(crate) fn new(connection: C, key: Key) -> Self {
         Self {
             connection: Some(connection),
             key,
         }
     }
 
-    /// Waits until `take` finds something, and then lets go of the call if `is_last` says so.
+    /// Waits for the only reply, which ends the call.
+    #[inline]
+    pub(crate) fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Status>> {
+        let answer = ready!(self.lock().poll_reply(self.key, cx));
+        self.connection = None;
+        Poll::Ready(answer)
+    }
+
+    /// Waits until `take` finds something.
     #[inline]
     pub(crate) fn poll_with<T>(
         &mut self,
-        cx: &Context<'_>,
-        take: impl FnMut(&mut Protocol, Key) -> Option<T>,
-        is_last: bool,
+        cx: &mut Context<'_>,
+        take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
-        let connection = self.connection.as_ref().expect("the call is not over");
-        let mut state = connection.lock();
+        let mut state = self.lock();
         let found = ready!(state.poll_call(self.key, cx, take));
-        if is_last {
-            state.release(self.key);
-            drop(state);
-            self.connection = None;
+        // Taking a message may have opened its stream's window.
+        if state.protocol.has_backlog() {
+            state.commit();
         }
         Poll::Ready(found)
+    }
+
+    #[inline(always)]
+    fn lock(&self) -> Locked<'_> {
+        let connection = self.connection.as_ref();
+        connection.expect("the call is not over").lock()
+    }
+
+    #[inline(never)]
+    fn abandon(&self) {
+        let mut state = self.lock();
+        if state.protocol.side() == Side::Client {
+            state.release(self.key);
+        }
     }
 }
 
@@ -54,20 +75,17 @@ impl Stream for Incoming {
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
         let budget = ready!(coop::poll_proceed(cx));
-        let item = ready!(self.poll_with(cx, Protocol::take_message, false));
+        let item = ready!(self.poll_with(cx, |protocol, key| protocol.take_message(key)));
         budget.made_progress();
         Poll::Ready(item)
     }
 }
 
-impl Drop for Incoming {
+impl<C: Deref<Target = Connection>> Drop for Incoming<C> {
     #[inline]
     fn drop(&mut self) {
-        if let Some(connection) = &self.connection {
-            let mut state = connection.lock();
-            if state.protocol.side() == Side::Client {
-                state.release(self.key);
-            }
+        if self.connection.is_some() {
+            self.abandon();
         }
     }
 }

@@ -98,9 +98,14 @@ impl State {
     #[inline]
     pub(super) fn lend_duty(&mut self) {
         self.clock.borrowed = true;
-        if self.closed.is_some() || std::mem::replace(&mut self.duty, Duty::Lent) == Duty::Lent {
-            return;
+        if self.duty != Duty::Lent && self.closed.is_none() {
+            self.begin_loan();
         }
+    }
+
+    #[inline(never)]
+    fn begin_loan(&mut self) {
+        self.duty = Duty::Lent;
         self.link.disarm();
         if self.clock.loan_end.is_none() {
             self.clock.loan_end = Some(Instant::now() + LOAN);

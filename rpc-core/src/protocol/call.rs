@@ -4,10 +4,10 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::WINDOW;
 use super::receive::Assembly;
 use super::regions::Batch;
 use super::send::Item;
+use super::{Side, WINDOW};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::status::Status;
@@ -30,6 +30,10 @@ pub(super) enum Received {
 #[derive(Default)]
 pub(super) struct Call {
     generation: u64,
+    /// Of `state`, only the number, method, deadline, charge and wakers are kept up. See `brief`.
+    is_brief: bool,
+    /// The message that a brief call has received, until it is taken.
+    pub(super) only: Option<Payload>,
     pub(super) outbox: VecDeque<Item>,
     pub(super) inbox: VecDeque<Received>,
     pub(super) state: State,
@@ -88,34 +92,112 @@ impl Call {
     pub(super) fn is_complete(&self) -> bool {
         self.state.ended && self.state.fetching == 0
     }
+
+    /// Whether this side of a client's call has nothing more to send.
+    #[inline]
+    pub(super) fn has_sent_all(&self) -> bool {
+        self.is_brief || self.state.finished
+    }
+
+    /// Gives a brief call the state that it would have had as a full one.
+    #[cold]
+    fn make_full(&mut self, side: Side) {
+        self.is_brief = false;
+        let waiting = self.only.take().map(Received::Whole);
+        let state = &mut self.state;
+        state.open_windows();
+        state.opened = true;
+        state.finished = side == Side::Client;
+        state.accepted = side == Side::Server;
+        state.launched = state.finished || waiting.is_none();
+        let heard = state.accepted || waiting.is_some();
+        (state.heard, state.heard_message, state.ended) = (heard, heard, heard);
+        self.inbox.extend(waiting);
+    }
 }
 
-#[derive(Default)]
+impl State {
+    #[inline]
+    fn open_windows(&mut self) {
+        self.send_window = WINDOW as isize;
+        self.receive_window = WINDOW as isize;
+    }
+}
+
 pub(super) struct Table {
+    side: Side,
     /// A place is in use while its generation is odd.
     calls: Vec<Call>,
     vacant: Vec<u32>,
 }
 
 impl Table {
-    #[inline]
-    pub(super) fn insert(&mut self) -> (Key, &mut State) {
-        let index = self.vacant.pop().unwrap_or_else(|| {
-            self.calls.push(Call::default());
-            self.calls.len() as u32 - 1
-        });
-        let call = &mut self.calls[index as usize];
-        call.generation += 1;
-        call.state.send_window = WINDOW as isize;
-        call.state.receive_window = WINDOW as isize;
-        let generation = call.generation;
-        (Key { index, generation }, &mut call.state)
+    pub(super) fn new(side: Side) -> Self {
+        Self {
+            side,
+            calls: Vec::new(),
+            vacant: Vec::new(),
+        }
     }
 
     #[inline]
+    pub(super) fn insert(&mut self) -> (Key, &mut State) {
+        let (key, call) = self.insert_brief();
+        call.is_brief = false;
+        call.state.open_windows();
+        call.state.id = None;
+        call.state.deadline = None;
+        (key, &mut call.state)
+    }
+
+    /// The caller sets the number and the deadline, which the last brief call here left behind.
+    #[inline]
+    pub(super) fn insert_brief(&mut self) -> (Key, &mut Call) {
+        let index = self.vacant.pop().unwrap_or_else(|| self.grow());
+        let call = &mut self.calls[index as usize];
+        call.generation += 1;
+        call.is_brief = true;
+        let generation = call.generation;
+        (Key { index, generation }, call)
+    }
+
+    #[cold]
+    fn grow(&mut self) -> u32 {
+        self.calls.push(Call::default());
+        self.calls.len() as u32 - 1
+    }
+
+    /// The call, made full if it was brief.
+    #[inline]
     pub(super) fn get(&mut self, key: Key) -> Option<&mut Call> {
-        let call = &mut self.calls[key.index as usize];
+        let side = self.side;
+        let call = self.peek(key)?;
+        if call.is_brief {
+            call.make_full(side);
+        }
+        Some(call)
+    }
+
+    /// The call as it is, for code that uses only what a brief call keeps up.
+    #[inline]
+    pub(super) fn peek(&mut self, key: Key) -> Option<&mut Call> {
+        let call = self.calls.get_mut(key.index as usize)?;
         (call.generation == key.generation).then_some(call)
+    }
+
+    /// The call, if it is brief.
+    #[inline]
+    pub(super) fn brief(&mut self, key: Key) -> Option<&mut Call> {
+        self.peek(key).filter(|call| call.is_brief)
+    }
+
+    /// Vacates the place of a brief call. The caller takes its charge and its wakers.
+    #[inline]
+    pub(super) fn remove_brief(&mut self, key: Key) -> &mut State {
+        self.vacant.push(key.index);
+        let call = &mut self.calls[key.index as usize];
+        call.generation += 1;
+        &mut call.state
     }
 
     #[inline]
@@ -133,7 +215,15 @@ impl Table {
         self.calls.len() - self.vacant.len()
     }
 
-    pub(super) fn iter(&self) -> impl Iterator<Item = (Key, &Call)> {
+    /// Every call, made full.
+    pub(super) fn iter(&mut self) -> impl Iterator<Item = (Key, &Call)> {
+        let in_use = self.calls.iter_mut().filter(|c| c.generation % 2 == 1);
+        (in_use.filter(|call| call.is_brief)).for_each(|call| call.make_full(self.side));
+        self.peek_all()
+    }
+
+    /// Every call as it is.
+    pub(super) fn peek_all(&self) -> impl Iterator<Item = (Key, &Call)> {
         let in_use = (0..)
             .zip(&self.calls)
             .filter(|(_, c)| c.generation % 2 == 1);

@@ -5,14 +5,19 @@ use std::time::{Duration, Instant};
 
 use prost::Message;
 
-use super::call::Received;
+use super::call::{Call, Received};
 use super::frame::{Header, Kind, MAX_PREFIX};
 use super::send::Item;
-use super::{Binding, Key, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down, wake};
+use super::{
+    Binding, Key, Limits, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down, wake,
+};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::method::Method;
 use crate::status::{Code, Status};
+
+/// The only reply to a call.
+pub(crate) type Answer = (MetadataMap, Payload);
 
 #[derive(Default)]
 pub(super) struct Client {
@@ -26,11 +31,60 @@ pub(super) struct Client {
     weight: usize,
 }
 
+impl Client {
+    /// The method's number, if it has one on this connection.
+    #[inline]
+    pub(super) fn number_of(&self, method: &Method) -> Option<u16> {
+        *self.methods.get(method.index())?
+    }
+
+    /// Whether the server has room for a request. Requests keep to half of what it buffers, so
+    /// that a busy client waits instead of being refused.
+    #[inline]
+    fn has_room(&self, weight: usize, limits: &Limits) -> bool {
+        self.weight + weight <= limits.buffered / 2 || self.weight == 0 || weight == 0
+    }
+
+    /// The number that a new call can have at once, if one is free.
+    #[inline]
+    pub(super) fn next_number(&self, weight: usize, limits: &Limits) -> Option<u32> {
+        let id = *self.free_numbers.last()?;
+        (self.waiting.is_empty() && self.has_room(weight, limits)).then_some(id)
+    }
+
+    /// Gives the last free number to `key`.
+    #[inline]
+    pub(super) fn take_number(&mut self, key: Key, weight: usize) -> Number {
+        self.free_numbers.pop();
+        self.weight += weight;
+        Number::of(key, weight)
+    }
+}
+
 impl Protocol {
     /// Begins a call, with its only message or else as a stream. `deadline` comes with the time
-    /// that is left of it. The caller must [`Protocol::release`] the key.
+    /// that is left of it. The caller must take its only reply, or [`Protocol::release`] the key.
     #[inline]
     pub(crate) fn open(
+        &mut self,
+        wire: &mut dyn Wire,
+        method: &Method,
+        metadata: &MetadataMap,
+        message: Option<Payload>,
+        deadline: Option<(Instant, Duration)>,
+    ) -> Result<Key, Status> {
+        if let Some(message) = &message
+            && metadata.is_empty()
+            && !method.shape().streams_replies()
+            && let Some(key) = self.open_brief(wire, method, message, deadline)
+        {
+            return Ok(key);
+        }
+        self.open_full(wire, method, metadata, message, deadline)
+    }
+
+    #[inline(never)]
+    fn open_full(
         &mut self,
         wire: &mut dyn Wire,
         method: &Method,
@@ -44,9 +98,9 @@ impl Protocol {
         if message.is_none() || !metadata.is_empty() {
             head = Some(self.head(metadata)?);
         }
-        let number = match self.client.methods.get(method.index()) {
-            Some(Some(number)) => *number,
-            _ => self.bind(method)?,
+        let number = match self.client.number_of(method) {
+            Some(number) => number,
+            None => self.bind(method)?,
         };
         self.calls_begun += 1;
         let (key, state) = self.calls.insert();
@@ -89,28 +143,18 @@ impl Protocol {
         Ok(number)
     }
 
-    /// Gives `key` a number if the server has room for it. Requests keep to half of what the
-    /// server buffers, so that a busy client waits instead of being refused.
-    #[inline]
+    /// Gives `key` a number if the server has room for it.
     fn assign_number(&mut self, key: Key, weight: usize) -> bool {
         let client = &mut self.client;
-        if client.weight > 0 && weight > 0 && client.weight + weight > self.limits.buffered / 2 {
-            return false;
+        if client.free_numbers.is_empty() && self.numbers.len() < self.limits.calls {
+            client.free_numbers.push(self.numbers.len() as u32);
+            self.numbers.push(Number::default());
         }
-        let id = match client.free_numbers.pop() {
-            Some(id) => id,
-            None if self.numbers.len() < self.limits.calls => {
-                self.numbers.push(Number::default());
-                self.numbers.len() as u32 - 1
-            }
-            None => return false,
+        let free = client.free_numbers.last().copied();
+        let Some(id) = free.filter(|_| client.has_room(weight, &self.limits)) else {
+            return false;
         };
-        client.weight += weight;
-        self.numbers[id as usize] = Number {
-            in_use: true,
-            call: Some(key),
-            weight,
-        };
+        self.numbers[id as usize] = client.take_number(key, weight);
         if let Some(call) = self.calls.get(key) {
             call.state.id = Some(id);
         }
@@ -118,11 +162,8 @@ impl Protocol {
     }
 
     /// Frees a number that the server is done with, or never saw.
-    #[inline]
     pub(super) fn free_number(&mut self, id: u32) {
         let number = std::mem::take(&mut self.numbers[id as usize]);
-        self.client.weight -= number.weight;
-        self.client.free_numbers.push(id);
         if let Some(key) = number.call
             && let Some(call) = self.calls.get(key)
         {
@@ -132,6 +173,14 @@ impl Protocol {
                 self.clear_outbox(key);
             }
         }
+        self.return_number(id, number);
+    }
+
+    /// Offers `id`, which stood for `number`, to the next call.
+    #[inline]
+    pub(super) fn return_number(&mut self, id: u32, number: Number) {
+        self.client.weight -= number.weight;
+        self.client.free_numbers.push(id);
         if !self.client.waiting.is_empty() {
             self.admit();
         }
@@ -175,7 +224,6 @@ impl Protocol {
     }
 
     /// Forgets a call, which cancels it if it is still running.
-    #[inline]
     pub(crate) fn release(&mut self, key: Key) {
         if self.calls.get(key).is_some_and(|call| !call.state.ended) {
             self.cancel(key, super::call_over());
@@ -197,36 +245,47 @@ impl Protocol {
     }
 
     /// Whether a client has nothing left to do on a connection that takes no new calls.
-    pub(crate) fn is_spent(&self) -> bool {
-        self.draining
-            && self.side == super::Side::Client
-            && self.calls.iter().all(|(_, call)| call.is_complete())
+    #[inline]
+    pub(crate) fn is_spent(&mut self) -> bool {
+        self.draining && self.side == super::Side::Client && self.has_all_answers()
+    }
+
+    #[cold]
+    fn has_all_answers(&mut self) -> bool {
+        self.calls.iter().all(|(_, call)| call.is_complete())
     }
 
     /// Whether the caller of `key` could drive the link by itself: it has the only call, has
     /// nothing more to send, and is not asleep already.
     #[inline]
     pub(crate) fn is_alone(&mut self, key: Key) -> bool {
-        let only = !self.is_listening() && self.calls.len() == 1;
-        let state = self.calls.get(key).map(|call| &call.state);
-        only && state.is_some_and(|state| state.finished && state.receiver.is_none())
+        let is_idle = |call: &mut Call| call.has_sent_all() && call.state.receiver.is_none();
+        self.calls.len() == 1 && !self.is_listening() && self.calls.peek(key).is_some_and(is_idle)
     }
 
-    /// The result of a call with one reply, once it has ended. Trailers join the metadata.
+    /// The result of a call with one reply, once it has ended. The call is then released.
     #[inline]
-    pub(crate) fn take_reply(
-        &mut self,
-        key: Key,
-    ) -> Option<Result<(MetadataMap, Payload), Status>> {
+    pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Answer, Status>> {
+        match self.take_brief_reply(key) {
+            Ok(reply) => reply.map(|message| Ok((MetadataMap::new(), message))),
+            Err(()) => self.take_full_reply(key),
+        }
+    }
+
+    /// Trailers join the metadata.
+    #[inline(never)]
+    fn take_full_reply(&mut self, key: Key) -> Option<Result<Answer, Status>> {
         let call = self.calls.get(key).filter(|call| call.is_complete())?;
         let mut metadata = call.state.head.take().unwrap_or_default();
-        if let Some(mut status) = call.state.status.take() {
+        let (status, message) = (call.state.status.take(), call.inbox.pop_front());
+        self.remove(key);
+        if let Some(mut status) = status {
             if status.code() != Code::Ok {
                 return Some(Err(status));
             }
             metadata.merge(std::mem::take(status.metadata_mut()));
         }
-        Some(match call.inbox.pop_front() {
+        Some(match message {
             Some(Received::Whole(message)) => Ok((metadata, message)),
             _ => Err(Status::internal("the server ended the call with no reply")),
         })

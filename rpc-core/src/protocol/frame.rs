@@ -1,12 +1,13 @@
 //! The layout of frames, which docs/wire.md describes.
 
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use super::Ticket;
 use crate::status::Status;
+use crate::timer;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(u8)]
@@ -66,6 +67,9 @@ pub(super) struct Header {
     /// The length of the body.
     len: U32,
 }
+
+/// What stands before the body of a frame with no deadline.
+pub(crate) const HEADER: usize = size_of::<Header>();
 
 /// The most that stands before an item's bytes in a frame.
 pub(super) const MAX_PREFIX: usize = size_of::<Timed>();
@@ -135,17 +139,29 @@ impl Loan {
     }
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Frame<'a> {
-    pub(super) header: Header,
-    pub(super) timeout: Option<Duration>,
+    pub(super) header: &'a Header,
+    /// The nanoseconds that the call has left.
+    timeout: Option<&'a U64>,
     pub(super) body: &'a [u8],
 }
 
 impl<'a> Frame<'a> {
-    /// Takes the first frame off `packet`.
+    /// A frame with no deadline.
     #[inline]
+    pub(super) fn new(header: &'a Header, body: &'a [u8]) -> Self {
+        Self {
+            header,
+            timeout: None,
+            body,
+        }
+    }
+
+    /// Takes the first frame off `packet`.
+    #[inline(always)]
     pub(super) fn parse(packet: &mut &'a [u8]) -> Result<Self, Status> {
-        let (header, rest) = Header::try_read_from_prefix(packet)
+        let (header, rest) = Header::try_ref_from_prefix(packet)
             .map_err(|_| violation("a frame header that is cut short or of an unknown kind"))?;
         let (mut body, rest) = rest
             .split_at_checked(header.len.get() as usize)
@@ -154,15 +170,22 @@ impl<'a> Frame<'a> {
         let mut timeout = None;
         if header.has(DEADLINE) {
             let nanos;
-            (nanos, body) = U64::read_from_prefix(body)
+            (nanos, body) = U64::ref_from_prefix(body)
                 .map_err(|_| violation("a deadline that is cut short"))?;
-            timeout = Some(Duration::from_nanos(nanos.get()));
+            timeout = Some(nanos);
         }
         Ok(Self {
             header,
             timeout,
             body,
         })
+    }
+
+    /// When the call that this frame opens runs out of time.
+    #[inline]
+    pub(super) fn deadline(&self, clock: impl Fn() -> Instant) -> Option<Instant> {
+        let timeout = Duration::from_nanos(self.timeout?.get());
+        Some(timer::after(clock(), timeout))
     }
 
     /// The body of a frame whose kind has a fixed layout.

@@ -4,6 +4,7 @@
 //! client picks the call's number, and reuses it only after the server's last frame, so a frame
 //! never reaches a call that it was not meant for.
 
+mod brief;
 mod budget;
 mod call;
 mod client;
@@ -25,8 +26,9 @@ use std::time::Instant;
 pub(crate) use budget::Budget;
 pub(crate) use call::Key;
 use call::{Received, Table};
+pub(crate) use client::Answer;
 pub(crate) use fields::Binding;
-pub(crate) use frame::violation;
+pub(crate) use frame::{HEADER, violation};
 pub use one_sided::Outcome;
 pub(crate) use one_sided::{Action, OneSided, RemoteKey, Work};
 pub(crate) use regions::Command;
@@ -73,6 +75,17 @@ struct Number {
     weight: usize,
 }
 
+impl Number {
+    #[inline]
+    fn of(key: Key, weight: usize) -> Self {
+        Self {
+            in_use: true,
+            call: Some(key),
+            weight,
+        }
+    }
+}
+
 /// One side of one connection.
 pub(crate) struct Protocol {
     side: Side,
@@ -113,7 +126,7 @@ impl Protocol {
             side,
             limits,
             budget,
-            calls: Table::default(),
+            calls: Table::new(side),
             numbers: Vec::new(),
             draining: false,
             control: VecDeque::new(),
@@ -161,8 +174,9 @@ impl Protocol {
     }
 
     /// When `key` runs out of time.
+    #[inline]
     pub(crate) fn deadline(&mut self, key: Key) -> Option<Instant> {
-        self.calls.get(key)?.state.deadline
+        self.calls.peek(key)?.state.deadline
     }
 
     /// Gives a call up. Its receiver gets the messages that are here whole, then `status`.
@@ -175,7 +189,7 @@ impl Protocol {
 
     /// Fails the calls whose time has run out, and returns the next deadline.
     pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
-        let deadlines = self.calls.iter();
+        let deadlines = self.calls.peek_all();
         let deadlines = deadlines.filter_map(|(key, call)| Some((key, call.state.deadline?)));
         let (due, later): (Vec<_>, Vec<_>) = deadlines.partition(|(_, deadline)| *deadline <= now);
         for (key, _) in due {
@@ -247,9 +261,11 @@ impl Protocol {
 
 /// Keeps `waker` in `place`. A waker that it displaces is woken rather than dropped, because
 /// dropping one can run other code, and the connection is locked.
+#[inline]
 fn register(place: &mut Option<Waker>, waker: &Waker, woken: &mut Vec<Waker>) {
     if !place.as_ref().is_some_and(|old| old.will_wake(waker)) {
-        woken.extend(place.replace(waker.clone()));
+        wake(place, woken);
+        *place = Some(waker.clone());
     }
 }
 

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::call::{Call, Received, State};
+use super::call::{Received, State};
 use super::frame::{self, Frame, Header, Kind, LAST, Loan, OPEN, SPLIT, violation};
 use super::{Key, OVERHEAD, Protocol, Side, Ticket, WINDOW, call_over, fields, register, wake};
 use crate::buffer::Payload;
@@ -62,36 +62,59 @@ pub(super) struct Fetch {
 }
 
 impl Protocol {
-    /// Takes in a packet, and says whether it was more than a heartbeat. An error ends the
-    /// connection.
-    #[inline]
+    /// Takes in a packet, and counts its frames other than heartbeats. An error ends the connection.
+    #[inline(never)]
     pub(crate) fn receive(
         &mut self,
         mut packet: &[u8],
         clock: impl Fn() -> Instant,
-    ) -> Result<bool, Status> {
-        let mut news = false;
+    ) -> Result<usize, Status> {
+        let mut frames = 0;
         while !packet.is_empty() {
             let frame = Frame::parse(&mut packet)?;
-            match frame.header.kind {
-                Kind::Heartbeat => continue,
-                Kind::Head | Kind::Message | Kind::End => {
-                    if frame.header.has(OPEN) && self.side == Side::Server {
-                        self.on_open(&frame, &clock)?;
-                    }
-                    if !self.on_only_message(&frame) {
-                        self.on_call_frame(&frame)?;
-                    }
-                }
-                Kind::Run | Kind::Chunk | Kind::Loan => self.on_call_frame(&frame)?,
-                _ => self.on_control(&frame)?,
+            frames += usize::from(frame.header.kind != Kind::Heartbeat);
+            if self.on_brief(frame, &clock) {
+                continue;
             }
-            news = true;
+            match (frame.header.kind, frame.header.flags) {
+                (Kind::Message, 0) => {
+                    self.on_stream_message(frame.header.call.get(), frame.body)?
+                }
+                _ => self.on_frame(frame, &clock)?,
+            }
         }
+        Ok(frames)
+    }
+
+    /// [`Protocol::on_call_frame`], compiled for the frames that a stream is made of.
+    #[inline(never)]
+    fn on_stream_message(&mut self, id: u32, body: &[u8]) -> Result<(), Status> {
+        self.on_call_frame(Frame::new(&Header::new(Kind::Message, 0, id), body))?;
+        self.check_control()
+    }
+
+    #[inline(never)]
+    fn on_frame(&mut self, frame: Frame<'_>, clock: impl Fn() -> Instant) -> Result<(), Status> {
+        match frame.header.kind {
+            Kind::Heartbeat => {}
+            Kind::Head | Kind::Message | Kind::End | Kind::Run | Kind::Chunk | Kind::Loan => {
+                let is_item = matches!(frame.header.kind, Kind::Head | Kind::Message | Kind::End);
+                if is_item && frame.header.has(OPEN) && self.side == Side::Server {
+                    self.on_open(frame, clock)?;
+                }
+                self.on_call_frame(frame)?;
+            }
+            _ => self.on_control(&frame)?,
+        }
+        self.check_control()
+    }
+
+    #[inline]
+    fn check_control(&self) -> Result<(), Status> {
         if self.control.len() > MAX_CONTROL.saturating_add(self.limits.calls) {
             return Err(violation("frame after frame while it read nothing"));
         }
-        Ok(news)
+        Ok(())
     }
 
     #[inline(never)]
@@ -131,39 +154,8 @@ impl Protocol {
         Ok(())
     }
 
-    /// The short way for nearly every frame: a message that is all of its side of a call. Anything
-    /// else, errors included, is left to [`Protocol::on_call_frame`].
-    #[inline]
-    fn on_only_message(&mut self, frame: &Frame<'_>) -> bool {
-        let (header, len) = (frame.header, frame.body.len());
-        if header.kind == Kind::Message
-            && header.flags & (LAST | SPLIT) == LAST
-            && len <= self.limits.message
-            && let Some(key) = self
-                .numbers
-                .get(header.call.get() as usize)
-                .and_then(|n| n.call)
-            && let Some(Call { state, inbox, .. }) = self.calls.get(key)
-            && state.opened
-            && !(state.heard || state.failed)
-            && self.budget.charge(len + OVERHEAD).is_ok()
-        {
-            state.charged += len + OVERHEAD;
-            (state.heard, state.heard_message, state.ended) = (true, true, true);
-            inbox.push_back(Received::Whole(Payload::copy_from_slice(frame.body)));
-            self.bytes_copied += len as u64;
-            wake(&mut state.receiver, &mut self.woken);
-            match self.side {
-                Side::Server => self.accept_if_ready(key),
-                Side::Client => self.free_number(header.call.get()),
-            }
-            return true;
-        }
-        false
-    }
-
-    #[inline(never)]
-    fn on_call_frame(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+    #[inline(always)]
+    fn on_call_frame(&mut self, frame: Frame<'_>) -> Result<(), Status> {
         let id = frame.header.call.get();
         let number = self.numbers.get(id as usize).copied().unwrap_or_default();
         let known = number
@@ -197,9 +189,9 @@ impl Protocol {
     }
 
     /// Handles the first frame of an item.
-    #[inline]
-    fn on_item(&mut self, key: Key, frame: &Frame<'_>) -> Result<(), Status> {
-        let Header { kind, .. } = frame.header;
+    #[inline(always)]
+    fn on_item(&mut self, key: Key, frame: Frame<'_>) -> Result<(), Status> {
+        let kind = frame.header.kind;
         let split = frame.header.has(SPLIT);
         let len = if split {
             frame.length()?
@@ -253,7 +245,7 @@ impl Protocol {
     }
 
     /// Handles a run, chunk or loan.
-    fn on_part(&mut self, key: Key, frame: &Frame<'_>) -> Result<(), Status> {
+    fn on_part(&mut self, key: Key, frame: Frame<'_>) -> Result<(), Status> {
         let Some(call) = self.calls.get(key) else {
             return Ok(());
         };
@@ -322,7 +314,7 @@ impl Protocol {
     }
 
     /// Hands over an item whose frames have all arrived.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, key: Key, kind: Kind, item: Received, last: bool) -> Result<(), Status> {
         let Some(call) = self.calls.get(key) else {
             return Ok(());
@@ -361,12 +353,18 @@ impl Protocol {
 
     #[inline]
     fn notify(&mut self, key: Key) {
-        if let Some(waker) = self.calls.get(key).and_then(|c| c.state.receiver.take()) {
-            self.woken.push(waker);
+        if let Some(call) = self.calls.get(key) {
+            wake(&mut call.state.receiver, &mut self.woken);
         }
         if self.side == Side::Server {
             self.accept_if_ready(key);
         }
+    }
+
+    /// Whether [`Protocol::next_loan`] or [`Protocol::next_command`] has anything.
+    #[inline]
+    pub(crate) fn has_errands(&self) -> bool {
+        !self.loans.is_empty() || self.regions.has_commands()
     }
 
     /// The next loan for the link to fetch under a token, or to decline.
@@ -437,7 +435,7 @@ impl Protocol {
     /// Wakes `waker` when there may be something to take from `key`.
     #[inline]
     pub(crate) fn wait(&mut self, key: Key, waker: &Waker) {
-        if let Some(call) = self.calls.get(key) {
+        if let Some(call) = self.calls.peek(key) {
             register(&mut call.state.receiver, waker, &mut self.woken);
         }
     }

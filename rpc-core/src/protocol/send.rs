@@ -83,10 +83,11 @@ impl Protocol {
     /// Whether a stream's window lets it send, or why its call is over. Either way `waker` is
     /// woken when that changes.
     pub(crate) fn watch(&mut self, key: Key, waker: &Waker) -> Result<bool, Status> {
-        let state = &mut self.calls.get(key).ok_or_else(call_over)?.state;
+        let open = self.calls.brief(key).is_some();
+        let state = &mut self.calls.peek(key).ok_or_else(call_over)?.state;
         can_send(state, self.side)?;
         register(&mut state.sender, waker, &mut self.woken);
-        Ok(state.send_window > 0)
+        Ok(open || state.send_window > 0)
     }
 
     /// Sends one message of a stream, and says whether the window has room for another.
@@ -119,7 +120,7 @@ impl Protocol {
     }
 
     /// Writes `item` if it fits one frame and nothing waits, and otherwise queues it.
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(
         &mut self,
         wire: &mut dyn Wire,
@@ -128,20 +129,23 @@ impl Protocol {
         timeout: Option<Duration>,
     ) -> Result<(), Status> {
         let clear = !self.has_backlog();
+        let alone = item.last && self.calls.len() == 1;
         let state = &mut self.calls.get(key).ok_or_else(call_over)?.state;
         can_send(state, self.side)?;
         if clear
             && (state.opened || timeout.is_some() || state.deadline.is_none())
             && let Some(id) = state.id
             && let Some(bytes) = item.as_frame(wire)
-            && append_first(wire, state, item.header(id), timeout, bytes)
+            && append_first(wire, state, item.header(id), timeout, bytes, alone)
         {
-            if item.last && self.calls.len() == 1 {
-                wire.hasten();
-            }
             self.on_written(key, item.last);
             return Ok(());
         }
+        self.put_off(key, item)
+    }
+
+    #[inline(never)]
+    fn put_off(&mut self, key: Key, item: Item) -> Result<(), Status> {
         if item.kind != Kind::End {
             self.budget.charge(item.cost)?;
         }
@@ -286,7 +290,32 @@ pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Status {
 
 #[inline]
 fn append(wire: &mut dyn Wire, header: Header, body: &[u8]) -> bool {
-    header.prefix(None, body.len(), |prefix| wire.append(prefix, body))
+    append_frame(wire, header, None, body, false)
+}
+
+/// `alone` says that no other call is there to share the packet.
+#[inline]
+pub(super) fn append_frame(
+    wire: &mut dyn Wire,
+    header: Header,
+    timeout: Option<Duration>,
+    body: &[u8],
+    alone: bool,
+) -> bool {
+    header.prefix(timeout, body.len(), |prefix| match alone {
+        true => wire.append_alone(prefix, body),
+        false => wire.append(prefix, body),
+    })
+}
+
+/// The payload's bytes, if they go as one frame.
+#[inline]
+pub(super) fn as_frame<'a>(payload: &'a Payload, wire: &dyn Wire) -> Option<&'a [u8]> {
+    let fits = |len: usize| {
+        len <= super::MIN_FRAME - MAX_PREFIX
+            || (len <= wire.max_frame() - MAX_PREFIX && len < wire.lend_threshold())
+    };
+    payload.as_slice().filter(|bytes| fits(bytes.len()))
 }
 
 /// Appends the first frame of an item, which also opens the call if it is not open.
@@ -297,6 +326,7 @@ fn append_first(
     mut header: Header,
     mut timeout: Option<Duration>,
     body: &[u8],
+    alone: bool,
 ) -> bool {
     if state.opened {
         timeout = None;
@@ -304,7 +334,7 @@ fn append_first(
         header.flags |= OPEN;
         header.method.set(state.method);
     }
-    let written = header.prefix(timeout, body.len(), |prefix| wire.append(prefix, body));
+    let written = append_frame(wire, header, timeout, body, alone);
     state.opened |= written;
     written
 }
@@ -318,14 +348,10 @@ impl Item {
     /// The item's bytes, if they go as one frame.
     #[inline]
     fn as_frame(&self, wire: &dyn Wire) -> Option<&[u8]> {
-        let Content::Unsent(payload) = &self.content else {
-            return None;
-        };
-        let fits = |len: usize| {
-            len <= super::MIN_FRAME - MAX_PREFIX
-                || (len <= wire.max_frame() - MAX_PREFIX && len < wire.lend_threshold())
-        };
-        payload.as_slice().filter(|bytes| fits(bytes.len()))
+        match &self.content {
+            Content::Unsent(payload) => as_frame(payload, wire),
+            Content::Split { .. } => None,
+        }
     }
 
     /// Writes the item's next frame.
@@ -338,14 +364,15 @@ impl Item {
         control: &mut VecDeque<Vec<u8>>,
     ) -> Step {
         if let Some(bytes) = self.as_frame(wire) {
-            let written = append_first(wire, state, self.header(id), timeout, bytes);
+            let written = append_first(wire, state, self.header(id), timeout, bytes, false);
             return if written { Step::Done } else { Step::Full };
         }
         let (parts, run) = match &mut self.content {
             Content::Split { parts, run } => (parts, run),
             Content::Unsent(payload) => {
                 let header = Header::new(self.kind, SPLIT, id);
-                if !append_first(wire, state, header, timeout, &frame::length(payload.len())) {
+                let length = frame::length(payload.len());
+                if !append_first(wire, state, header, timeout, &length, false) {
                     return Step::Full;
                 }
                 let parts = std::mem::take(payload).into_parts();

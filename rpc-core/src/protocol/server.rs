@@ -13,7 +13,6 @@ use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::method::Shape;
 use crate::status::Status;
-use crate::timer;
 
 #[derive(Default)]
 pub(super) struct Server {
@@ -22,7 +21,14 @@ pub(super) struct Server {
     /// Those of them that [`Protocol::take_bindings`] has not returned.
     bindings: Vec<Binding>,
     /// Calls whose handlers can start.
-    accepted: VecDeque<Key>,
+    pub(super) accepted: VecDeque<Key>,
+}
+
+impl Server {
+    #[inline]
+    pub(super) fn shape(&self, method: u16) -> Option<Shape> {
+        self.shapes.get(usize::from(method)).copied()
+    }
 }
 
 /// A call whose handler is to start now. It must be answered.
@@ -53,15 +59,14 @@ impl Protocol {
         (!bindings.is_empty()).then(|| std::mem::take(bindings))
     }
 
-    #[inline]
     pub(super) fn on_open(
         &mut self,
-        frame: &Frame<'_>,
+        frame: Frame<'_>,
         clock: impl Fn() -> Instant,
     ) -> Result<(), Status> {
         let (id, method) = (frame.header.call.get(), frame.header.method.get());
-        let shape = self.server.shapes.get(usize::from(method));
-        let shape = *shape.ok_or_else(|| violation("a call to a method that it has not named"))?;
+        let shape = self.server.shape(method);
+        let shape = shape.ok_or_else(|| violation("a call to a method that it has not named"))?;
         if id as usize >= self.numbers.len() {
             if id as usize >= self.limits.calls {
                 return Err(violation("more calls at once than were agreed"));
@@ -78,12 +83,8 @@ impl Protocol {
         state.opened = true;
         state.sends_stream = shape.streams_replies();
         state.receives_stream = shape.streams_requests();
-        state.deadline = frame.timeout.map(|timeout| timer::after(clock(), timeout));
-        self.numbers[id as usize] = Number {
-            in_use: true,
-            call: Some(key),
-            weight: 0,
-        };
+        state.deadline = frame.deadline(clock);
+        self.numbers[id as usize] = Number::of(key, 0);
         if self.draining {
             self.abort(key, shutting_down());
         }
@@ -114,27 +115,32 @@ impl Protocol {
     pub(crate) fn next_accepted(&mut self) -> Option<Accepted> {
         while self.has_accepted() {
             let key = self.server.accepted.pop_front()?;
-            let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
-                continue;
-            };
-            let mut message = None;
-            if !call.state.receives_stream {
-                let Some(Received::Whole(payload)) = call.inbox.pop_front() else {
-                    self.abort(key, Status::internal("the client sent no request"));
-                    continue;
-                };
-                message = Some(payload);
+            if let Some(call) = self.accept_brief(key).or_else(|| self.accept_full(key)) {
+                return Some(call);
             }
-            call.state.launched = true;
-            return Some(Accepted {
-                key,
-                method: call.state.method.into(),
-                deadline: call.state.deadline,
-                metadata: call.state.head.take().unwrap_or_default(),
-                message,
-            });
         }
         None
+    }
+
+    #[inline(never)]
+    fn accept_full(&mut self, key: Key) -> Option<Accepted> {
+        let call = self.calls.get(key).filter(|call| !call.state.failed)?;
+        let mut message = None;
+        if !call.state.receives_stream {
+            let Some(Received::Whole(payload)) = call.inbox.pop_front() else {
+                self.abort(key, Status::internal("the client sent no request"));
+                return None;
+            };
+            message = Some(payload);
+        }
+        call.state.launched = true;
+        Some(Accepted {
+            key,
+            method: call.state.method.into(),
+            deadline: call.state.deadline,
+            metadata: call.state.head.take().unwrap_or_default(),
+            message,
+        })
     }
 
     /// Fails a call. A running handler keeps the call's number until it answers, so that
@@ -160,6 +166,19 @@ impl Protocol {
     /// Ends a call with its only reply.
     #[inline]
     pub(crate) fn reply(
+        &mut self,
+        wire: &mut dyn Wire,
+        key: Key,
+        metadata: &MetadataMap,
+        message: Payload,
+    ) {
+        if !(metadata.is_empty() && self.reply_brief(wire, key, &message)) {
+            self.reply_full(wire, key, metadata, message);
+        }
+    }
+
+    #[inline(never)]
+    fn reply_full(
         &mut self,
         wire: &mut dyn Wire,
         key: Key,

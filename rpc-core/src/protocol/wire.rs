@@ -31,9 +31,11 @@ pub(crate) trait Wire {
     /// false, having written nothing, if the link has no room until the peer drains it.
     fn append(&mut self, header: &[u8], body: &[u8]) -> bool;
 
-    /// Says that no other frame will share the open packet, so a link that can do so cheaply may
-    /// show it to the peer now, while this side does its bookkeeping. A flush still follows.
-    fn hasten(&mut self) {}
+    /// Appends a frame that no other will follow soon, so a link that can do so cheaply may show it
+    /// to the peer now, while this side does its bookkeeping. A flush still follows.
+    fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
+        self.append(header, body)
+    }
 
     /// The size from which a buffer is offered to [`Wire::lend`].
     fn lend_threshold(&self) -> usize {

@@ -175,6 +175,7 @@ impl RemoteRegion {
             let outcomes = ready!(state.poll_call(key, cx, Protocol::take_outcomes));
             state.protocol.forget_batch(key);
             waiting.1 = None;
+            state.after_call();
             budget.made_progress();
             Poll::Ready(outcomes)
         })

@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 use std::task::Context;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use super::routes::{Handler, Outcome, Route, Started};
+use super::routes::{Handler, Route, Started};
 use super::running::{Running, answer};
 use super::serve::Shared;
 use crate::body::Body;
-use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked};
-use crate::envelope::{self, Expiry, Origin, Request};
-use crate::protocol::{Accepted, Key, deadline_passed};
+use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked, Moment};
+use crate::envelope::{self, Expiry, Origin, Request, Response};
+use crate::protocol::{Accepted, Answer, Binding, Key, deadline_passed};
 use crate::status::Status;
 use crate::streaming::Streaming;
 use crate::telemetry::{self, Observation};
@@ -24,6 +24,8 @@ const SLOW: Duration = Duration::from_micros(500);
 struct Bound {
     route: Arc<Route>,
     handler: Box<dyn Handler>,
+    /// The last round in which it ran in place.
+    polled: u64,
 }
 
 pub(super) struct Dispatcher {
@@ -32,11 +34,11 @@ pub(super) struct Dispatcher {
     /// By the numbers that the client gave them.
     methods: Vec<Result<Bound, Status>>,
     batch: Vec<Accepted>,
-    finished: Vec<(Key, Outcome)>,
+    finished: Vec<(Key, Result<Answer, Status>)>,
     /// Calls that have a deadline and outlast the batch.
     timed: Vec<Key>,
-    /// The methods that the last batch ran in place.
-    polled: Vec<usize>,
+    /// Counts the batches.
+    round: u64,
 }
 
 impl Dispatcher {
@@ -48,8 +50,20 @@ impl Dispatcher {
             batch: Vec::new(),
             finished: Vec::new(),
             timed: Vec::new(),
-            polled: Vec::new(),
+            round: 0,
         }
+    }
+
+    #[cold]
+    fn bind(&mut self, bindings: Vec<Binding>) {
+        let found = bindings.iter().map(|new| self.server.plan.routes.find(new));
+        self.methods.extend(found.map(|route| {
+            route.map(|route| Bound {
+                handler: route.handler(),
+                route,
+                polled: 0,
+            })
+        }));
     }
 
     #[inline(never)]
@@ -65,17 +79,21 @@ impl Dispatcher {
         &mut self,
         call: Accepted,
         observation: &mut Observation,
-        now: Instant,
+        now: Moment,
         cx: &mut Context<'_>,
-    ) -> Option<Outcome> {
+    ) -> Option<Result<Answer, Status>> {
         let _entered = observation.enter();
         let Accepted { key, deadline, .. } = call;
         let refuse = |status: Status| Some(Err(status.never_ran()));
-        let Bound { route, handler } = match &mut self.methods[call.method] {
+        let Bound {
+            route,
+            handler,
+            polled,
+        } = match &mut self.methods[call.method] {
             Ok(bound) => bound,
             Err(status) => return refuse(status.clone()),
         };
-        if deadline.is_some_and(|deadline| deadline <= now) {
+        if deadline.is_some_and(|deadline| deadline <= now.instant()) {
             return refuse(deadline_passed());
         }
         if let Err(status) = self.server.admit() {
@@ -94,19 +112,20 @@ impl Dispatcher {
         };
         let in_place = route.runs_in_place();
         if in_place {
-            self.polled.push(call.method);
+            *polled = self.round;
         }
         let started = handler.start(Request { context, message }, in_place.then_some(cx));
-        match started {
-            Started::Finished(Ok(mut response)) if matches!(response.message, Body::One(_)) => {
-                // They may run the user's code when dropped, which must not be under the lock.
-                response.extensions = http::Extensions::new();
-                return Some(Ok(response));
-            }
+        let started = match started {
+            // Its extensions may run the user's code when dropped, which is not under the lock here.
+            Started::Finished(Ok(Response {
+                metadata,
+                message: Body::One(message),
+                ..
+            })) => return Some(Ok((metadata, message))),
             // It may be the error of a call that the handler made, which says nothing of this one.
             Started::Finished(Err(status)) => return Some(Err(status.with_may_have_run(true))),
-            _ => {}
-        }
+            unfinished => unfinished,
+        };
         self.timed.extend(deadline.map(|_| key));
         let running = Running::new(
             self.server.clone(),
@@ -120,19 +139,15 @@ impl Dispatcher {
 }
 
 impl Dispatch for Dispatcher {
-    #[inline]
+    #[inline(never)]
     fn dispatch(
         &mut self,
         state: &mut Locked<'_>,
-        now: Instant,
+        now: Moment,
         cx: &mut Context<'_>,
     ) -> Dispatched {
-        for binding in state.protocol.take_bindings().into_iter().flatten() {
-            let bound = self.server.plan.routes.find(&binding).map(|route| Bound {
-                handler: route.handler(),
-                route,
-            });
-            self.methods.push(bound);
+        if let Some(bindings) = state.protocol.take_bindings() {
+            self.bind(bindings);
         }
         let mut batch = std::mem::take(&mut self.batch);
         while batch.len() < BATCH
@@ -141,7 +156,7 @@ impl Dispatch for Dispatcher {
             batch.push(call);
         }
         let mut dispatched = Dispatched::InPlace;
-        self.polled.clear();
+        self.round += 1;
         state.unlocked(|| {
             for call in batch.drain(..) {
                 let key = call.key;
@@ -171,7 +186,7 @@ impl Dispatch for Dispatcher {
     #[inline]
     fn took(&mut self, elapsed: Duration) {
         if elapsed > SLOW {
-            let polled = self.polled.iter().flat_map(|method| &self.methods[*method]);
+            let polled = (self.methods.iter().flatten()).filter(|bound| bound.polled == self.round);
             polled.for_each(|bound| bound.route.demote());
         }
     }

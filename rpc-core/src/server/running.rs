@@ -11,18 +11,17 @@ use super::serve::Shared;
 use crate::body::Body;
 use crate::buffer::Payload;
 use crate::connection::{Connection, State, send_stream, stir};
-use crate::envelope::Response;
 use crate::metadata::MetadataMap;
-use crate::protocol::{Key, deadline_passed};
+use crate::protocol::{Answer, Key, deadline_passed};
 use crate::status::Status;
 use crate::streaming::Streaming;
 use crate::telemetry::Observation;
 
 /// Ends a call with its only reply, or with its error.
 #[inline]
-pub(super) fn answer(state: &mut State, key: Key, outcome: Outcome) {
+pub(super) fn answer(state: &mut State, key: Key, answer: Result<Answer, Status>) {
     let link = &mut *state.link;
-    match outcome.and_then(|reply| Ok((reply.metadata, reply.message.into_one()?))) {
+    match answer {
         Ok((metadata, message)) => state.protocol.reply(link, key, &metadata, message),
         Err(status) => state.protocol.end(link, key, Some(&status)),
     }
@@ -76,9 +75,7 @@ impl Running {
                 self.finish(|state, key| state.protocol.end(&mut *state.link, key, end.as_ref()));
             }
             outcome => {
-                let outcome = outcome.map(|(metadata, message)| {
-                    Response::from_parts(metadata, message, http::Extensions::new())
-                });
+                let outcome = outcome.and_then(|(metadata, body)| Ok((metadata, body.into_one()?)));
                 self.observation.end(outcome.as_ref().err());
                 self.finish(|state, key| answer(state, key, outcome));
             }

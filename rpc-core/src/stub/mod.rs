@@ -2,6 +2,7 @@
 
 mod client;
 mod error;
+pub mod prost;
 mod server;
 
 pub use client::*;
@@ -61,7 +62,7 @@ pub const fn method<C: Codec>(
 fn encode<C: Encode<T>, T: ?Sized>(message: &T, what: &str) -> Result<Payload, Status> {
     let mut writer = PayloadWriter::new();
     match C::encode(message, &mut writer) {
-        Ok(()) => Ok(writer.take()),
+        Ok(()) => Ok(writer.finish()),
         Err(error) => Err(failure("encode", &what, &error)),
     }
 }

@@ -4,7 +4,7 @@ use bytes::Bytes;
 use rmp::Marker;
 
 use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault};
-use crate::buffer::Payload;
+use crate::buffer::{Payload, copy_bytes};
 
 /// A scalar, or the header of an array or a map.
 #[derive(Clone, Copy)]
@@ -45,7 +45,7 @@ impl<'de> Input<'de> {
     }
 
     #[inline]
-    fn over(payload: &'de mut Payload) -> Self {
+    fn over(payload: &'de Payload) -> Self {
         let (rest, parts) = payload.pieces();
         Self { rest, parts }
     }
@@ -69,7 +69,7 @@ impl<'de> Input<'de> {
     pub(super) fn share(&self, contents: &[u8]) -> Bytes {
         match self.parts.first() {
             Some(part) => part.slice_ref(contents),
-            None => Bytes::copy_from_slice(contents),
+            None => copy_bytes(contents),
         }
     }
 

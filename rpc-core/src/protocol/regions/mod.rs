@@ -81,6 +81,11 @@ impl Regions {
         !self.owner.answers.is_empty() || self.user.has_backlog()
     }
 
+    #[inline]
+    pub(super) fn has_commands(&self) -> bool {
+        !self.commands.is_empty()
+    }
+
     /// Writes one frame, and says whether the link had room.
     pub(super) fn transmit(&mut self, wire: &mut dyn Wire) -> bool {
         let answer = self.owner.answers.front();

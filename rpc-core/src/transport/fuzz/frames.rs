@@ -264,7 +264,6 @@ impl Victim {
                 protocol.take_message(key).flatten()
             }
             Side::Client => protocol.take_reply(key).map(|reply| {
-                protocol.release(key);
                 self.calls.swap_remove(which);
                 reply.map(|(_, message)| message)
             }),

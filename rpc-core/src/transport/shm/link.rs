@@ -30,9 +30,6 @@ const APART: usize = 128;
 const BOARDS: usize = 4 * APART;
 const _: () = assert!(BOARDS + 2 * Board::SIZE <= CONTROL);
 
-/// A record is published at this size, so that the peer works on it while the next is written.
-const ENOUGH: usize = 512;
-
 pub(super) struct ShmLink {
     writer: Writer,
     reader: Reader,
@@ -58,10 +55,9 @@ impl ShmLink {
     pub(super) fn new(segment: Segment, socket: UnixStream, side: Side, options: Options) -> Self {
         let segment = Arc::new(segment);
         let side = usize::from(side == Side::Server);
-        let ring = |writer: usize| Ring {
-            segment: segment.clone(),
-            data: CONTROL + writer * ring::SIZE,
-            consumed: (2 + writer) * APART,
+        let ring = |writer: usize| {
+            let (data, consumed) = (CONTROL + writer * ring::SIZE, (2 + writer) * APART);
+            Ring::new(segment.clone(), data, consumed)
         };
         let board = |lender| Board::new(segment.clone(), BOARDS + lender * Board::SIZE);
         let bell = Bell::new(socket);
@@ -87,13 +83,31 @@ impl ShmLink {
         self.segment.u32_at(side * APART)
     }
 
+    /// Publishes the open record, with one more frame in it.
     #[inline]
-    fn publish(&mut self) {
-        if self.writer.open_len() > 0 {
-            self.writer.publish();
-            self.counters.packets += 1;
-            self.news |= DATA;
+    fn publish(&mut self, header: &[u8], body: &[u8]) {
+        self.writer.publish(header, body);
+        self.counters.packets += 1;
+        self.news |= DATA;
+    }
+
+    #[inline(never)]
+    fn publish_staged(&mut self) {
+        self.publish(&[], &[]);
+    }
+
+    /// Says whether a frame can join the open record, which may be a new one.
+    #[inline]
+    fn make_room(&mut self, header: &[u8], body: &[u8]) -> bool {
+        let len = header.len() + body.len();
+        if self.writer.open_len() + len > ring::MAX_RECORD {
+            self.publish_staged();
         }
+        self.blocked = !self.writer.has_room(len);
+        if !self.blocked {
+            self.counters.bytes_copied += body.len() as u64;
+        }
+        !self.blocked
     }
 
     #[cold]
@@ -113,31 +127,24 @@ impl ShmLink {
 }
 
 impl Wire for ShmLink {
-    fn hasten(&mut self) {
-        self.publish();
-    }
-
     fn max_frame(&self) -> usize {
         ring::MAX_RECORD
     }
 
-    #[inline]
     fn append(&mut self, header: &[u8], body: &[u8]) -> bool {
-        let len = header.len() + body.len();
-        if self.writer.open_len() + len > ring::MAX_RECORD {
-            self.publish();
+        let room = self.make_room(header, body);
+        if room && !self.writer.stage(header, body) {
+            self.publish(header, body);
         }
-        self.blocked = !self.writer.has_room(len);
-        if self.blocked {
-            return false;
+        room
+    }
+
+    fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
+        let room = self.make_room(header, body);
+        if room {
+            self.publish(header, body);
         }
-        self.writer.write(header);
-        self.writer.write(body);
-        self.counters.bytes_copied += body.len() as u64;
-        if self.writer.open_len() >= ENOUGH {
-            self.publish();
-        }
-        true
+        room
     }
 
     fn lend_threshold(&self) -> usize {
@@ -158,12 +165,14 @@ impl Link for ShmLink {
 
     #[inline]
     fn flush(&mut self) -> Result<(), Status> {
-        self.publish();
+        if self.writer.open_len() > 0 {
+            self.publish_staged();
+        }
         if self.reader.report() {
             self.news |= ROOM;
         }
         self.tell();
-        if self.loans.work() {
+        if self.loans.are_used() && self.loans.work() {
             self.news |= DATA;
             self.tell();
         }
@@ -178,12 +187,14 @@ impl Link for ShmLink {
         if self.reader.report() {
             self.news |= ROOM;
         }
-        if let Some(arrival) = self.loans.receive() {
+        if self.loans.are_used()
+            && let Some(arrival) = self.loans.receive()
+        {
             return Ok(arrival);
         }
         match (self.reader.read()?, &self.bell.ended) {
             (Some(record), _) => {
-                self.drained = record.len() < ENOUGH / 2;
+                self.drained = record.len() < ring::ENOUGH / 2;
                 Ok(Arrival::Packet(record))
             }
             (None, None) => Ok(Arrival::Idle),

@@ -5,10 +5,10 @@
 //! tells it from the record that lay there a lap ago, so the reader never writes to the ring.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::segment::Segment;
-use crate::protocol::violation;
+use super::segment::{Circle, Segment};
+use crate::protocol::{HEADER, violation};
 use crate::status::Status;
 
 pub(super) const SIZE: usize = 64 << 10;
@@ -17,27 +17,32 @@ pub(super) const MAX_RECORD: usize = SIZE / 4 - WORD;
 const LINE: usize = 64;
 const WORD: usize = 8;
 
+/// Frames are gathered outside the ring until they are this long, and then published, so that the
+/// peer works on one record while the next is written.
+pub(super) const ENOUGH: usize = 512;
+
 /// Where a ring is in its segment.
 #[derive(Clone)]
 pub(super) struct Ring {
-    pub(super) segment: Arc<Segment>,
-    /// The offset of its `SIZE` bytes.
-    pub(super) data: usize,
+    data: Circle<SIZE>,
     /// The offset of the word that says how far the reader has come.
-    pub(super) consumed: usize,
+    consumed: usize,
 }
 
 impl Ring {
-    #[inline]
-    fn header(&self, position: u64) -> &std::sync::atomic::AtomicU64 {
-        self.segment.u64_at(self.data + position as usize % SIZE)
+    /// `data` is the offset of its `SIZE` bytes.
+    pub(super) fn new(segment: Arc<Segment>, data: usize, consumed: usize) -> Self {
+        let data = Circle::new(segment, data);
+        Self { data, consumed }
     }
 
-    /// The offset of `position`, and how many of `len` bytes fit before the ring wraps.
     #[inline]
-    fn span(&self, position: u64, len: usize) -> (usize, usize) {
-        let offset = position as usize % SIZE;
-        (self.data + offset, len.min(SIZE - offset))
+    fn header(&self, position: u64) -> &AtomicU64 {
+        self.data.word(position)
+    }
+
+    fn consumed(&self) -> &AtomicU64 {
+        self.data.segment.u64_at(self.consumed)
     }
 }
 
@@ -57,11 +62,10 @@ pub(super) struct Writer {
     ring: Ring,
     /// Where the open record starts.
     position: u64,
-    /// The bytes in the open record.
+    /// The open record, which is not in the ring yet. A store to a line that the reader holds
+    /// stalls the next atomic operation, so small frames cross together.
+    staged: Box<[u8; ENOUGH]>,
     open: usize,
-    /// The end of the open record, which is not in the ring yet. A store to a line that the reader
-    /// holds stalls the next atomic operation, so small frames cross together.
-    staged: Vec<u8>,
     /// From here on, every line starts with the header of the lap before.
     suspect_until: u64,
     /// The last known end of the room.
@@ -73,8 +77,8 @@ impl Writer {
         Self {
             ring,
             position: 0,
+            staged: Box::new([0; _]),
             open: 0,
-            staged: Vec::new(),
             suspect_until: 0,
             limit: SIZE as u64,
         }
@@ -89,64 +93,66 @@ impl Writer {
     #[inline]
     pub(super) fn has_room(&mut self, len: usize) -> bool {
         let end = self.position + footprint(self.open + len);
-        if end > self.limit {
-            // A reader that lies here only has its own unread records overwritten.
-            let consumed = self.ring.segment.u64_at(self.ring.consumed);
-            self.limit = consumed.load(Ordering::Acquire).saturating_add(SIZE as u64);
-        }
-        end <= self.limit
+        end <= self.limit || end <= self.ask_reader()
     }
 
-    /// Adds bytes that there is room for to the open record.
-    #[inline]
-    pub(super) fn write(&mut self, bytes: &[u8]) {
-        if bytes.len() < 4 * LINE {
-            self.staged.extend_from_slice(bytes);
-        } else {
-            self.unstage();
-            self.store(self.open, bytes);
-        }
-        self.open += bytes.len();
+    #[inline(never)]
+    fn ask_reader(&mut self) -> u64 {
+        // A reader that lies here only has its own unread records overwritten.
+        let consumed = self.ring.consumed().load(Ordering::Acquire);
+        self.limit = consumed.saturating_add(SIZE as u64);
+        self.limit
     }
 
+    /// Adds a frame that there is room for to the open record, unless that would be `ENOUGH`.
     #[inline]
-    fn unstage(&mut self) {
-        self.store(self.open - self.staged.len(), &self.staged);
-        self.staged.clear();
+    pub(super) fn stage(&mut self, header: &[u8], body: &[u8]) -> bool {
+        let end = self.open + header.len() + body.len();
+        let Some(place) = self.staged.get_mut(self.open..end) else {
+            return false;
+        };
+        let (first, second) = place.split_at_mut(header.len());
+        self.open = end;
+        with_usual_len(header, |header| first.copy_from_slice(header));
+        second.copy_from_slice(body);
+        true
     }
 
-    /// Copies `bytes` to their place in the open record.
+    /// Shows the reader the open record, and in it a last frame that there is room for.
     #[inline]
-    fn store(&self, place: usize, bytes: &[u8]) {
-        let position = self.position + (WORD + place) as u64;
-        let (offset, first) = self.ring.span(position, bytes.len());
-        self.ring.segment.write(offset, &bytes[..first]);
-        if first < bytes.len() {
-            self.ring.segment.write(self.ring.data, &bytes[first..]);
-        }
-    }
-
-    /// Shows the open record to the reader.
-    #[inline]
-    pub(super) fn publish(&mut self) {
-        let next = self.position + footprint(self.open);
+    pub(super) fn publish(&mut self, header: &[u8], body: &[u8]) {
+        let (data, staged) = (&self.ring.data, std::mem::take(&mut self.open));
+        let len = staged + header.len() + body.len();
+        let (start, next) = (self.position, self.position + footprint(len));
         // The next header's place may hold an old record's bytes that happen to look like it.
         if next < self.suspect_until {
-            let stale = self.ring.header(next);
+            let stale = data.word(next);
             if (stale.load(Ordering::Relaxed) >> 32) as u32 == tag(next) {
                 stale.store(u64::from(!tag(next)) << 32, Ordering::Relaxed);
             }
         }
-        if self.open > LINE - WORD {
+        if len > LINE - WORD {
             self.suspect_until = next + SIZE as u64;
         }
-        self.unstage();
-        let header = u64::from(tag(self.position)) << 32 | self.open as u64;
-        self.ring
-            .header(self.position)
-            .store(header, Ordering::Release);
         self.position = next;
-        self.open = 0;
+        // The first line is written last, since the reader takes it back whenever it looks.
+        let place = start + (WORD + staged) as u64;
+        data.write(place + header.len() as u64, body);
+        with_usual_len(header, |header| data.write(place, header));
+        if staged > 0 {
+            data.write(start + WORD as u64, &self.staged[..staged]);
+        }
+        let word = u64::from(tag(start)) << 32 | len as u64;
+        data.word(start).store(word, Ordering::Release);
+    }
+}
+
+/// Compiles `copy` a second time for the usual length of a header, which spares a call of `memcpy`.
+#[inline(always)]
+fn with_usual_len(header: &[u8], copy: impl FnOnce(&[u8])) {
+    match <&[u8; HEADER]>::try_from(header) {
+        Ok(usual) => copy(&{ *usual }),
+        Err(_) => copy(header),
     }
 }
 
@@ -188,20 +194,25 @@ impl Reader {
             return Ok(None);
         }
         let len = header as u32 as usize;
+        if len > self.copy.len() {
+            self.grow(len)?;
+        }
+        let start = self.position + WORD as u64;
+        self.position += footprint(len);
+        match self.copy.first_chunk_mut::<{ LINE - WORD }>() {
+            Some(line) if len <= line.len() => self.ring.data.read(start, line),
+            _ => self.ring.data.read(start, &mut self.copy[..len]),
+        }
+        Ok(Some(&self.copy[..len]))
+    }
+
+    #[cold]
+    fn grow(&mut self, len: usize) -> Result<(), Status> {
         if len > MAX_RECORD {
             return Err(violation("a record that is too long for the ring"));
         }
-        if len > self.copy.len() {
-            self.copy.resize(len, 0);
-        }
-        let copy = &mut self.copy[..len];
-        let (offset, first) = self.ring.span(self.position + WORD as u64, len);
-        self.ring.segment.read(offset, &mut copy[..first]);
-        if first < len {
-            self.ring.segment.read(self.ring.data, &mut copy[first..]);
-        }
-        self.position += footprint(len);
-        Ok(Some(copy))
+        self.copy.resize(len.max(LINE), 0);
+        Ok(())
     }
 
     /// Returns room to the writer a quarter of the ring at a time, and says whether it did. A
@@ -211,8 +222,7 @@ impl Reader {
         let due = self.position - self.reported >= SIZE as u64 / 4;
         if due {
             self.reported = self.position;
-            let consumed = self.ring.segment.u64_at(self.ring.consumed);
-            consumed.store(self.position, Ordering::Release);
+            self.ring.consumed().store(self.position, Ordering::Release);
         }
         due
     }
@@ -228,11 +238,8 @@ mod tests {
     use super::*;
 
     fn ring() -> (Writer, Reader) {
-        let ring = Ring {
-            segment: Arc::new(Segment::create(4096 + SIZE).unwrap().0),
-            data: 4096,
-            consumed: 0,
-        };
+        let segment = Arc::new(Segment::create(4096 + SIZE).unwrap().0);
+        let ring = Ring::new(segment, 4096, 0);
         (Writer::new(ring.clone()), Reader::new(ring))
     }
 
@@ -266,9 +273,10 @@ mod tests {
                     Some(len) if writer.has_room(len) => {
                         let record = decoy(writer.position, len);
                         let (start, rest) = record.split_at(len / 3);
-                        writer.write(start);
-                        writer.write(rest);
-                        writer.publish();
+                        match writer.stage(&[], start) {
+                            true => writer.publish(&[], rest),
+                            false => writer.publish(start, rest),
+                        }
                         model.push_back(record);
                     }
                     Some(_) => prop_assert!(!model.is_empty(), "an empty ring has no room"),

@@ -1,6 +1,7 @@
 //! Memory that two processes map.
 
 use std::os::fd::{AsFd, OwnedFd};
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::fs::{self, SealFlags};
@@ -67,22 +68,72 @@ impl Segment {
         // SAFETY: as in `u32_at`.
         unsafe { AtomicU64::from_ptr(self.at(offset, 8).cast()) }
     }
+}
 
+/// `SIZE` bytes of a segment, in which every position wraps round. Since the bounds are known
+/// when compiling, small copies to and from it are a few instructions.
+#[derive(Clone)]
+pub(super) struct Circle<const SIZE: usize> {
+    start: *mut u8,
+    pub(super) segment: Arc<Segment>,
+}
+
+// SAFETY: `start` points into the segment, which any thread may use and which this keeps mapped.
+unsafe impl<const SIZE: usize> Send for Circle<SIZE> {}
+
+impl<const SIZE: usize> Circle<SIZE> {
+    pub(super) fn new(segment: Arc<Segment>, offset: usize) -> Self {
+        assert!(offset.is_multiple_of(8) && SIZE.is_multiple_of(8));
+        Self {
+            start: segment.at(offset, SIZE),
+            segment,
+        }
+    }
+
+    /// The word that `position` lies in.
     #[inline]
-    pub(super) fn write(&self, offset: usize, bytes: &[u8]) {
-        // SAFETY: the range is inside the mapping, which no slice points into.
-        unsafe {
-            self.at(offset, bytes.len())
-                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len())
+    pub(super) fn word(&self, position: u64) -> &AtomicU64 {
+        // SAFETY: the word is aligned, inside the mapping, and mapped for as long as `self` lives.
+        unsafe { AtomicU64::from_ptr(self.start.add((position as usize % SIZE) & !7).cast()) }
+    }
+
+    /// The address of `position`, if `len` bytes fit there before the circle wraps.
+    #[inline]
+    fn place(&self, position: u64, len: usize) -> Result<*mut u8, usize> {
+        let offset = position as usize % SIZE;
+        match len <= SIZE - offset {
+            true => Ok(self.start.wrapping_add(offset)),
+            false => Err(SIZE - offset),
         }
     }
 
     #[inline]
-    pub(super) fn read(&self, offset: usize, bytes: &mut [u8]) {
-        // SAFETY: as in `write`. A peer that writes meanwhile changes only which bytes are copied.
-        unsafe {
-            self.at(offset, bytes.len())
-                .copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len())
+    pub(super) fn write(&self, position: u64, bytes: &[u8]) {
+        match self.place(position, bytes.len()) {
+            // SAFETY: the range is inside the mapping, which no slice points into.
+            Ok(place) => unsafe { place.copy_from_nonoverlapping(bytes.as_ptr(), bytes.len()) },
+            Err(fitting) => self.write_wrapped(position, bytes.split_at(fitting)),
         }
+    }
+
+    #[cold]
+    fn write_wrapped(&self, position: u64, (first, second): (&[u8], &[u8])) {
+        self.write(position, first);
+        self.write(0, second);
+    }
+
+    #[inline]
+    pub(super) fn read(&self, position: u64, bytes: &mut [u8]) {
+        match self.place(position, bytes.len()) {
+            // SAFETY: as in `write`. A peer that writes meanwhile changes only which bytes are copied.
+            Ok(place) => unsafe { place.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) },
+            Err(fitting) => self.read_wrapped(position, bytes.split_at_mut(fitting)),
+        }
+    }
+
+    #[cold]
+    fn read_wrapped(&self, position: u64, (first, second): (&mut [u8], &mut [u8])) {
+        self.read(position, first);
+        self.read(0, second);
     }
 }

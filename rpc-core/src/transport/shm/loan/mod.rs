@@ -128,9 +128,15 @@ impl Loans {
         Ok(())
     }
 
+    /// Whether either side has ever lent anything.
+    #[inline]
+    pub(super) fn are_used(&self) -> bool {
+        self.lender.is_some() || self.borrower.is_some()
+    }
+
     /// Takes in releases and does a bounded piece of copying. Says whether the peer has a new
     /// buffer to look at.
-    #[inline]
+    #[inline(never)]
     pub(super) fn work(&mut self) -> bool {
         if let Some(borrower) = &mut self.borrower {
             borrower.copy(PIECE);
@@ -143,7 +149,7 @@ impl Loans {
         self.borrower.as_mut().is_some_and(|b| b.copy(usize::MAX))
     }
 
-    #[inline]
+    #[inline(never)]
     pub(super) fn receive(&mut self) -> Option<Arrival<'static>> {
         let arrival = self.borrower.as_mut().and_then(|b| b.receive());
         arrival
