@@ -189,9 +189,9 @@ async fn a_batch_takes_effect_in_order_or_not_at_all(route: Route) {
     ];
     assert_eq!(done, expected);
     let after = rig.client.channel.counters();
-    // A heartbeat may add one.
+    // The last write waits for the read, and a heartbeat may add one.
     assert!(
-        after.doorbells - before.doorbells <= 2,
+        after.doorbells - before.doorbells <= 3,
         "{before:?} {after:?}"
     );
     assert_eq!(after.calls, before.calls);
