@@ -1,8 +1,9 @@
 //! The RDMA transport.
 //!
 //! `setup` connects two queue pairs through rdma_cm. `data_path` moves packets over them, through
-//! a small NIC trait that `verbs` implements with libibverbs.
+//! a small NIC trait that `verbs` implements with libibverbs, and `free_nic` for the benchmark.
 
+mod free_nic;
 mod options;
 mod survey;
 
@@ -22,10 +23,34 @@ mod device_tests;
 mod traffic;
 
 pub(crate) use options::RdmaOptions;
-pub(crate) use setup::{dial, offer};
+
+use super::{Dial, Ends, Offer};
+use crate::status::Status;
+
+pub(crate) fn dial(options: &RdmaOptions, ends: Ends) -> Result<Dial, Status> {
+    let Some(stand_in) = options.stand_in.clone() else {
+        return setup::dial(options, ends);
+    };
+    Ok(Dial {
+        request: Vec::new(),
+        join: Box::new(move |_| stand_in.join(0)),
+    })
+}
+
+pub(crate) fn offer(options: &RdmaOptions, ends: Ends, request: &[u8]) -> Result<Offer, Status> {
+    let Some(stand_in) = &options.stand_in else {
+        return setup::offer(options, ends, request);
+    };
+    Ok(Offer {
+        reply: Vec::new(),
+        join: stand_in.join(1),
+    })
+}
 
 /// What the crate's root exports.
 pub(crate) mod exports {
+    #[doc(hidden)]
+    pub use super::free_nic::RdmaModel;
     pub use super::options::RdmaOptions;
     pub use super::survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
 }

@@ -5,10 +5,15 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
+use super::data_path::Limits;
+use super::free_nic::StandIn;
 use crate::status::Status;
 
 /// The depths that a send or receive queue may have. Credits need at least four receives.
 pub(super) const DEPTHS: RangeInclusive<u32> = 4..=4096;
+
+/// The places in the send queue for work other than packets.
+const TASK_DEPTH: u32 = 96;
 
 /// A NIC's acknowledgement timer runs for this many nanoseconds times a power of two.
 const ACK_TICK_NANOS: u128 = 4096;
@@ -34,6 +39,7 @@ pub struct RdmaOptions {
     pub(super) send_depth: u32,
     pub(super) receive_depth: u32,
     pub(super) extended_posting: bool,
+    pub(super) stand_in: Option<StandIn>,
 }
 
 impl Default for RdmaOptions {
@@ -47,6 +53,7 @@ impl Default for RdmaOptions {
             send_depth: 32,
             receive_depth: 32,
             extended_posting: true,
+            stand_in: None,
         }
     }
 }
@@ -120,6 +127,17 @@ impl RdmaOptions {
     pub fn extended_posting(mut self, allowed: bool) -> Self {
         self.extended_posting = allowed;
         self
+    }
+
+    /// The depths that these ask for, cut to what a device allows.
+    pub(super) fn limits(&self, max_depth: u32) -> Limits {
+        let task_depth = TASK_DEPTH.min(max_depth / 2);
+        Limits {
+            send_depth: self.send_depth.min(max_depth - task_depth),
+            task_depth,
+            receive_depth: self.receive_depth.min(max_depth),
+            max_inline: 0,
+        }
     }
 }
 

@@ -108,6 +108,8 @@ pub struct RdmaPort {
     pub speed: Option<String>,
     /// Its address on an InfiniBand subnet, or 0.
     pub lid: u16,
+    /// The network interfaces that run on it, whose IP addresses lead to it.
+    pub netdevs: Vec<String>,
     /// The entries of its GID table that are in use.
     pub gids: Vec<RdmaGid>,
 }

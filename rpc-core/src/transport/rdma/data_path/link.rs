@@ -81,7 +81,6 @@ impl<N: Nic> RdmaLink<N> {
         Ok(link)
     }
 
-    #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
     pub(crate) fn nic(&self) -> &N {
         &self.nic
     }

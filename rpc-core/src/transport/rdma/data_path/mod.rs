@@ -14,11 +14,9 @@ mod model;
 #[cfg(test)]
 mod tests;
 
-#[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-pub(super) use {
-    link::RdmaLink,
-    nic::{
-        Agreement, Binding, Completion, Limits, Nic, Operation, Receive, Registration, Remote,
-        Span, Window, Work,
-    },
+pub(super) use link::RdmaLink;
+pub(super) use nic::{
+    Agreement, Completion, Limits, Nic, Operation, Receive, Registration, Span, Window, Work,
 };
+#[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+pub(super) use nic::{Binding, Remote};

@@ -22,7 +22,7 @@ async fn the_survey_agrees_with_what_a_connection_gets() {
         assert_eq!(windows, details["memory windows"] == "yes");
 
         let port = &device.ports[details["port"].parse::<usize>().unwrap() - 1];
-        assert!(port.active);
+        assert!(port.active && !port.netdevs.is_empty(), "{port:?}");
         assert_eq!(port.active_mtu.to_string(), details["MTU"]);
         let mut gids = port.gids.iter().map(|gid| gid.address.to_string());
         assert!(gids.any(|gid| gid == details["local GID"]), "{details:?}");

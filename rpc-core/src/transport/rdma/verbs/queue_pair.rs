@@ -22,9 +22,6 @@ use crate::transport::rdma::options::DEPTHS;
 /// No attribute tells how much a device can send inline, so these are tried in turn, and then none.
 const INLINE_SIZES: [u32; 3] = [220, 96, 48];
 
-/// The places in the send queue for work other than packets.
-const TASK_DEPTH: u32 = 96;
-
 /// The windows and the queue pair are destroyed first, and then the fields in their order.
 pub(crate) struct QueuePair {
     limits: Limits,
@@ -56,7 +53,7 @@ impl Reservation {
                 "the queues of {name} are too short"
             )));
         }
-        let limits = limits(options, device.features.max_depth);
+        let limits = options.limits(device.features.max_depth);
         let memory = Region::new(&device, limits.memory())?;
         Ok(Self {
             limits,
@@ -162,17 +159,6 @@ impl QueuePair {
             returned(code).unwrap();
             attributes
         }
-    }
-}
-
-/// The depths that the options ask for, cut to what a device allows.
-pub(super) fn limits(options: &RdmaOptions, max_depth: u32) -> Limits {
-    let task_depth = TASK_DEPTH.min(max_depth / 2);
-    Limits {
-        send_depth: options.send_depth.min(max_depth - task_depth),
-        task_depth,
-        receive_depth: options.receive_depth.min(max_depth),
-        max_inline: 0,
     }
 }
 

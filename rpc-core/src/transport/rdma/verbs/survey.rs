@@ -8,7 +8,7 @@ use libc::c_int;
 use super::cm::RawChannel;
 use super::device::Features;
 use super::memory::{cannot_pin, memlock_limit};
-use super::queue_pair::{initial_attributes, limits, with_most_inline};
+use super::queue_pair::{initial_attributes, with_most_inline};
 use super::sys::{self, Handle, created};
 use super::{RdmaOptions, cannot, sysfs};
 use crate::status::Status;
@@ -46,7 +46,7 @@ pub(crate) fn survey() -> Result<RdmaSurvey, Status> {
         device.problem = examine(&mut device).err().map(|e| e.message().to_owned());
         device
     });
-    let memory = limits(&RdmaOptions::new(), u32::MAX).memory();
+    let memory = RdmaOptions::new().limits(u32::MAX).memory();
     Ok(RdmaSurvey {
         problem,
         devices: devices.collect(),
@@ -111,7 +111,7 @@ fn examine(device: &mut RdmaDevice) -> Result<(), Status> {
         device.ports.push(port(&context, &device.name, number)?);
     }
 
-    let mut limits = limits(&RdmaOptions::new(), features.max_depth);
+    let mut limits = RdmaOptions::new().limits(features.max_depth);
     // SAFETY: the context is open.
     let domain = unsafe { sys::ibv_alloc_pd(context.get()) };
     let domain = Owned::new(domain, sys::ibv_dealloc_pd);
@@ -182,6 +182,11 @@ fn port(context: &Owned<sys::ibv_context>, device: &str, number: u8) -> Result<R
             netdev: read("gid_attrs/ndevs"),
         })
     };
+    let gids: Vec<_> = (0..port.gid_tbl_len as u32).filter_map(gid).collect();
+    let mut netdevs = sysfs::interfaces(device, number);
+    netdevs.extend(gids.iter().filter_map(|gid| gid.netdev.clone()));
+    netdevs.sort();
+    netdevs.dedup();
     Ok(RdmaPort {
         number,
         active: port.state == sys::ibv_port_state::IBV_PORT_ACTIVE,
@@ -195,6 +200,7 @@ fn port(context: &Owned<sys::ibv_context>, device: &str, number: u8) -> Result<R
         max_mtu: sys::mtu_bytes(port.max_mtu),
         speed: sysfs::read(&format!("{folder}/rate")),
         lid: port.lid,
-        gids: (0..port.gid_tbl_len as u32).filter_map(gid).collect(),
+        netdevs,
+        gids,
     })
 }

@@ -6,7 +6,23 @@ const ROOT: &str = "/sys/class/infiniband";
 
 /// The names of the devices, in order.
 pub(super) fn devices() -> Vec<String> {
-    let entries = fs::read_dir(ROOT).into_iter().flatten().flatten();
+    list("")
+}
+
+/// The network interfaces on a port of the device's own hardware. InfiniBand's GIDs name none.
+pub(super) fn interfaces(device: &str, port: u8) -> Vec<String> {
+    let folder = format!("{device}/device/net");
+    let index = Some((port - 1).to_string());
+    let mut names = list(&folder);
+    names.retain(|name| read(&format!("{folder}/{name}/dev_port")) == index);
+    names
+}
+
+fn list(folder: &str) -> Vec<String> {
+    let entries = fs::read_dir(format!("{ROOT}/{folder}"))
+        .into_iter()
+        .flatten()
+        .flatten();
     let mut names: Vec<_> = entries.flat_map(|e| e.file_name().into_string()).collect();
     names.sort();
     names

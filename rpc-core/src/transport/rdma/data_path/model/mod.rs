@@ -47,13 +47,10 @@ pub(super) struct Device {
 
 impl Default for Device {
     fn default() -> Self {
-        let options = RdmaOptions::new();
         Self {
             limits: Limits {
-                send_depth: options.send_depth,
-                task_depth: 96,
-                receive_depth: options.receive_depth,
                 max_inline: 96,
+                ..RdmaOptions::new().limits(u32::MAX)
             },
             poster: Poster::Extended,
             reads: 16,

@@ -1,0 +1,292 @@
+//! A NIC that costs nothing, for measuring the framework's own time per call.
+//!
+//! Posting only notes the work. The next poll stops this side's clock, moves the packets, waits
+//! for the answer, and starts the clock again. So no time on the wire, between cores or in the
+//! peer is counted, and both sides run as they would on a device.
+
+use std::collections::VecDeque;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicU64};
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
+use std::{fmt, ptr, slice};
+
+use futures_util::task::AtomicWaker;
+
+use super::RdmaOptions;
+use super::data_path::{
+    Agreement, Completion, Limits, Nic, Operation, RdmaLink, Receive, Registration, Span, Window,
+    Work,
+};
+use crate::buffer::{Pages, Pool, Slab};
+use crate::status::Status;
+use crate::timer::lock;
+use crate::transport::{Joining, Link};
+
+/// The longest that a poll waits for an answer, which not every packet gets.
+const PATIENCE: Duration = Duration::from_millis(1);
+
+/// Joins one client and one server, on two threads of this process, by NICs that cost nothing.
+///
+/// It is for ringcall's own benchmark, and is no part of the stable interface.
+#[doc(hidden)]
+#[derive(Default)]
+pub struct RdmaModel([Arc<Port>; 2]);
+
+impl RdmaModel {
+    /// A model that is good for one connection.
+    pub fn new() -> Self {
+        Self::default()
+    }
+
+    /// The options for both ends, which then meet at an `rdma://` address on loopback.
+    pub fn options(&self) -> RdmaOptions {
+        let ports = self.0.clone();
+        let link = move |side: usize| {
+            let mut link = RdmaLink::new(FreeNic::new(&ports[side], &ports[1 - side])?)?;
+            link.start(Agreement {
+                peer_depth: link.nic().limits.receive_depth,
+                ..Agreement::default()
+            });
+            Ok(Box::new(link) as Box<dyn Link>)
+        };
+        RdmaOptions {
+            stand_in: Some(StandIn(Arc::new(link))),
+            ..RdmaOptions::new()
+        }
+    }
+
+    /// The time so far that the two sides together have spent outside the model's waits.
+    pub fn busy(&self) -> Duration {
+        Duration::from_nanos(self.0.iter().map(|port| port.busy.0.load(Relaxed)).sum())
+    }
+
+    /// What [`busy`](Self::busy) counts for so many round trips with no framework at all.
+    pub fn floor(calls: u32) -> Duration {
+        let model = Self::new();
+        // A NIC that is its own peer plays both sides.
+        let mut nic = FreeNic::new(&model.0[0], &model.0[0]).expect("memory for the model");
+        let (data, buffer) = (nic.memory().part(0, 64), nic.memory().part(64, 64));
+        let send = Work {
+            id: 0,
+            signalled: false,
+            operation: Operation::Send { data, inline: true },
+        };
+        for _ in 0..2 * u64::from(calls) {
+            // SAFETY: both spans are the NIC's own memory, which nothing else touches.
+            let _ = unsafe {
+                (nic.post_receives([Receive { id: 0, buffer }].into_iter())).and(nic.post(&[send]))
+            };
+            nic.poll(|completion| drop(std::hint::black_box(completion)));
+        }
+        model.busy()
+    }
+}
+
+/// Makes links in place of a device. Only a program that makes one contains the model's code.
+#[derive(Clone)]
+pub(super) struct StandIn(Arc<dyn Fn(usize) -> Result<Box<dyn Link>, Status> + Send + Sync>);
+
+impl StandIn {
+    /// The link of the first or the second side.
+    pub(super) fn join(&self, side: usize) -> Joining {
+        Box::pin(std::future::ready(self.0(side)))
+    }
+}
+
+impl PartialEq for StandIn {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for StandIn {}
+
+impl fmt::Debug for StandIn {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("RdmaModel")
+    }
+}
+
+/// Cache lines of its own, so that no traffic between cores falls in the counted time.
+#[derive(Default)]
+#[repr(align(128))]
+struct Apart<T>(T);
+
+/// What a side shares with its peer.
+#[derive(Default)]
+struct Port {
+    /// The bytes of the packets that have come, and their lengths.
+    mail: Mutex<(Vec<u8>, Vec<u32>)>,
+    has_mail: AtomicBool,
+    armed: Apart<AtomicBool>,
+    fired: Apart<AtomicBool>,
+    waker: Apart<AtomicWaker>,
+    busy: Apart<AtomicU64>,
+}
+
+impl Port {
+    fn notify(&self) {
+        if self.armed.0.load(SeqCst) && self.armed.0.swap(false, SeqCst) {
+            self.fired.0.store(true, SeqCst);
+            self.waker.0.wake();
+        }
+    }
+}
+
+struct FreeNic {
+    own: Arc<Port>,
+    peer: Arc<Port>,
+    limits: Limits,
+    pages: Pages,
+    pool: Pool,
+    unsent: Vec<Work>,
+    receives: VecDeque<Receive>,
+    completions: Vec<Completion>,
+    /// When this side's clock last started.
+    resumed: Instant,
+}
+
+impl FreeNic {
+    fn new(own: &Arc<Port>, peer: &Arc<Port>) -> Result<Self, Status> {
+        let limits = Limits {
+            max_inline: 220,
+            ..RdmaOptions::new().limits(u32::MAX)
+        };
+        let len = limits.memory().next_multiple_of(rustix::param::page_size());
+        Ok(Self {
+            own: own.clone(),
+            peer: peer.clone(),
+            limits,
+            pages: Pages::private(len, None).map_err(std::io::Error::from)?,
+            pool: Pool::new(0),
+            unsent: Vec::new(),
+            receives: VecDeque::new(),
+            completions: Vec::new(),
+            resumed: Instant::now(),
+        })
+    }
+
+    /// Does all that a NIC and the wire would, off the clock.
+    #[inline(never)]
+    fn exchange(&mut self) {
+        let paused = Instant::now();
+        let busy = (paused - self.resumed).as_nanos() as u64;
+        self.own.busy.0.fetch_add(busy, Relaxed);
+        if !self.unsent.is_empty() {
+            self.transmit();
+            let has_mail = || self.own.has_mail.load(Relaxed);
+            while !(0..2000).any(|_| has_mail()) && paused.elapsed() < PATIENCE {
+                std::thread::yield_now();
+            }
+        }
+        if self.own.has_mail.load(SeqCst) {
+            self.deliver();
+        }
+        self.resumed = Instant::now();
+    }
+
+    #[inline(never)]
+    fn transmit(&mut self) {
+        let mut mail = lock(&self.peer.mail);
+        for work in self.unsent.drain(..) {
+            let Operation::Send { data, .. } = work.operation else {
+                unreachable!("this NIC has neither windows nor READs");
+            };
+            // SAFETY: the send has not completed, so its memory is valid and is not being written.
+            (mail.0).extend(unsafe { slice::from_raw_parts(data.start, data.len as usize) });
+            mail.1.push(data.len);
+            self.completions
+                .extend(work.signalled.then_some(Completion {
+                    id: work.id,
+                    len: 0,
+                    immediate: None,
+                }));
+        }
+        self.peer.has_mail.store(true, SeqCst);
+        drop(mail);
+        self.peer.notify();
+    }
+
+    fn deliver(&mut self) {
+        let (bytes, lens) = &mut *lock(&self.own.mail);
+        self.own.has_mail.store(false, Relaxed);
+        let mut rest = &bytes[..];
+        for len in lens.drain(..) {
+            let packet = rest.split_off(..len as usize).expect("the lengths add up");
+            let Receive { id, buffer } = self.receives.pop_front().expect("a credit was spent");
+            assert!(len <= buffer.len);
+            // SAFETY: a posted receive's buffer is the NIC's to write, and the packet fits.
+            unsafe { ptr::copy_nonoverlapping(packet.as_ptr(), buffer.start, packet.len()) };
+            let immediate = None;
+            self.completions.push(Completion { id, len, immediate });
+        }
+        bytes.clear();
+    }
+}
+
+// SAFETY: the pages are zeroed and large enough, and only calls on the NIC itself touch memory.
+unsafe impl Nic for FreeNic {
+    fn limits(&self) -> Limits {
+        self.limits
+    }
+
+    fn memory(&self) -> Span {
+        Span::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
+    }
+
+    fn pool(&self) -> &Pool {
+        &self.pool
+    }
+
+    fn pool_capacity(&self) -> usize {
+        0
+    }
+
+    fn register(&self, _: &Slab) -> Result<Registration, Status> {
+        Err(Status::unimplemented("the NIC model carries only packets"))
+    }
+
+    fn create_window(&mut self) -> Option<Window> {
+        None
+    }
+
+    #[inline]
+    unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
+        self.unsent.extend_from_slice(work);
+        // A side that sleeps does not poll.
+        if self.own.armed.0.load(Relaxed) {
+            self.transmit();
+            self.own.notify();
+        }
+        Ok(())
+    }
+
+    unsafe fn post_receives(
+        &mut self,
+        receives: impl Iterator<Item = Receive>,
+    ) -> Result<(), Status> {
+        self.receives.extend(receives);
+        Ok(())
+    }
+
+    #[inline]
+    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) {
+        self.exchange();
+        self.completions.drain(..).map(Ok).for_each(each);
+    }
+
+    fn arm(&mut self) -> Result<(), Status> {
+        self.own.armed.0.store(true, SeqCst);
+        Ok(())
+    }
+
+    fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
+        self.own.waker.0.register(cx.waker());
+        match self.own.fired.0.swap(false, SeqCst) {
+            true => Poll::Ready(Ok(())),
+            false => Poll::Pending,
+        }
+    }
+}
