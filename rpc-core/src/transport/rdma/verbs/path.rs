@@ -5,6 +5,12 @@ use std::net::Ipv6Addr;
 use super::cm::Id;
 use super::sys;
 
+/// The values of `ibv_rate` from 2 on, in Gb/s. rdma-mummy-sys lacks `ibv_rate_to_mbps`.
+const RATES: [&str; 23] = [
+    "2.5", "10", "30", "5", "20", "40", "60", "80", "120", "14", "56", "112", "168", "25", "100",
+    "200", "300", "28", "50", "400", "600", "800", "1200",
+];
+
 /// The port, and then the path record. iWARP has no record.
 pub(super) fn describe(id: &Id) -> Vec<(&'static str, String)> {
     // SAFETY: the id is live. Its route is null or a record that lives as long as it does, and
@@ -16,11 +22,8 @@ pub(super) fn describe(id: &Id) -> Vec<(&'static str, String)> {
     };
     // SAFETY: any GID is sixteen bytes.
     let gid = |gid: &sys::ibv_gid| Ipv6Addr::from(unsafe { gid.raw }).to_string();
-    // SAFETY: the call takes any number, and returns -1 for one that it does not know.
-    let rate = match unsafe { sys::ibv_rate_to_mbps(path.rate.into()) } {
-        ..=0 => "unknown".to_owned(),
-        megabits => format!("{} Gb/s", f64::from(megabits) / 1000.0),
-    };
+    let rate = RATES.get(usize::from(path.rate).wrapping_sub(2));
+    let rate = rate.map_or("unknown".into(), |rate| format!("{rate} Gb/s"));
     let lifetime = std::time::Duration::from_nanos(4096 << path.packet_life_time.min(31));
     rows.extend([
         ("local GID", gid(&path.sgid)),
