@@ -19,7 +19,7 @@ mod traits;
 
 pub use error::Error;
 pub use prost_build;
-pub use proto::builder::{Builder, compile_protos, configure};
+pub use proto::builder::{Builder, compile_protos, configure, load_protos};
 
 /// The bodies of the macros in `ringcall-macros`.
 #[doc(hidden)]

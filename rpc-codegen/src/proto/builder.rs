@@ -30,6 +30,23 @@ pub fn compile_protos(file: impl AsRef<Path>) -> Result<(), Error> {
     configure().compile_protos(&[file], &[] as &[&Path])
 }
 
+/// Parses `files` and what they import, as [`Builder::compile_protos`] does, and generates nothing.
+pub fn load_protos(
+    files: &[impl AsRef<Path>],
+    includes: &[impl AsRef<Path>],
+) -> Result<DescriptorPool, Error> {
+    Ok(load_here(files, includes)?.pool)
+}
+
+fn load_here(
+    files: &[impl AsRef<Path>],
+    includes: &[impl AsRef<Path>],
+) -> Result<load::Loaded, Error> {
+    let files: Vec<_> = files.iter().map(|path| path.as_ref().into()).collect();
+    let includes: Vec<_> = includes.iter().map(|path| path.as_ref().into()).collect();
+    load::load(Path::new("."), &files, &includes)
+}
+
 /// The settings of the generator.
 ///
 /// Several take a protobuf path. `.pkg.Message` selects that item and everything in it,
@@ -242,9 +259,7 @@ impl Builder {
         files: &[impl AsRef<Path>],
         includes: &[impl AsRef<Path>],
     ) -> Result<(), Error> {
-        let files: Vec<_> = files.iter().map(|path| path.as_ref().into()).collect();
-        let includes: Vec<_> = includes.iter().map(|path| path.as_ref().into()).collect();
-        let loaded = load::load(Path::new("."), &files, &includes)?;
+        let loaded = load_here(files, includes)?;
         self.compile(&loaded.pool, &loaded.paths)
     }
 

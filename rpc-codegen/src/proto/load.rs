@@ -67,7 +67,12 @@ fn import_name(root: &Path, file: &Path, folders: &mut Vec<PathBuf>) -> Result<P
         .map(|base| base.join(file))
         .find(|path| path.is_file());
     let Some(path) = found.and_then(|path| std::path::absolute(path).ok()) else {
-        let cause = "there is no such file in the crate's folder or in an include folder";
+        let start = if root == Path::new(".") {
+            "current"
+        } else {
+            "crate's"
+        };
+        let cause = format!("there is no such file in the {start} folder or in an include folder");
         return Err(Error::file("find", file, cause));
     };
     // Only the folders are resolved, because a build system may have made each file a link.
