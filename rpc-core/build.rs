@@ -14,7 +14,7 @@ fn bind_ucx() {
         #include <ucs/config/global_opts.h>";
     const ITEMS: [&str; 7] = [
         "ucp_(init_version|cleanup|config_(read|modify|release)|mem_(map|unmap)|request_(check_status|free))",
-        "ucp_worker_(create|destroy|progress|arm|fence|get_efd|query|release_address|set_am_recv_handler)",
+        "ucp_worker_(create|destroy|progress|arm|get_efd|query|release_address|set_am_recv_handler)",
         "ucp_ep_(create|close_nbx|flush_nbx|print_info|rkey_unpack)|ucp_rkey_(pack|buffer_release|destroy)",
         "ucp_am_(send_nbx|recv_data_nbx|data_release)|ucp_(get|put|atomic_op)_nbx",
         "ucp_(params_field|feature|(worker|ep|mem_map)_params_field|worker_attr_field|op_attr_t)",

@@ -60,6 +60,10 @@ impl Default for Settings {
 macro_rules! apply {
     ($settings:ident, $builder:expr, $side:tt) => {{
         let mut builder = $builder.spin($settings.spin);
+        // In the guest, on a loaded machine, UCX can take longer to start than the default allows.
+        if std::env::var_os("RDMA_VM_ADDR").is_some() {
+            builder = builder.hello_timeout(Duration::from_secs(60));
+        }
         #[cfg(feature = "tls")]
         if let Some(sides) = crate::tls::switched_on() {
             builder = builder

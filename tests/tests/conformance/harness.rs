@@ -153,6 +153,20 @@ pub(crate) fn ucx_lanes() -> String {
     std::env::var("RINGCALL_TEST_UCX_LANES").unwrap_or("shm".into())
 }
 
+fn assert_intended_lanes(details: &[(&str, String)]) {
+    let intended: &[&str] = match &*ucx_lanes() {
+        "shm" => &["posix/", "sysv/"],
+        "tcp" => &["tcp/"],
+        "verbs" => &["rc_"],
+        other => panic!("there are no lanes named {other}"),
+    };
+    let is_intended = |lane: &str| intended.iter().any(|name| lane.starts_with(name));
+    assert!(
+        !details.is_empty() && details.iter().all(|(_, lane)| is_intended(lane)),
+        "{details:?}"
+    );
+}
+
 /// A way for a client to reach a server.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Route {
@@ -207,6 +221,9 @@ impl Route {
         let server = self.remote(server).await;
         let client = Client::connect_with(&server.address, client).await;
         assert_eq!(client.transport(), self.transport());
+        if self == Self::Ucx {
+            assert_intended_lanes(client.channel.peer().unwrap().details());
+        }
         (server, client)
     }
 

@@ -24,6 +24,8 @@ mod root {
         a_dead_link_fails_pending_calls_and_the_client_recovers,
         rdma_that_is_not_there_is_an_error_and_never_tcp,
     ]);
+    #[cfg(feature = "ucx")]
+    on!(lanes [ucx: Ucx] [a_dead_link_fails_pending_calls_and_the_client_recovers]);
     on!(users [socket_file: SocketFile] [
         a_socket_file_joins_other_namespaces_and_users,
         a_socket_file_admits_the_users_that_its_server_allows,
@@ -95,11 +97,12 @@ async fn a_name_is_resolved_again_when_its_server_moves(route: Route) {
 }
 
 async fn a_dead_link_fails_pending_calls_and_the_client_recovers(route: Route) {
-    if !isolated(&["unshare", "--net"]).await {
+    let host = ["unshare", "--net", "--mount"];
+    if !isolated(&[&["env", "UCX_TLS=tcp", "UCX_NET_DEVICES=near"], &host[..]].concat()).await {
         return;
     }
     // Two hosts joined by a veth pair. The server's has no other interface.
-    let program = ["unshare", "--net", RIG];
+    let program = [&["env", "UCX_NET_DEVICES=far"], &host[..], &[RIG]].concat();
     let server = Process::start(&program, Role::Server, "0.0.0.0:7000", watchful());
     let server = server.await.unwrap();
     let pid = server.pid().as_raw_pid();
@@ -111,11 +114,22 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(route: Route) {
     there("address add 192.0.2.2/24 dev far");
     there("link set far up");
 
-    let client = Client::from(watchful().channel("192.0.2.2:7000").lazy());
+    let mut address = "192.0.2.2:7000".to_owned();
+    if route == Route::Ucx {
+        // UCX finds its devices in /sys.
+        let mount = "mount -t sysfs own /sys";
+        shell(&format!(
+            "{mount}; nsenter --net --mount --target {pid} {mount}"
+        ));
+        address.insert_str(0, "ucx://");
+    }
+    let client = Client::from(watchful().channel(&address).lazy());
     client.recover().await;
     let peer = client.channel.peer().unwrap();
     assert_eq!(peer.transport(), route.transport());
-    assert_eq!(peer.passed_over()[0].0, Transport::SharedMemory);
+    if route == Route::Tcp {
+        assert_eq!(peer.passed_over()[0].0, Transport::SharedMemory);
+    }
 
     let pending = client.start_hold("pending").await;
     there("link set far down");

@@ -2,6 +2,8 @@
 //!
 //! A test's path says what it needs. `::shm::`, `::socket_file::`, `::tcp::` and `::tls::` need
 //! nothing.
+//! `::ucx::` runs on the lanes that the `UCX_*` variables choose, which `RINGCALL_TEST_UCX_LANES`
+//! must name: `shm` (the default), `tcp`, or `verbs`, which needs what `::rdma::` does.
 //! `::rdma::` needs a device's address in `RINGCALL_TEST_RDMA_ADDR`. `::root::` makes namespaces
 //! or changes user, and `::veth::` needs the two devices of `scripts/rdma-vm -2`.
 
@@ -20,6 +22,8 @@ mod deadlines;
 mod hosts;
 mod interop;
 mod keepalive;
+#[cfg(feature = "ucx")]
+mod lanes;
 mod limits;
 mod metadata;
 mod mismatch;

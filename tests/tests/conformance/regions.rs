@@ -24,6 +24,9 @@ on_every_transport!(
     a_killed_peer_cannot_hold_a_region,
 );
 
+#[cfg(feature = "ucx")]
+on!(lanes [ucx: Ucx] [only_a_region_with_every_right_on_a_nic_is_reached_without_frames]);
+
 #[ringcall::service]
 trait Memory {
     /// Exposes zeroed memory, and gives the test the server's side of it.
@@ -111,6 +114,22 @@ fn contents(region: &Region) -> Vec<u8> {
     let mut bytes = vec![0; region.size()];
     region.read(0, &mut bytes).unwrap();
     bytes
+}
+
+#[cfg(feature = "ucx")]
+async fn only_a_region_with_every_right_on_a_nic_is_reached_without_frames(route: Route) {
+    let mut rig = Rig::new(route).await;
+    for access in [everything(), Access::READ, Access::READ | Access::WRITE] {
+        let (region, remote) = rig.on_client(4 * KIB, access).await;
+        region.write(8, b"seen").unwrap();
+        let sent = || rig.client.channel.counters().packets;
+        let before = sent();
+        for _ in 0..20 {
+            assert_eq!(remote.read(8, 4).await.unwrap(), &b"seen"[..]);
+        }
+        let direct = access == everything() && crate::harness::ucx_lanes() == "verbs";
+        assert_eq!(sent() - before < 20, direct, "{access:?}");
+    }
 }
 
 async fn reads_and_writes_match_a_model_at_any_offset_and_length(route: Route) {

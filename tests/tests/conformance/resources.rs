@@ -44,9 +44,13 @@ async fn an_idle_connection_uses_under_a_hundredth_of_a_core(route: Route) {
 }
 
 async fn children_inherit_no_descriptor_and_harm_no_transfer(route: Route) {
+    // While another test sets up UCX, its descriptors can be inherited.
+    if !isolated(&[]).await {
+        return;
+    }
     // Whatever started the tests may have left descriptors open, which every child inherits.
     let inherited = on_a_thread(descriptors_of_a_child).await.unwrap();
-    let ours = ["socket", "memfd", "anon_inode", "infiniband"];
+    let ours = ["socket", "memfd", "anon_inode", "infiniband", "pipe", "shm"];
     let is_ours = |target: &String| ours.iter().any(|kind| target.contains(kind));
     let (_server, client) = route.pair().await;
     let children = async {

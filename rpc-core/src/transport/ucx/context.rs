@@ -1,8 +1,8 @@
 //! The UCP context and the registered pool that a process's connections share.
 
-use std::ffi::CStr;
-use std::ptr;
+use std::ffi::{CStr, CString};
 use std::sync::Mutex;
+use std::{ptr, slice};
 
 use super::{log, sys};
 use crate::buffer::{Pool, Slab};
@@ -12,18 +12,29 @@ use crate::timer::lock;
 /// The most that the pool maps.
 const POOL_LIMIT: usize = 1 << 30;
 
-/// A setting, its value, and the variables with which the user overrides that.
-type Preset = (&'static CStr, &'static CStr, &'static [&'static str]);
+/// A setting and its value, unless a variable of the user's sets it. A lane's settings also go by
+/// longer names, so one counts whose name ends like the part after the slash.
+type Preset = (&'static str, &'static CStr);
 
-const PRESETS: [Preset; 2] = [
+const PRESETS: [Preset; 8] = [
     // Without this, an endpoint that handles its peer's failure gets no shared-memory lane.
-    (c"MM_ERROR_HANDLING", c"y", &["UCX_MM_ERROR_HANDLING"]),
+    ("MM_/ERROR_HANDLING", c"y"),
     // Otherwise a peer that does not answer blocks the thread that connects to it.
-    (c"CONN_NB", c"y", &["UCX_TCP_CONN_NB"]),
+    ("/CONN_NB", c"y"),
+    // A connection has its own heartbeats. UCX's take a lane on which 1.13 aborts the process if
+    // an endpoint is closed before it is connected.
+    ("/KEEPALIVE_INTERVAL", c"inf"),
+    // The endpoints find each other during the hello, and not in the first large call.
+    ("/RESOLVE_REMOTE_EP_ID", c"y"),
+    // UCX sizes a worker for thousands of peers.
+    ("MM_/RX_BUFS_GROW", c"128"),
+    ("IB_/RX_QUEUE_LEN", c"128"),
+    ("IB_/RX_BUFS_GROW", c"160"),
+    ("IB_/TX_BUFS_GROW", c"64"),
 ];
 
 /// A worker listens on every device that it may use, which a loopback connection has no need of.
-const LOOPBACK: Preset = (c"NET_DEVICES", c"lo", &["UCX_NET_DEVICES"]);
+const LOOPBACK: Preset = ("/NET_DEVICES", c"lo");
 
 /// It is never cleaned up, since buffers that are registered with it may live as long as the process.
 #[derive(Clone, Copy)]
@@ -58,6 +69,20 @@ impl Context {
         self.handle.0
     }
 
+    /// Registers `len` bytes by themselves.
+    ///
+    /// # Safety
+    ///
+    /// They stay mapped until the registration is dropped.
+    pub(super) unsafe fn register(
+        &self,
+        start: *mut u8,
+        len: usize,
+    ) -> Result<Registration, Status> {
+        // SAFETY: the caller's promise.
+        unsafe { self.handle.map(start, len) }
+    }
+
     /// The registration that covers `bytes`, if they lie in a pool that can be registered. It is
     /// good for as long as the caller holds them.
     pub(super) fn locate(&self, bytes: *const [u8]) -> Option<sys::ucp_mem_h> {
@@ -75,11 +100,12 @@ impl Config {
             sys::ucp_config_read(ptr::null(), ptr::null(), &mut config)
         })?;
         let config = Self(config);
-        for (name, value, variables) in PRESETS.into_iter().chain(loopback.then_some(LOOPBACK)) {
-            if variables
-                .iter()
-                .all(|name| std::env::var_os(name).is_none())
-            {
+        let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+        let variables: Vec<_> = variables.filter(|name| name.starts_with("UCX_")).collect();
+        for (name, value) in PRESETS.into_iter().chain(loopback.then_some(LOOPBACK)) {
+            let (prefix, end) = name.split_once('/').expect("each has a slash");
+            if !variables.iter().any(|variable| variable.ends_with(end)) {
+                let name = CString::new([prefix, end].concat()).expect("it has no zero");
                 // SAFETY: the configuration is live, and copies the strings.
                 log::attempt("change a setting", || unsafe {
                     sys::ucp_config_modify(config.0, name.as_ptr(), value.as_ptr())
@@ -100,7 +126,11 @@ impl Config {
                 | sys::UCP_PARAM_FIELD_ESTIMATED_NUM_EPS
                 | sys::UCP_PARAM_FIELD_MT_WORKERS_SHARED)
                 .into(),
-            features: (sys::UCP_FEATURE_AM | sys::UCP_FEATURE_WAKEUP).into(),
+            features: (sys::UCP_FEATURE_AM
+                | sys::UCP_FEATURE_RMA
+                | sys::UCP_FEATURE_AMO64
+                | sys::UCP_FEATURE_WAKEUP)
+                .into(),
             name: c"ringcall".as_ptr(),
             // Each connection has a worker of its own.
             estimated_num_eps: 1,
@@ -139,31 +169,51 @@ impl Drop for Config {
 impl Handle {
     /// Registers a slab of any pool, once, for as long as the slab lives.
     fn register(self, slab: &Slab) -> Result<sys::ucp_mem_h, Status> {
-        let map = || {
-            let params = sys::ucp_mem_map_params_t {
-                field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                    | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
-                    .into(),
-                address: slab.as_ptr().cast(),
-                length: slab.len(),
-                ..Default::default()
-            };
-            let mut memory = ptr::null_mut();
-            // SAFETY: a slab drops what is kept with it before it unmaps its pages.
-            let map = || unsafe { sys::ucp_mem_map(self.0, &params, &mut memory) };
-            log::attempt("register memory", map).map_err(|error| {
-                let (cause, len) = (error.message(), slab.len());
-                Status::resource_exhausted(format!(
-                    "{cause}; it needs {len} more bytes under the memlock limit (`ulimit -l`)"
-                ))
-            })?;
-            Ok(Registration(self, memory))
-        };
+        // SAFETY: a slab drops what is kept with it before it unmaps its pages.
+        let map = || unsafe { self.map(slab.as_ptr(), slab.len()) };
         Ok(slab.registration(self.0.addr(), map)?.1)
+    }
+
+    unsafe fn map(self, start: *mut u8, len: usize) -> Result<Registration, Status> {
+        let params = sys::ucp_mem_map_params_t {
+            field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                .into(),
+            address: start.cast(),
+            length: len,
+            ..Default::default()
+        };
+        let mut memory = ptr::null_mut();
+        // SAFETY: the caller keeps the memory.
+        let map = || unsafe { sys::ucp_mem_map(self.0, &params, &mut memory) };
+        log::attempt("register memory", map).map_err(|error| {
+            Status::resource_exhausted(format!(
+                "{}; it needs {len} more bytes under the memlock limit (`ulimit -l`)",
+                error.message()
+            ))
+        })?;
+        Ok(Registration(self, memory))
     }
 }
 
-struct Registration(Handle, sys::ucp_mem_h);
+pub(super) struct Registration(Handle, sys::ucp_mem_h);
+
+impl Registration {
+    /// What the peer needs in order to reach the memory.
+    pub(super) fn key(&self) -> Result<Vec<u8>, Status> {
+        let (mut packed, mut len) = (ptr::null_mut(), 0);
+        // SAFETY: the handle is live.
+        log::attempt("make a key", || unsafe {
+            sys::ucp_rkey_pack(self.0.0, self.1, &mut packed, &mut len)
+        })?;
+        // SAFETY: packing has allocated that many bytes, which are copied before their release.
+        unsafe {
+            let key = slice::from_raw_parts(packed.cast(), len).into();
+            sys::ucp_rkey_buffer_release(packed);
+            Ok(key)
+        }
+    }
+}
 
 // SAFETY: a memory handle does not change, and its context locks itself.
 unsafe impl Send for Registration {}
@@ -172,7 +222,7 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
-        // SAFETY: whoever uses the handle holds a buffer of its slab, and none is left.
+        // SAFETY: whoever uses the handle keeps this, or a buffer of the slab that does.
         unsafe { sys::ucp_mem_unmap(self.0.0, self.1) };
     }
 }

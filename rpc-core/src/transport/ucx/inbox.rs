@@ -24,7 +24,7 @@ pub(super) const MAX_PIECES: usize = 16;
 pub(super) enum Kind {
     /// The token of the hello, which each side sends first.
     Token,
-    /// A [`Header`], and then frames.
+    /// A [`Header`] and what follows it.
     Packet,
     /// A rendezvous whose header is a [`Label`].
     Piece,
@@ -35,7 +35,9 @@ pub(super) enum Kind {
 pub(super) struct Header {
     /// Counts packets, which UCX may deliver in any order.
     pub(super) number: U16,
-    pub(super) credits: U16,
+    pub(super) credits: u8,
+    /// 1 if a notice about regions follows, in place of frames.
+    pub(super) is_notice: u8,
 }
 
 /// Which piece of which loan a rendezvous carries.
@@ -131,16 +133,20 @@ impl Inbox {
         self.unread & 1 << (usize::from(self.next) % DEPTH) != 0
     }
 
-    /// The next packet in order.
+    /// Moves on to the next packet in order, which must be there.
     #[inline]
-    pub(super) fn take_packet(&mut self) -> Option<(&Header, &[u8])> {
-        if !self.has_packet() {
-            return None;
-        }
+    pub(super) fn take_packet(&mut self) -> Header {
         let place = usize::from(self.next) % DEPTH;
         self.unread &= !(1 << place);
         self.next = self.next.wrapping_add(1);
-        Header::ref_from_prefix(&self.packets[place]).ok()
+        let header = Header::read_from_prefix(&self.packets[place]);
+        header.expect("it was checked as it came").0
+    }
+
+    /// What follows the header of the packet that was just taken.
+    #[inline]
+    pub(super) fn taken(&self) -> &[u8] {
+        &self.packets[usize::from(self.next.wrapping_sub(1)) % DEPTH][size_of::<Header>()..]
     }
 }
 
@@ -169,8 +175,9 @@ mod tests {
             random.shuffle(&mut batch);
             for number in batch {
                 inbox.put_packet(&packet(number as u16));
-                while let Some((_, frames)) = inbox.take_packet() {
-                    assert_eq!(frames, (next as u16).to_le_bytes());
+                while inbox.has_packet() {
+                    assert_eq!(inbox.take_packet().number, next as u16);
+                    assert_eq!(inbox.taken(), (next as u16).to_le_bytes());
                     next += 1;
                 }
             }

@@ -1,5 +1,6 @@
-//! Packets as active messages, and the link that joins them with loans.
+//! Packets as active messages, and the link that joins them with loans and regions.
 
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use bytes::Bytes;
@@ -7,14 +8,15 @@ use zerocopy::IntoBytes;
 
 use super::inbox::{DEPTH, Header, Kind, PACKET};
 use super::loans::{Borrower, Lender};
+use super::regions::Regions;
 use super::wait::Wait;
 use super::worker::{Request, Worker};
-use crate::buffer::Pool;
+use crate::buffer::{Access, Exposed, Pool};
 use crate::counters::Counters;
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::status::Status;
 use crate::transport::credits::Credits;
-use crate::transport::{Arrival, Link};
+use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
 
 const HEADER: usize = size_of::<Header>();
 
@@ -32,6 +34,7 @@ pub(super) struct UcxLink {
     worker: Worker,
     lender: Lender,
     borrower: Borrower,
+    regions: Regions,
     /// Messages that UCX could not send at once.
     sending: Vec<(Option<Request>, Vec<u8>)>,
     /// Room for a header, and the frames of the open packet. One is opened only if it has a credit.
@@ -53,6 +56,7 @@ impl UcxLink {
             worker,
             lender: Lender::default(),
             borrower: Borrower::default(),
+            regions: Regions::default(),
             sending: Vec::new(),
             open: vec![0; HEADER],
             frames: 0,
@@ -94,9 +98,37 @@ impl UcxLink {
     /// Sends the open packet, or a bare one.
     #[inline]
     fn seal(&mut self) {
+        self.send(false);
+    }
+
+    /// Sends the notices that there is credit for. No packet may be open.
+    #[cold]
+    fn announce(&mut self) {
+        while self.credits.can_send()
+            && let Some(notice) = self.regions.notices.pop_front()
+        {
+            self.open.extend_from_slice(&notice);
+            self.send(true);
+        }
+    }
+
+    /// Sends what is to go before any frame that is appended later, as far as credit allows.
+    #[inline]
+    fn hand_over(&mut self) {
+        if self.frames > 0 {
+            self.seal();
+        }
+        if !self.regions.notices.is_empty() {
+            self.announce();
+        }
+    }
+
+    #[inline]
+    fn send(&mut self, is_notice: bool) {
         let header = Header {
             number: self.number.into(),
-            credits: (self.credits.spend() as u16).into(),
+            credits: self.credits.spend() as u8,
+            is_notice: is_notice.into(),
         };
         self.open[..HEADER].copy_from_slice(header.as_bytes());
         // SAFETY: the bytes are kept until the request has ended or the worker is gone.
@@ -123,13 +155,15 @@ impl UcxLink {
     #[inline(never)]
     fn tend(&mut self) -> Result<Option<Arrival<'static>>, Status> {
         let moved = self.reap() | self.borrower.pull(&mut self.worker)?;
-        if moved {
+        let arrival = match self.borrower.take(&mut self.worker) {
+            Some((token, buffer)) => Some(Arrival::Fetched(token, buffer)),
+            None => self.regions.advance(&mut self.worker)?,
+        };
+        let arrival = arrival.or(moved.then_some(Arrival::Busy));
+        if arrival.is_some() {
             self.wait.stir();
         }
-        Ok(match self.borrower.take(&mut self.worker) {
-            Some((token, buffer)) => Some(Arrival::Fetched(token, buffer)),
-            None => moved.then_some(Arrival::Busy),
-        })
+        Ok(arrival)
     }
 }
 
@@ -139,9 +173,11 @@ impl Wire for UcxLink {
     }
 
     fn append(&mut self, header: &[u8], body: &[u8]) -> bool {
-        if self.frames > 0 && self.open.len() + header.len() + body.len() > PACKET {
-            self.seal();
+        let is_full = self.open.len() + header.len() + body.len() > PACKET;
+        if is_full || !self.regions.notices.is_empty() {
+            self.hand_over();
         }
+        // A notice that still waits has found no credit either.
         if self.frames == 0 && !self.credits.can_send() {
             return false;
         }
@@ -155,6 +191,12 @@ impl Wire for UcxLink {
         true
     }
 
+    fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
+        let appended = self.append(header, body);
+        self.hand_over();
+        appended
+    }
+
     fn lend_threshold(&self) -> usize {
         LEND_THRESHOLD
     }
@@ -164,10 +206,25 @@ impl Wire for UcxLink {
     }
 }
 
+impl OneSided for UcxLink {
+    fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey> {
+        self.regions.expose(&self.worker, memory, access)
+    }
+
+    fn conceal(&mut self, key: RemoteKey) {
+        self.regions.conceal(key);
+    }
+
+    fn submit(&mut self, work: Work) {
+        self.regions.submit(work);
+    }
+}
+
 impl Link for UcxLink {
     /// A fault waits for a receive, which first takes what the peer sent before it.
     fn flush(&mut self) -> Result<(), Status> {
-        if self.frames > 0 || self.credits.must_grant() {
+        self.hand_over();
+        if self.credits.must_grant() {
             self.seal();
         }
         if self.lender.has_waiting() && self.lender.push(&mut self.worker) {
@@ -185,7 +242,7 @@ impl Link for UcxLink {
                 self.drained = self.worker.inbox().has_packet();
             }
         }
-        if (self.worker.has_requests() || !self.borrower.is_empty())
+        if (self.worker.has_requests() || !self.borrower.is_empty() || self.regions.has_work())
             && let Some(arrival) = self.tend()?
         {
             return Ok(arrival);
@@ -196,10 +253,14 @@ impl Link for UcxLink {
                 false => self.worker.check().map(|()| Arrival::Idle),
             };
         }
-        let (header, frames) = self.worker.inbox().take_packet().expect("one is there");
-        self.credits.gain(header.credits.get().into())?;
+        let header = self.worker.inbox().take_packet();
+        self.credits.gain(header.credits.into())?;
         self.credits.owe(1);
-        Ok(Arrival::Packet(frames))
+        if header.is_notice != 0 {
+            let notice = self.worker.inbox().taken().to_vec();
+            return self.regions.hear(&mut self.worker, &notice);
+        }
+        Ok(Arrival::Packet(self.worker.inbox().taken()))
     }
 
     /// A receive is pause enough.
@@ -225,7 +286,10 @@ impl Link for UcxLink {
     }
 
     fn is_behind(&self) -> bool {
-        self.worker.has_requests() || self.lender.has_waiting()
+        self.worker.has_requests()
+            || self.lender.has_waiting()
+            || self.regions.has_work()
+            || !self.regions.notices.is_empty()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
@@ -237,9 +301,12 @@ impl Link for UcxLink {
         Some(self.worker.context.pool.clone())
     }
 
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        Some(self)
+    }
+
     fn details(&self) -> Vec<(&'static str, String)> {
-        let description = self.worker.describe();
-        let lanes = description.lines().filter_map(lane);
+        let lanes = self.worker.lanes().into_iter();
         lanes.map(|lane| ("lane", lane)).collect()
     }
 
@@ -249,14 +316,4 @@ impl Link for UcxLink {
             ..self.counters
         }
     }
-}
-
-/// A lane's transport, device and uses, from a line of UCX's description such as
-/// `lane[0]: 2:posix/memory.0 md[2] -> md[2]/posix/sysdev[255] am am_bw#0`.
-fn lane(line: &str) -> Option<String> {
-    let mut words = line.split_once("lane[")?.1.split_whitespace();
-    let (_, name) = words.nth(1)?.split_once(':')?;
-    let name = name.rsplit_once('.').map_or(name, |(name, _path)| name);
-    let uses = words.skip_while(|word| *word != "->").skip(2);
-    Some([name].into_iter().chain(uses).collect::<Vec<_>>().join(" "))
 }

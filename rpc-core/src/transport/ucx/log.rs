@@ -64,6 +64,10 @@ unsafe extern "C" fn on_message(
     let text = CStr::from_bytes_until_nul(&text).unwrap_or_default();
     // It may quote a peer.
     let text = text.to_string_lossy().replace(char::is_control, " ");
+    // Each worker says this of the presets for lanes that it does not have.
+    if text.starts_with("invalid configuration") {
+        return false.into();
+    }
     // UCX also logs as the program exits, when a subscriber's thread-locals may be gone.
     let _ = HEARD.try_with(|heard| {
         tracing::warn!("UCX: {text}");

@@ -1,8 +1,9 @@
 //! The UCX transport.
 //!
 //! `setup` joins two workers, one for each end of a connection. `link` sends packets between them
-//! as active messages, and `loans` sends large buffers by rendezvous. `context` and `worker` wrap
-//! the library, and `host` and `log` keep it from disturbing the program.
+//! as active messages, `loans` sends large buffers by rendezvous, and `regions` reaches the peer's
+//! memory. `context` and `worker` wrap the library, and `host` and `log` keep it from disturbing
+//! the program.
 
 mod context;
 mod host;
@@ -10,6 +11,7 @@ mod inbox;
 mod link;
 mod loans;
 mod log;
+mod regions;
 mod setup;
 mod sys;
 mod wait;

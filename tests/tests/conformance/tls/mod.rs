@@ -21,7 +21,9 @@ on!([
     socket_file: SocketFile,
     tcp: Tcp,
     #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-    rdma: Rdma
+    rdma: Rdma,
+    #[cfg(feature = "ucx")]
+    ucx: Ucx
 ] [each_side_sees_the_others_certificate]);
 
 on!(refusals [socket_file: SocketFile, tcp: Tcp] [
@@ -44,8 +46,13 @@ on!(port [shm: Shm, tcp: Tcp] [
 
 on!(file [socket_file: SocketFile] [a_socket_file_needs_a_domain_name]);
 
-#[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-on!(device [rdma: Rdma] [rdma_is_refused_unless_the_server_allows_plain_text]);
+#[cfg(any(feature = "rdma", feature = "rdma-dlopen", feature = "ucx"))]
+on!(device [
+    #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+    rdma: Rdma,
+    #[cfg(feature = "ucx")]
+    ucx: Ucx
+] [plain_text_is_refused_unless_both_sides_allow_it_by_name]);
 
 on!(root [tcp: Tcp] [shared_memory_is_not_tried_at_another_address]);
 
@@ -107,9 +114,9 @@ async fn each_side_sees_the_others_certificate(route: Route) {
     let (theirs, own) = (ca.issue(NAME), ca.issue("client.test"));
     let tls = ServerTlsConfig::new().identity(theirs.identity());
     let tls = tls.client_ca_root(ca.certificate());
-    let server = serve(route, tls.allow_plain_text(Transport::Rdma)).await;
+    let server = serve(route, tls.allow_plain_text(route.transport())).await;
     let tls = trusting(&ca).identity(own.identity());
-    let channel = connect(&server.address, tls.allow_plain_text(Transport::Rdma));
+    let channel = connect(&server.address, tls.allow_plain_text(route.transport()));
     let channel = channel.await.unwrap();
 
     let peer = channel.peer().unwrap();
@@ -203,12 +210,17 @@ async fn rdma_is_passed_over_unless_the_client_allows_plain_text(route: Route) {
     assert_mentions(failure(named, Code::Unavailable), &["allow_plain_text"]);
 }
 
-#[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-async fn rdma_is_refused_unless_the_server_allows_plain_text(route: Route) {
+#[cfg(any(feature = "rdma", feature = "rdma-dlopen", feature = "ucx"))]
+async fn plain_text_is_refused_unless_both_sides_allow_it_by_name(route: Route) {
     let ca = Authority::new("ours");
     let server = serve(route, serving(&ca)).await;
-    let willing = trusting(&ca).allow_plain_text(Transport::Rdma);
+    let willing = trusting(&ca).allow_plain_text(route.transport());
     assert_refused(&server, willing, &["server refused", "allow_plain_text"]).await;
+
+    let server = serve(route, serving(&ca).allow_plain_text(route.transport())).await;
+    let another = trusting(&ca).allow_plain_text(Transport::Tcp);
+    let remedy = format!("allow_plain_text(Transport::{:?})", route.transport());
+    assert_refused(&server, another, &[&remedy]).await;
 }
 
 async fn the_name_to_check_is_the_addresses_host(route: Route) {

@@ -1,9 +1,14 @@
 //! A UCP worker with one endpoint: one end of a connection.
 
+mod remote;
+
+use std::collections::HashMap;
 use std::ffi::c_void;
 use std::os::fd::RawFd;
 use std::ptr::{self, NonNull};
 use std::slice;
+
+pub(super) use remote::Operands;
 
 use super::context::Context;
 use super::inbox::{Inbox, Kind, Piece};
@@ -27,6 +32,8 @@ pub(super) struct Worker {
     /// A box that the callbacks share. They run only within calls that take `&mut self`.
     inbox: NonNull<Inbox>,
     requests: Vec<*mut c_void>,
+    /// The keys to the peer's regions, by number.
+    keys: HashMap<u64, sys::ucp_rkey_h>,
 }
 
 // SAFETY: the worker is made in UCX's serialized mode, which allows any one thread at a time.
@@ -51,6 +58,7 @@ impl Worker {
             endpoint: ptr::null_mut(),
             inbox: Box::leak(Box::new(Inbox::new(token))).into(),
             requests: Vec::new(),
+            keys: HashMap::new(),
         };
         worker.listen::<{ Kind::Token as u32 }>()?;
         worker.listen::<{ Kind::Packet as u32 }>()?;
@@ -130,8 +138,20 @@ impl Worker {
         })
     }
 
-    /// UCX's own description of the endpoint.
-    pub(super) fn describe(&self) -> String {
+    /// The transport, device and uses of each lane of the endpoint.
+    pub(super) fn lanes(&self) -> Vec<String> {
+        let description = self.describe();
+        let lanes = description.lines().filter_map(lane).enumerate();
+        // This one use is shown apart from the others.
+        let with_rma =
+            |(index, lane): (_, String)| match description.contains(&format!(" put[{index}]")) {
+                true => lane + " rma",
+                false => lane,
+            };
+        lanes.map(with_rma).collect()
+    }
+
+    fn describe(&self) -> String {
         let (mut text, mut len) = (ptr::null_mut(), 0);
         // SAFETY: closing the stream leaves `len` bytes at `text`, for the caller to free.
         unsafe {
@@ -328,10 +348,21 @@ impl Drop for Worker {
         // its sockets and queue pairs, and with them the peer's access to this side's memory.
         unsafe {
             (self.requests.drain(..)).for_each(|request| sys::ucp_request_free(request));
+            (self.keys.drain()).for_each(|(_, key)| sys::ucp_rkey_destroy(key));
             sys::ucp_worker_destroy(self.worker);
             drop(Box::from_raw(self.inbox.as_ptr()));
         }
     }
+}
+
+/// Reads a line of UCX's description such as
+/// `lane[0]: 2:posix/memory.0 md[2] -> md[2]/posix/sysdev[255] am am_bw#0`.
+fn lane(line: &str) -> Option<String> {
+    let mut words = line.split_once("lane[")?.1.split_whitespace();
+    let (_, name) = words.nth(1)?.split_once(':')?;
+    let name = name.rsplit_once('.').map_or(name, |(name, _path)| name);
+    let uses = words.skip_while(|word| *word != "->").skip(2);
+    Some([name].into_iter().chain(uses).collect::<Vec<_>>().join(" "))
 }
 
 #[cold]

@@ -1,0 +1,238 @@
+//! Regions through UCX's one-sided operations, where those keep what regions promise.
+//!
+//! That takes a NIC that checks a key: on other lanes UCX sends the bare address, and copies with
+//! no regard for words. It also takes a region with every right, because a UCX key has them all.
+
+use std::collections::{HashMap, VecDeque};
+use std::ptr;
+use std::sync::Arc;
+
+use zerocopy::little_endian::U64;
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::context::Registration;
+use super::loans::Landing;
+use super::sys;
+use super::worker::{Operands, Request, Worker};
+use crate::buffer::{Access, Exposed};
+use crate::protocol::violation;
+use crate::status::Status;
+use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
+
+/// The most that one operation moves, and so about the most that a packet waits behind.
+const STEP: usize = 256 << 10;
+
+/// The reads in a row that may overlap. Anything else runs alone, since UCX orders nothing.
+const MAX_READS: usize = 16;
+
+const WORD: usize = size_of::<u64>();
+
+/// Travels in a packet of its own, in order with the frames.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Notice {
+    kind: u8,
+    value: U64,
+}
+
+/// The value is a region's number, and its key follows.
+const OPENED: u8 = 0;
+/// The value is a region's number.
+const CLOSED: u8 = 1;
+/// The value is that of a write which has taken place.
+const WRITTEN: u8 = 2;
+
+struct Job {
+    work: Work,
+    request: Option<Request>,
+    /// The bytes that operations have covered.
+    covered: usize,
+    /// Its last operation has begun.
+    ending: bool,
+    landing: Option<Landing>,
+    operands: Box<Operands>,
+}
+
+/// It must be dropped after its worker.
+#[derive(Default)]
+pub(super) struct Regions {
+    /// Each is registered by itself, so that its key reaches nothing else, and ends with it.
+    exposed: HashMap<u64, (Registration, Arc<Exposed>)>,
+    numbered: u64,
+    /// These must be sent before any later frame.
+    pub(super) notices: VecDeque<Vec<u8>>,
+    waiting: VecDeque<Work>,
+    running: VecDeque<Job>,
+}
+
+impl Regions {
+    pub(super) fn expose(
+        &mut self,
+        worker: &Worker,
+        memory: &Arc<Exposed>,
+        access: Access,
+    ) -> Option<RemoteKey> {
+        let is_direct = |lane: &String| {
+            (lane.starts_with("rc_") || lane.starts_with("dc_")) && lane.ends_with(" rma")
+        };
+        if access != Access::READ | Access::WRITE | Access::ATOMIC
+            || !worker.lanes().iter().any(is_direct)
+        {
+            return None;
+        }
+        // SAFETY: the memory is kept with its registration, and dropped after it.
+        let registration =
+            unsafe { worker.context.register(memory.as_ptr(), memory.len()) }.ok()?;
+        let key = registration.key().ok()?;
+        self.numbered += 1;
+        self.notify(OPENED, self.numbered, &key);
+        (self.exposed).insert(self.numbered, (registration, memory.clone()));
+        Some([self.numbered, memory.as_ptr().expose_provenance() as u64])
+    }
+
+    pub(super) fn conceal(&mut self, [region, _]: RemoteKey) {
+        self.exposed.remove(&region);
+        self.notify(CLOSED, region, &[]);
+    }
+
+    pub(super) fn submit(&mut self, work: Work) {
+        self.waiting.push_back(work);
+    }
+
+    fn notify(&mut self, kind: u8, value: u64, rest: &[u8]) {
+        let value = value.into();
+        (self.notices).push_back([Notice { kind, value }.as_bytes(), rest].concat());
+    }
+
+    /// Acts on a notice from the peer.
+    pub(super) fn hear(
+        &mut self,
+        worker: &mut Worker,
+        notice: &[u8],
+    ) -> Result<Arrival<'static>, Status> {
+        let malformed = || violation("a malformed notice");
+        let (notice, key) = Notice::ref_from_prefix(notice).map_err(|_| malformed())?;
+        let value = notice.value.get();
+        match notice.kind {
+            // SAFETY: nothing can check a key, and UCX trusts the peer with far more.
+            OPENED if !key.is_empty() => unsafe { worker.learn_key(value, key) }?,
+            CLOSED if self.running.iter().all(|job| job.work.key[0] != value) => {
+                // SAFETY: no job is using it.
+                unsafe { worker.forget_key(value) }
+            }
+            WRITTEN => return Ok(Arrival::Notified(value as u32)),
+            _ => return Err(malformed()),
+        }
+        Ok(Arrival::Busy)
+    }
+
+    #[inline]
+    pub(super) fn has_work(&self) -> bool {
+        !self.waiting.is_empty() || !self.running.is_empty()
+    }
+
+    /// Moves the work on. It gives the next piece that has ended, or says that an operation began.
+    pub(super) fn advance(
+        &mut self,
+        worker: &mut Worker,
+    ) -> Result<Option<Arrival<'static>>, Status> {
+        while let Some(work) = self.next_work() {
+            let landing = match work.action {
+                Action::Read { len } => Some(Landing::new(&worker.context.pool, len)).transpose(),
+                _ => Ok(None),
+            };
+            match landing {
+                Err(status) => return Ok(Some(Arrival::Completed(work.token, Err(status)))),
+                Ok(landing) => self.running.push_back(Job {
+                    work,
+                    request: None,
+                    covered: 0,
+                    ending: false,
+                    landing,
+                    operands: Box::default(),
+                }),
+            }
+        }
+        let mut began = false;
+        for job in &mut self.running {
+            while worker.has_ended(&mut job.request) && !job.ending && worker.check().is_ok() {
+                job.step(worker)?;
+                began = true;
+            }
+        }
+        let has_ended = |job: &Job| job.ending && job.request.is_none();
+        // After a fault, an operation may have ended without taking place.
+        if !self.running.front().is_some_and(has_ended) || worker.check().is_err() {
+            return Ok(began.then_some(Arrival::Busy));
+        }
+        let job = self.running.pop_front().expect("it has ended");
+        let outcome = match (job.work.action, job.landing) {
+            // SAFETY: its operations cover it, and each has ended well.
+            (_, Some(landing)) => Outcome::Read(unsafe { landing.finish() }),
+            (Action::Write { immediate, .. }, _) => {
+                if let Some(value) = immediate {
+                    self.notify(WRITTEN, value.into(), &[]);
+                }
+                Outcome::Written
+            }
+            _ => Outcome::Word(job.operands.word),
+        };
+        Ok(Some(Arrival::Completed(job.work.token, Ok(outcome))))
+    }
+
+    /// The next piece of work, if it may start. None does while notices could pile up.
+    fn next_work(&mut self) -> Option<Work> {
+        let reads = |work: &Work| matches!(work.action, Action::Read { .. });
+        let next = self.waiting.front()?;
+        let fits = (self.running.back())
+            .is_none_or(|last| reads(&last.work) && reads(next) && self.running.len() < MAX_READS);
+        (fits && self.notices.is_empty()).then(|| self.waiting.pop_front())?
+    }
+}
+
+impl Job {
+    /// Begins its next operation.
+    fn step(&mut self, worker: &mut Worker) -> Result<(), Status> {
+        let (covered, [region, start]) = (self.covered, self.work.key);
+        let offset = self.work.offset + covered;
+        let remote = worker.locate(region, start.wrapping_add(offset as u64))?;
+        // UCX cuts an operation up from its start, so a long one starts at a word.
+        let most = match offset % WORD {
+            0 => STEP,
+            skew => WORD - skew,
+        };
+        let mut atomic = |operation, first, word| {
+            *self.operands = Operands { first, word };
+            self.ending = true;
+            // SAFETY: the job, and with it the key, is kept until its request has ended or the
+            // worker is gone.
+            unsafe { worker.atomic(remote, operation, &mut self.operands) }
+        };
+        self.request = match (&self.work.action, &mut self.landing) {
+            (&Action::FetchAdd { amount }, _) => atomic(sys::UCP_ATOMIC_OP_ADD, amount, 0),
+            (&Action::CompareSwap { expected, new }, _) => {
+                atomic(sys::UCP_ATOMIC_OP_CSWAP, expected, new)
+            }
+            (&Action::Read { len }, Some(landing)) if covered < len => {
+                let count = most.min(len - covered);
+                self.covered += count;
+                let into =
+                    ptr::slice_from_raw_parts_mut(landing.start().wrapping_add(covered), count);
+                // SAFETY: as above, and this part of the landing is no other operation's.
+                unsafe { worker.get(remote, into) }
+            }
+            (Action::Write { data, .. }, _) if covered < data.len() => {
+                self.covered = data.len().min(covered + most);
+                // SAFETY: as above.
+                unsafe { worker.put(remote, &data[covered..self.covered]) }
+            }
+            (action, _) => {
+                self.ending = true;
+                matches!(action, Action::Write { .. })
+                    .then(|| worker.settle())
+                    .flatten()
+            }
+        };
+        Ok(())
+    }
+}

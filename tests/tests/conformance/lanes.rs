@@ -1,0 +1,254 @@
+//! What is particular to UCX: its lanes, its settings, and its manners in the host program.
+
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
+
+use procfs::net::TcpState;
+use ringcall::{Code, Transport};
+use ringcall_tests::process::{Process, Usage};
+use ringcall_tests::role::{Role, Settings};
+use rustix::process::{Signal, getpid};
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+use tokio::net::{TcpListener, TcpStream};
+use tokio::process::Command;
+
+use crate::harness::{
+    Client, KIB, MIB, RIG, Route, assert_mentions, failure, isolated, shell, ucx_lanes, until,
+};
+use crate::mock;
+
+on!([ucx: Ucx] [
+    a_plain_address_never_leads_to_ucx_or_starts_it,
+    a_bad_setting_is_named_and_the_other_transports_still_serve,
+    a_malformed_request_is_refused,
+    only_the_hellos_token_admits_a_client,
+    the_program_keeps_its_signals,
+    rust_still_reports_a_stack_overflow,
+    a_peer_that_stops_in_mid_transfer_costs_no_core_and_can_then_die,
+]);
+
+mod root {
+    use super::*;
+
+    on!([ucx: Ucx] [
+        killed_processes_leave_no_shared_memory,
+        a_loopback_connection_listens_nowhere_else,
+    ]);
+}
+
+/// A server for every transport, which is started through `wrapper`.
+async fn serve_all(route: Route, wrapper: &[&str]) -> Process {
+    let (program, address) = ([wrapper, &[RIG]].concat(), format!("{}:0", route.host()));
+    let server = Process::start(&program, Role::Server, &address, Settings::default());
+    server.await.unwrap()
+}
+
+fn in_proc(process: &Process) -> procfs::process::Process {
+    procfs::process::Process::new(process.pid().as_raw_pid()).unwrap()
+}
+
+async fn a_plain_address_never_leads_to_ucx_or_starts_it(route: Route) {
+    let server = serve_all(route, &[]).await;
+    let has_modules = || {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", in_proc(&server).pid));
+        maps.unwrap().contains("libuct_")
+    };
+    let plain = Client::connect(&server.greeting).await;
+    assert_eq!(plain.transport(), Transport::SharedMemory);
+    assert!(!has_modules());
+    let named = Client::connect(&format!("ucx://{}", server.greeting)).await;
+    assert_eq!(named.probe.caller().await.unwrap().scheme, "ucx");
+    assert!(has_modules());
+
+    let server = route.local(|server| server).await;
+    let refused = crate::harness::connect(&server.address.replace("ucx://", "")).await;
+    assert_mentions(failure(refused, Code::Unavailable), &["UCX alone"]);
+}
+
+async fn a_bad_setting_is_named_and_the_other_transports_still_serve(route: Route) {
+    let sound = route.remote(Settings::default()).await;
+    for (setting, named) in [
+        ("UCX_NET_DEVICES=absent0:1", "absent0:1"),
+        ("UCX_TLS=pigeon", "pigeon"),
+        ("UCX_RNDV_THRESH=plenty", "RNDV_THRESH"),
+    ] {
+        let program = ["env", setting, RIG];
+        let client = Process::start(&program, Role::Client, &sound.address, Settings::default());
+        assert_mentions(client.await.unwrap_err(), &["UCX", named]);
+
+        let server = serve_all(route, &["env", setting]).await;
+        let refused = crate::harness::connect(&format!("ucx://{}", server.greeting)).await;
+        let refused = failure(refused, Code::Unavailable);
+        assert_mentions(refused, &["server refused", named]);
+        for scheme in ["shm", "tcp"] {
+            let address = format!("{scheme}://{}", server.greeting);
+            Client::connect(&address).await.ping().await;
+        }
+    }
+}
+
+/// Reads one message of the hello, whole.
+async fn message(socket: &mut TcpStream) -> Vec<u8> {
+    let mut message = vec![0; 16];
+    socket.read_exact(&mut message).await.unwrap();
+    let len = u32::from_le_bytes(message[12..].try_into().unwrap());
+    message.resize(16 + len as usize, 0);
+    socket.read_exact(&mut message[16..]).await.unwrap();
+    message
+}
+
+async fn a_malformed_request_is_refused(route: Route) {
+    let (server, client) = route.pair().await;
+    let place = server.address.replace("ucx://", "");
+    let mut socket = TcpStream::connect(place).await.unwrap();
+    let proposal = mock::hello(1, &mock::terms(Some("ucx")));
+    socket.write_all(&proposal).await.unwrap();
+    let answer = message(&mut socket).await;
+    assert_mentions(String::from_utf8_lossy(&answer), &["version 1 of the UCX"]);
+    client.ping().await;
+}
+
+async fn only_the_hellos_token_admits_a_client(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let relay = TcpListener::bind(format!("{}:0", route.host())).await;
+    let relay = relay.unwrap();
+    let address = format!("ucx://{}", relay.local_addr().unwrap());
+    let pass_on = async |change: u8| {
+        let mut near = relay.accept().await.unwrap().0;
+        let far = TcpStream::connect(server.address.replace("ucx://", "")).await;
+        let mut far = far.unwrap();
+        far.write_all(&message(&mut near).await).await.unwrap();
+        let mut answer = message(&mut far).await;
+        // The answer ends with the token, the length of the worker's address, and that address.
+        let is_length = |at: &usize| {
+            let rest = (answer.len() - at - 4) as u32;
+            answer[*at..].starts_with(&rest.to_le_bytes())
+        };
+        let length = (16..answer.len() - 4).find(is_length).unwrap();
+        answer[length - 1] ^= change;
+        near.write_all(&answer).await.unwrap();
+        tokio::spawn(async move { tokio::io::copy_bidirectional(&mut near, &mut far).await });
+    };
+
+    let began = std::time::Instant::now();
+    let (honest, ()) = tokio::join!(Client::connect(&address), pass_on(0));
+    let patience = Duration::from_secs(1) + 2 * began.elapsed();
+    let forger = Settings::default()
+        .channel(&address)
+        .hello_timeout(patience);
+    let (refused, ()) = tokio::join!(forger.connect(), pass_on(1));
+    assert!(!failure(refused, Code::Unavailable).may_have_run());
+    honest.ping().await;
+}
+
+async fn the_program_keeps_its_signals(route: Route) {
+    let catches = |process: &Process| {
+        let caught = in_proc(process).status().unwrap().sigcgt;
+        [Signal::HUP, Signal::ILL, Signal::FPE].map(|one| caught >> (one.as_raw() - 1) & 1 == 1)
+    };
+    let (server, client) = route.pair().await;
+    client.ping().await;
+    assert_eq!(catches(&server.process), [false; 3]);
+
+    let asking = serve_all(route, &["env", "UCX_HANDLE_ERRORS=bt"]).await;
+    assert_eq!(catches(&asking), [true; 3]);
+}
+
+async fn rust_still_reports_a_stack_overflow(route: Route) {
+    const MARK: &str = "RINGCALL_TEST_OVERFLOW";
+    fn descend(depth: u64) -> u64 {
+        let frame = std::hint::black_box([depth; 64]);
+        if depth == 0 {
+            0
+        } else {
+            descend(depth - 1) + frame[1]
+        }
+    }
+
+    if std::env::var_os(MARK).is_some() {
+        let server = route.local(|server| server).await;
+        Client::connect(&server.address).await.ping().await;
+        descend(u64::MAX);
+    }
+    let copy = Command::new("prlimit")
+        .arg("--core=0")
+        .arg(std::env::current_exe().unwrap())
+        .args(["--exact", std::thread::current().name().unwrap()])
+        .env(MARK, "1")
+        .output();
+    let output = copy.await.unwrap();
+    assert_eq!(output.status.signal(), Some(Signal::ABORT.as_raw()));
+    let said = String::from_utf8_lossy(&output.stderr);
+    assert_mentions(said, &["has overflowed its stack"]);
+}
+
+async fn a_peer_that_stops_in_mid_transfer_costs_no_core_and_can_then_die(route: Route) {
+    const WINDOW: Duration = Duration::from_millis(500);
+    if !isolated(&[]).await {
+        return;
+    }
+    for round in 0..if route.is_emulated() { 1 } else { 6 } {
+        let (mut server, client) = route.pair().await;
+        let blob = ringcall_tests::mirror::Blob::new(1, 8 * MIB);
+        let mirror = client.mirror.clone();
+        let calls = tokio::spawn(async move {
+            loop {
+                if let Err(status) = mirror.echo(blob.clone()).await {
+                    return status;
+                }
+            }
+        });
+        until(async || client.channel.counters().calls > 1 + round).await;
+        server.process.stop();
+        until(async || {
+            let before = Usage::of(getpid()).cpu;
+            tokio::time::sleep(WINDOW).await;
+            Usage::of(getpid()).cpu - before < WINDOW / 10
+        })
+        .await;
+        server.process.kill().await;
+        assert_eq!(calls.await.unwrap().code(), Code::Unavailable);
+        until(async || client.channel.pool().in_use() == 0).await;
+    }
+}
+
+async fn killed_processes_leave_no_shared_memory(route: Route) {
+    if !isolated(&["unshare", "--ipc", "--mount"]).await {
+        return;
+    }
+    shell("mount -t tmpfs own /dev/shm");
+    let segments = || {
+        let table = std::fs::read_to_string("/proc/sysvipc/shm").unwrap();
+        table.lines().skip(1).count() + std::fs::read_dir("/dev/shm").unwrap().count()
+    };
+    let mut server = route.remote(Settings::default()).await;
+    let client = Process::start(&[RIG], Role::Client, &server.address, Settings::default());
+    let mut client = client.await.unwrap();
+    assert!(segments() > 0 || ucx_lanes() != "shm");
+    // Neither gets to clean up after the other.
+    server.process.stop();
+    client.kill().await;
+    server.process.kill().await;
+    assert_eq!(segments(), 0);
+}
+
+async fn a_loopback_connection_listens_nowhere_else(_: Route) {
+    let unset =
+        "env -u UCX_NET_DEVICES UCX_TLS=tcp RINGCALL_TEST_UCX_LANES=tcp unshare --net --mount";
+    if !isolated(&unset.split(' ').collect::<Vec<_>>()).await {
+        return;
+    }
+    // UCX finds its devices in /sys.
+    shell(
+        "mount -t sysfs own /sys; ip link set lo up; ip link add near type veth peer name far
+         ip address add 192.0.2.1/24 dev near; ip link set near up; ip link set far up",
+    );
+    let (_server, client) = Route::Ucx.pair().await;
+    client.call_every_way(2, 100 * KIB).await;
+    let sockets = [procfs::net::tcp().unwrap(), procfs::net::tcp6().unwrap()].concat();
+    let listening = sockets.iter().filter(|one| one.state == TcpState::Listen);
+    let addresses: Vec<_> = listening.map(|one| one.local_address.ip()).collect();
+    // The server's port, and a worker at each end.
+    assert_eq!(addresses.len(), 3, "{addresses:?}");
+    assert!(addresses.iter().all(|ip| ip.is_loopback()), "{addresses:?}");
+}
