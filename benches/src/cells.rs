@@ -108,6 +108,9 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
         ("services", vec![
             cell("metadata", with(Extra::Metadata), 3, 30).compare(every, proto),
             cell("interceptor", with(Extra::Interceptor), 3, 30).compare(every, proto),
+            cell("metrics", with(Extra::Metrics), 3, 30).compare(every, proto),
+            cell("balanced", with(Extra::Balanced), 3, 30).compare(every, proto),
+            cell("balanced-many", Load { in_flight: 64, ..with(Extra::Balanced) }, 3, 30).compare(every, proto),
             cell("tls", with(Extra::Tls), 3, 30).compare(tcp, proto),
             cell("tls-1m", Load { size: MIB, ..with(Extra::Tls) }, 3, 50).compare(tcp, proto),
             cell("surcharges", BASE, 21, 20).rows(shm, "-deadline").rows(shm, "").rows(shm, "-interceptors"),

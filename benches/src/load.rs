@@ -137,6 +137,10 @@ pub(crate) enum Extra {
     /// One that does nothing, on both sides.
     Interceptor,
     Tls,
+    /// One channel to two servers, which share a process.
+    Balanced,
+    /// ringcall counts and times the calls on both sides. The peers have no such thing built in.
+    Metrics,
     /// tonic's own sizes of HTTP/2 windows and frames.
     StockWindows,
 }
@@ -244,6 +248,8 @@ impl fmt::Display for Load {
                 Extra::Metadata => Some("with metadata"),
                 Extra::Interceptor => Some("with interceptors"),
                 Extra::Tls => Some("inside TLS"),
+                Extra::Balanced => Some("balanced over two servers"),
+                Extra::Metrics => Some("with ringcall's metrics on"),
             },
         ];
         let mut departures = departures.into_iter().flatten();

@@ -21,6 +21,8 @@ pub(crate) fn peers(load: Load, over: Over) -> &'static [&'static str] {
             Extra::Metadata | Extra::Interceptor | Extra::Tls
         );
     let both: &[_] = match over.is_local() {
+        // tonic balances only over TCP. tarpc has one connection, which spares it the choice.
+        _ if load.extra == Extra::Balanced => &["tonic-tcp", "tarpc-tcp"],
         true => &["tonic-unix", "tarpc-unix"],
         false => &["tonic-tcp", "tarpc-tcp"],
     };

@@ -126,13 +126,22 @@ fn serve(job: &Job) -> Result<()> {
             server::announce(format_args!("unix://{}", path.display()));
             return Ok(router.serve_with_incoming(incoming).await?);
         }
-        let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
-        let secure = if job.load.extra == Extra::Tls {
-            "s"
-        } else {
-            ""
+        let listen = || {
+            let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
+            let scheme = if job.load.extra == Extra::Tls {
+                "https"
+            } else {
+                "http"
+            };
+            anyhow::Ok((format!("{scheme}://{}", incoming.local_addr()?), incoming))
         };
-        server::announce(format_args!("http{secure}://{}", incoming.local_addr()?));
+        let (mut addresses, incoming) = listen()?;
+        if job.load.extra == Extra::Balanced {
+            let (address, second) = listen()?;
+            addresses = format!("{addresses} {address}");
+            tokio::spawn(self::router(job)?.serve_with_incoming(second));
+        }
+        server::announce(addresses);
         Ok(router.serve_with_incoming(incoming).await?)
     })
 }
@@ -149,27 +158,37 @@ fn replies(response: Response<Streaming<Payload>>) -> Replies {
     replies.err_into().boxed()
 }
 
+fn endpoint(job: &Job, address: &str) -> Result<Endpoint> {
+    let extra = job.load.extra;
+    let mut endpoint = Endpoint::from_shared(address.to_owned())?.tcp_nodelay(true);
+    if extra != Extra::StockWindows {
+        endpoint = endpoint
+            .initial_stream_window_size(WINDOW)
+            .initial_connection_window_size(WINDOW)
+            .max_frame_size(FRAME);
+    }
+    if extra == Extra::Tls {
+        let trusted = Certificate::from_pem(tls::certificate(job)?);
+        let config = ClientTlsConfig::new().ca_certificate(trusted);
+        endpoint = endpoint.tls_config(config.domain_name(tls::NAME))?;
+    }
+    if let Some(keepalive) = job.load.keepalive() {
+        endpoint = endpoint
+            .http2_keep_alive_interval(keepalive / 2)
+            .keep_alive_timeout(keepalive / 2);
+    }
+    Ok(endpoint)
+}
+
 impl Client for Stub {
     async fn connect(job: &Job, address: &str) -> Result<Self> {
         let extra = job.load.extra;
-        let mut endpoint = Endpoint::from_shared(address.to_owned())?.tcp_nodelay(true);
-        if extra != Extra::StockWindows {
-            endpoint = endpoint
-                .initial_stream_window_size(WINDOW)
-                .initial_connection_window_size(WINDOW)
-                .max_frame_size(FRAME);
-        }
-        if extra == Extra::Tls {
-            let trusted = Certificate::from_pem(tls::certificate(job)?);
-            let config = ClientTlsConfig::new().ca_certificate(trusted);
-            endpoint = endpoint.tls_config(config.domain_name(tls::NAME))?;
-        }
-        if let Some(keepalive) = job.load.keepalive() {
-            endpoint = endpoint
-                .http2_keep_alive_interval(keepalive / 2)
-                .keep_alive_timeout(keepalive / 2);
-        }
-        let channel = endpoint.connect().await?;
+        let channel = if extra == Extra::Balanced {
+            let endpoints = address.split(' ').map(|address| endpoint(job, address));
+            Channel::balance_list(endpoints.collect::<Result<Vec<_>>>()?.into_iter())
+        } else {
+            endpoint(job, address)?.connect().await?
+        };
         let intercept = || BenchClient::with_interceptor(channel.clone(), Ok as Interceptor);
         Ok(Self {
             intercepted: (extra == Extra::Interceptor).then(intercept),

@@ -21,7 +21,11 @@ use crate::pb::{Document, Payload};
 const DEADLINE: Duration = Duration::from_secs(5);
 
 async fn connect(job: &Job, address: &str) -> Result<Channel> {
-    let mut builder = configure!(Channel::builder(address), job.load);
+    let builder = match job.load.extra {
+        Extra::Balanced => Channel::balanced(address.split(' ')),
+        _ => Channel::builder(address),
+    };
+    let mut builder = configure!(builder, job.load);
     if job.load.extra == Extra::Tls {
         let trusted = Certificate::from_pem(tls::certificate(job)?);
         let config = ClientTlsConfig::new().ca_certificate(trusted);
@@ -145,7 +149,8 @@ impl Client for AnyStub {
     }
 
     async fn counters(&mut self) -> Result<Figures> {
-        if self.channel().peer().is_none_or(|peer| peer.is_grpc()) {
+        let balanced = matches!(self, Self::Proto(_, Extra::Balanced));
+        if balanced || self.channel().peer().is_none_or(|peer| peer.is_grpc()) {
             return Ok(Figures::new());
         }
         let mut both = figures("client", self.channel().counters());

@@ -70,6 +70,7 @@ macro_rules! configure {
         match $load.extra {
             Extra::NoSpin => builder.spin(ringcall::Spin::Never),
             Extra::Interceptor => builder.interceptor(Ok),
+            Extra::Metrics => ringcall::telemetry::enable_metrics().map(|()| builder)?,
             _ => builder,
         }
     }};

@@ -168,8 +168,14 @@ fn builder(job: &Job) -> Result<ServerBuilder> {
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
         let address = format!("{}://{}", job.over.scheme(), job.any_port()?);
-        let server = builder(job)?.bind(address).await?;
-        server::announce(server.local_addr());
+        let server = builder(job)?.bind(&address).await?;
+        let mut addresses = server.local_addr().to_string();
+        if job.load.extra == Extra::Balanced {
+            let second = builder(job)?.bind(&address).await?;
+            addresses = format!("{addresses} {}", second.local_addr());
+            tokio::spawn(second.serve());
+        }
+        server::announce(addresses);
         Ok(server.serve().await?)
     })
 }
