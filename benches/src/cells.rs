@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use crate::contenders::ringcall_name;
 use crate::load::Scenario::{
     BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
-    OpenLoop, Overload, RegionRead, Repeated, Stop, Upload, WriteAndRead,
+    OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Upload, WriteAndRead,
 };
 use crate::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
 use crate::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
@@ -59,6 +59,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
                 .beside(or(&["ucp_am_lat-shm", "ucp_am_lat-tcp"], &[])),
             cell("many", MANY, 7, 40).beside(or(&["iceoryx2-shm"], &["ib_send_bw"])).compare(plain, both).compare(every, proto),
             cell("4k", sized(4 * KIB), 7, 30).beside(or(&["iceoryx2-shm"], &[])).compare(every, proto),
+            cell("rdma-model", of(OwnTime, BASE), 5, 40).beside(or(&["floor-rdma-model", "ringcall-rdma-model"], &[])),
             cell("idle", of(Idle, BASE), 1, 700).rows(every, ""),
         ]),
         ("messages", vec![

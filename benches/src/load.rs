@@ -74,6 +74,8 @@ pub(crate) enum Scenario {
     Blocks,
     /// One read after another of a region that the server exposes, over RDMA.
     RegionRead,
+    /// The time that both sides spend on an echo, on a NIC that costs nothing.
+    OwnTime,
     /// The time for pending calls to fail after the server gets SIGKILL.
     Kill,
     /// The same after SIGSTOP.
@@ -139,7 +141,8 @@ pub(crate) enum Extra {
     Tls,
     /// One channel to two servers, which share a process.
     Balanced,
-    /// ringcall counts and times the calls on both sides. The peers have no such thing built in.
+    /// ringcall counts and times the calls on both sides. No recorder is installed, since it
+    /// would hear of them only once a second. The peers have no such thing built in.
     Metrics,
     /// tonic's own sizes of HTTP/2 windows and frames.
     StockWindows,
@@ -190,6 +193,7 @@ impl Load {
             Scenario::Neighbours => "socket_p99_ns",
             Scenario::BesideStream => "p99_ns",
             Scenario::Kill | Scenario::Stop | Scenario::Cut => "max_time_to_fail_ns",
+            Scenario::OwnTime => "own_time_ns",
             Scenario::Overload => "rate_kept_percent",
             _ if self.in_flight > 1 => "calls_per_s",
             _ => "p50_ns",
@@ -217,6 +221,7 @@ impl fmt::Display for Load {
             Scenario::WriteAndRead => write!(f, "{size} pooled, written and read"),
             Scenario::Blocks => write!(f, "{size} pooled blocks, {calls} in flight"),
             Scenario::RegionRead => write!(f, "{size} region read"),
+            Scenario::OwnTime => write!(f, "{size} echo on a NIC that costs nothing"),
             Scenario::Kill => write!(f, "SIGKILL, {calls} pending"),
             Scenario::Stop => write!(f, "SIGSTOP, {calls} pending, keepalive {KEEPALIVE:?}"),
             Scenario::Cut => write!(f, "dead link, {calls} pending, keepalive {KEEPALIVE:?}"),

@@ -111,18 +111,29 @@ pub(crate) async fn join(job: &Job) -> Result<()> {
         ))
         .await?;
     } else if cuts(job, Over::Rdma) {
-        shell(format!("ip link set {} up", guest("RDMA_VM_LINK_B")?)).await?;
+        lose("0%").await?;
     }
     Ok(())
 }
 
-/// Takes the server's end of the link down.
+/// Takes the server's end of the link down, or has the guest's pair drop every packet: taking an
+/// interface down under a busy Soft-RoCE device hangs the guest.
 pub(crate) async fn cut(job: &Job, server: u32) -> Result<()> {
-    shell(match job.over {
-        Over::Rdma => format!("ip link set {} down", guest("RDMA_VM_LINK_B")?),
-        _ => format!("nsenter --net --target {server} ip link set far down"),
-    })
-    .await
+    match job.over {
+        Over::Rdma => lose("100%").await,
+        _ => {
+            shell(format!(
+                "nsenter --net --target {server} ip link set far down"
+            ))
+            .await
+        }
+    }
+}
+
+async fn lose(share: &str) -> Result<()> {
+    let ends = [guest("RDMA_VM_LINK_A")?, guest("RDMA_VM_LINK_B")?];
+    let lines = ends.map(|end| format!("tc qdisc replace dev {end} root netem loss {share}"));
+    shell(lines.join("; ")).await
 }
 
 const SBIN: &str = "PATH=$PATH:/usr/sbin:/sbin";

@@ -34,7 +34,7 @@ pub(crate) fn floors(load: Load, over: Over, stub: Stub) -> &'static [&'static s
     let sleeps = load.placement == Placement::OneCore
         || load.extra == Extra::NoSpin
         || load.scenario == Scenario::Connect
-        || (load.scenario == Scenario::OpenLoop && load.rate <= 10_000);
+        || load.scenario == Scenario::OpenLoop;
     let bare = load.scenario == Scenario::Echo && load.connections == 1;
     match (load.scenario, stub) {
         (Scenario::Nested | Scenario::Repeated, Stub::Proto) => &["floor-prost"],
@@ -42,6 +42,8 @@ pub(crate) fn floors(load: Load, over: Over, stub: Stub) -> &'static [&'static s
         (Scenario::Nested | Scenario::Repeated, Stub::Trait) => {
             &["floor-rmp-serde", "floor-msgpack"]
         }
+        // The floors of sleeping carry one call at a time, and could not keep up.
+        (Scenario::OpenLoop, _) if load.rate > 1000 => &["floor-pacer"],
         _ if over == Over::Rdma || load.extra == Extra::Tls => &[],
         (Scenario::Connect, _) if over.is_local() => &["floor-wake-unix"],
         _ if sleeps && over.is_local() => &["floor-wake-pipe"],

@@ -32,6 +32,7 @@ pub(crate) fn named() -> Vec<Target> {
 
         target("lone", "ringcall-rdma", "p50_ns", AtMost(1.5)).times(&["ib_send_lat"]),
         target("many", "ringcall-rdma", "calls_per_s", AtLeast(3.0)).times(&["ib_send_bw"]),
+        target("rdma-model", "ringcall-rdma-model", "own_time_ns", AtMost(250.0)),
         target("blocks", "ringcall-rdma-blocks", "calls_per_s", AtLeast(0.85)).times(&["ib_read_bw"]),
         target("region", "ringcall-rdma-region", "p50_ns", AtMost(1.3)).times(&["ib_read_lat"]),
 

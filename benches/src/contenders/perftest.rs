@@ -50,9 +50,11 @@ fn messages(job: &Job) -> u64 {
 
 fn command(job: &Job, port: &str) -> Command {
     let messages = messages(job);
+    // A client that has lost its server may spin for ever, so it must not outlive its round.
+    let mut command = Command::new("setpriv");
+    command.arg("--pdeathsig=KILL");
     if let Some((test, _lanes)) = job.contender.split_once('-') {
-        let mut command = Command::new("ucx_perftest");
-        command.args(["-f", "-t", test, "-p", port]);
+        command.args(["ucx_perftest", "-f", "-t", test, "-p", port]);
         let numbers = [
             ("-s", job.load.size as u64),
             ("-n", messages),
@@ -61,7 +63,7 @@ fn command(job: &Job, port: &str) -> Command {
         command.args(numbers.map(|(option, number)| format!("{option}{number}")));
         return command;
     }
-    let mut command = Command::new(&job.contender);
+    command.arg(&job.contender);
     command.args(["--rdma_cm", "--CPU-freq", "--port", port]);
     command.arg(format!("--size={}", job.load.size));
     command.arg(format!("--iters={messages}"));

@@ -53,7 +53,7 @@ pub(crate) fn run<C: Client>(job: &Job) -> Result<Round> {
                 dead_server::run(job, server, client).await
             }
             Scenario::Overload => overload::run(job, server, &client).await,
-            _ => bail!("this contender has no pool"),
+            _ => bail!("this scenario needs a contender of its own"),
         }?;
         round.figures.extend(memory);
         Ok(round)

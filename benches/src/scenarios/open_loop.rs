@@ -9,7 +9,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 use rustix::time::{
-    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, clock_gettime,
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, clock_gettime,
     timerfd_create, timerfd_settime,
 };
 use tokio::io::unix::AsyncFd;
@@ -23,6 +23,10 @@ use crate::server::Server;
 
 /// With this many calls in flight, those that are due wait in the generator. That wait is timed.
 const MOST_IN_FLIGHT: usize = 1024;
+
+/// The generator wakes no more often than this. In a virtual machine each wake-up takes some 10 µs,
+/// so one for each of 100 k calls would fill the core and hide what the calls themselves use.
+const TICK: Duration = Duration::from_micros(100);
 
 /// Requests are sent in turn, so that a stale or misdelivered reply is noticed.
 const REQUESTS: usize = 61;
@@ -62,9 +66,9 @@ async fn offer(client: impl Client, job: Job, length: Duration) -> Result<Offere
     let timer = timerfd_create(TimerfdClockId::Monotonic, flags)?;
     // SAFETY: an `OwnedFd` keeps its one descriptor open until the `AsyncFd` drops it.
     let timer = unsafe { AsyncFd::register(timer) }?;
-    let (start, it_interval) = (Instant::now() + period, period.try_into()?);
+    let (start, it_interval) = (Instant::now() + period, period.max(TICK).try_into()?);
     let ticks = Itimerspec {
-        it_value: clock_gettime(ClockId::Monotonic) + it_interval,
+        it_value: clock_gettime(ClockId::Monotonic) + Timespec::try_from(period)?,
         it_interval,
     };
     timerfd_settime(&timer, TimerfdTimerFlags::ABSTIME, &ticks)?;

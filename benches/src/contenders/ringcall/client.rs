@@ -34,7 +34,11 @@ async fn connect(job: &Job, address: &str) -> Result<Channel> {
     if let Some(device) = network::client_device(job)? {
         builder = builder.rdma(RdmaOptions::new().local_address(device)?);
     }
-    Ok(builder.connect().await?)
+    let channel = builder.connect().await?;
+    while job.load.extra == Extra::Balanced && channel.peers().len() < 2 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    Ok(channel)
 }
 
 #[derive(Clone)]

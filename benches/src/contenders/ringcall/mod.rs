@@ -1,6 +1,7 @@
 //! ringcall with its default settings, in each variant on each transport.
 
 mod client;
+mod model;
 mod server;
 
 #[cfg(feature = "peers")]
@@ -49,6 +50,7 @@ pub(super) fn contenders() -> Vec<Contender> {
         "-pooled",
         scenarios::pooled::<client::Pooled>,
     )];
+    all.extend(model::contenders());
     for &over in TRANSPORTS {
         let variants = VARIANTS.iter();
         all.extend(variants.map(|&(variant, vary)| row(over, variant, run).varied(vary)));

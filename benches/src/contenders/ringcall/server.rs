@@ -151,7 +151,7 @@ pub(super) fn figures(side: &str, counters: Counters) -> Figures {
         .into()
 }
 
-fn builder(job: &Job) -> Result<ServerBuilder> {
+pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
     let mut builder = configure!(Server::builder(), job.load);
     if job.load.extra == Extra::Tls {
         let (certificate, key) = tls::issue(job)?;
