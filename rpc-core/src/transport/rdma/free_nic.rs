@@ -272,9 +272,10 @@ unsafe impl Nic for FreeNic {
     }
 
     #[inline]
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) {
+    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
         self.exchange();
         self.completions.drain(..).map(Ok).for_each(each);
+        true
     }
 
     fn arm(&mut self) -> Result<(), Status> {
@@ -288,5 +289,36 @@ unsafe impl Nic for FreeNic {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Channel, Server, inspect};
+
+    #[tokio::test]
+    async fn a_whole_lone_call_is_one_inline_send_and_one_doorbell() {
+        let (model, no_heartbeats) = (RdmaModel::new(), Duration::from_secs(3600));
+        let server = Server::builder().rdma(model.options());
+        let server = server.keepalive(no_heartbeats).bind("rdma://127.0.0.1:0");
+        let server = server.await.unwrap();
+        let channel = Channel::builder(server.local_addr()).rdma(model.options());
+        tokio::spawn(server.serve());
+        let channel = channel.keepalive(no_heartbeats).connect().await.unwrap();
+        // A method's first call carries its name.
+        inspect::ping(&channel).await.unwrap();
+
+        let before = channel.counters();
+        for _ in 0..100 {
+            inspect::ping(&channel).await.unwrap();
+        }
+        let after = channel.counters();
+        let spent = [
+            after.packets - before.packets,
+            after.inline_sends - before.inline_sends,
+            after.doorbells - before.doorbells,
+        ];
+        assert_eq!(spent, [100; 3]);
     }
 }

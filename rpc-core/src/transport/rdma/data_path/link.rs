@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use zerocopy::little_endian::U16;
 
-use super::nic::{Agreement, Completion, Limits, Nic, Operation, PACKET, Receive};
+use super::nic::{Agreement, Completion, Limits, Nic, PACKET, Receive};
 use super::remote::RemoteMemory;
 use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
 use super::send_queue::SendQueue;
@@ -48,6 +48,10 @@ pub(crate) struct RdmaLink<N> {
     spent: u32,
     reposting: Cursor,
     armed: bool,
+    /// The last poll found completions and took them all, so the next may be skipped.
+    drained: bool,
+    /// Something has happened since the last flush, which may thus have work to do.
+    changed: bool,
     /// The first error. Once there is one, nothing more is posted.
     fault: Option<Status>,
     counters: Counters,
@@ -71,6 +75,8 @@ impl<N: Nic> RdmaLink<N> {
             spent: 0,
             reposting: Cursor::new(memory, 0, limits.receive_depth),
             armed: false,
+            drained: false,
+            changed: false,
             fault: None,
             counters: Counters {
                 pinned_bytes: memory.len.into(),
@@ -112,50 +118,62 @@ impl<N: Nic> RdmaLink<N> {
         }
     }
 
+    #[inline]
     fn can_open(&self) -> bool {
         self.credits.can_send() && self.send_queue.has_room() && !self.remote.windows.has_unbound()
     }
 
+    #[inline]
     fn has_arrivals(&self) -> bool {
         !self.arrived.is_empty() || !self.remote.finished.is_empty()
     }
 
     /// Closes the open packet, or makes a bare one, and adds it to the backlog.
+    #[inline(never)]
     fn seal(&mut self) {
-        let buffer = self.writing.advance();
-        let mut len = HEADER + std::mem::take(&mut self.written);
-        self.frames = 0;
-        let mut releases = 0;
-        while len + size_of::<U16>() <= PACKET
-            && let Some(number) = self.remote.releases.pop_front()
-        {
-            // SAFETY: the send queue has room, so the NIC is done with this buffer. The number
-            // ends within it, and needs no alignment.
-            unsafe { buffer.start.add(len).cast::<U16>().write(number.into()) };
-            len += size_of::<U16>();
-            releases += 1;
-        }
+        let releases = match self.remote.releases.is_empty() {
+            true => 0,
+            false => self.write_releases(),
+        };
         let header = Header {
             credits: (self.credits.spend() as u16).into(),
             releases: releases.into(),
         };
-        // SAFETY: as above.
-        unsafe { buffer.start.cast::<Header>().write(header) };
-        let data = buffer.part(0, len);
+        let len = HEADER + std::mem::take(&mut self.written);
+        self.frames = 0;
+        let data = self.writing.advance().part(0, len);
+        // SAFETY: the send queue has room, so the NIC is done with this buffer.
+        unsafe { data.start.cast::<Header>().write(header) };
         let inline = data.len <= self.limits.max_inline;
-        self.send_queue
-            .push_packet(Operation::Send { data, inline });
+        (self.send_queue).push_packet(data, inline, &mut self.counters);
+    }
+
+    /// Ends the open packet with as many releases as fit, and returns their number.
+    #[cold]
+    fn write_releases(&mut self) -> u16 {
+        let room = (PACKET - HEADER - self.written) / size_of::<U16>();
+        let count = room.min(self.remote.releases.len());
+        for number in self.remote.releases.drain(..count) {
+            let place = self.writing.buffer().part(HEADER + self.written, 0);
+            // SAFETY: the send queue has room, so the NIC is done with this buffer. The number
+            // ends within it, and needs no alignment.
+            unsafe { place.start.cast::<U16>().write(number.into()) };
+            self.written += size_of::<U16>();
+        }
+        count as u16
     }
 
     /// Sees to it that a new window is bound before any later frame is sent. If the bind has to
     /// wait for a place, so do those frames.
     fn bind(&mut self) {
+        self.changed = true;
         self.remote.windows.push_binds(&mut self.send_queue);
         if self.remote.windows.has_unbound() && self.written > 0 {
             self.seal();
         }
     }
 
+    #[inline]
     fn post(&mut self) {
         // SAFETY: the work names buffers of the NIC's own memory, and `writing` comes back to one
         // only after a completion has made room in the send queue. Any other memory is held by
@@ -174,6 +192,7 @@ impl<N: Nic> RdmaLink<N> {
         unsafe { self.nic.post_receives(receives) }
     }
 
+    #[inline(never)]
     fn repost(&mut self) {
         let count = std::mem::take(&mut self.spent);
         match self.post_receives(count) {
@@ -183,9 +202,10 @@ impl<N: Nic> RdmaLink<N> {
     }
 
     /// Takes one batch of completions, and says whether there were any.
+    #[inline]
     fn reap(&mut self) -> bool {
         let mut any = false;
-        self.nic.poll(|completion| match completion {
+        let emptied = self.nic.poll(|completion| match completion {
             Ok(completion) => {
                 any = true;
                 match completion.id {
@@ -199,23 +219,34 @@ impl<N: Nic> RdmaLink<N> {
                 self.fault.get_or_insert(status);
             }
         });
-        if self.remote.windows.has_unbound() {
+        self.drained = any && emptied && self.fault.is_none();
+        self.changed |= any;
+        if any && self.remote.windows.has_unbound() {
             self.remote.windows.push_binds(&mut self.send_queue);
         }
         any
     }
 
+    #[inline]
     fn keep(&mut self, result: Result<(), Status>) {
         if let Err(status) = result {
             self.fault.get_or_insert(status);
+            (self.drained, self.changed) = (false, true);
         }
     }
 
+    #[inline]
     fn check(&self) -> Result<(), Status> {
         self.fault.clone().map_or(Ok(()), Err)
     }
 
-    fn send(&mut self) {
+    /// The work of a flush.
+    #[inline(never)]
+    fn send(&mut self) -> Result<(), Status> {
+        if self.fault.is_some() {
+            return self.wind_up();
+        }
+        self.changed = false;
         // Reposting waits until the doorbell has rung, unless the peer is short of credit.
         if self.spent > 0 && self.credits.is_overdue_with(self.spent) {
             self.repost();
@@ -223,17 +254,81 @@ impl<N: Nic> RdmaLink<N> {
         if self.written > 0 || (self.credits.must_grant() && self.send_queue.has_room()) {
             self.seal();
         }
-        if !self.remote.releases.is_empty() && self.can_open() {
-            self.seal();
-        }
-        if self.remote.has_unpushed() {
-            let pushed = (self.remote).push(&self.nic, &mut self.send_queue, &mut self.credits);
-            self.keep(pushed);
+        if self.is_behind() {
+            self.catch_up();
         }
         self.post();
         if self.spent >= self.limits.receive_depth / 4 {
             self.repost();
         }
+        match self.fault {
+            None => Ok(()),
+            Some(_) => self.wind_up(),
+        }
+    }
+
+    /// Adds releases, and work on remote memory, to the backlog. No packet may be open.
+    #[inline(never)]
+    fn catch_up(&mut self) {
+        if !self.remote.releases.is_empty() && self.can_open() {
+            self.seal();
+        }
+        let pushed = (self.remote).push(&self.nic, &mut self.send_queue, &mut self.credits);
+        self.keep(pushed);
+    }
+
+    /// Reports the fault, unless what the peer sent before it is still to be received.
+    #[cold]
+    fn wind_up(&mut self) -> Result<(), Status> {
+        while self.reap() {}
+        match self.has_arrivals() {
+            true => Ok(()),
+            false => self.check(),
+        }
+    }
+
+    /// Sends the open packet without waiting for a flush.
+    #[inline(never)]
+    fn send_early(&mut self) {
+        if self.fault.is_none() {
+            self.seal();
+            self.post();
+        }
+    }
+
+    /// The work of a receive.
+    #[inline(never)]
+    fn take(&mut self) -> Result<Arrival<'_>, Status> {
+        if !self.has_arrivals() && !self.reap() {
+            return self.check().map(|()| Arrival::Idle);
+        }
+        self.changed = true;
+        if let Some(arrival) = self.remote.finished.pop_front() {
+            return Ok(arrival);
+        }
+        while let Some(Completion { len, immediate, .. }) = self.arrived.pop_front() {
+            let buffer = self.reading.advance();
+            self.spent += 1;
+            if let Some(value) = immediate {
+                return Ok(Arrival::Notified(value));
+            }
+            // SAFETY: the buffer's receive has completed, and it is posted again only by a later
+            // call, which ends this borrow.
+            let packet = unsafe { slice::from_raw_parts(buffer.start, PACKET.min(len as usize)) };
+            let Some((grant, frames, releases)) = ring::parse(packet) else {
+                return Err(Status::internal(
+                    "the RDMA peer sent a packet too short for its header",
+                ));
+            };
+            self.credits.gain(grant)?;
+            for number in releases {
+                self.remote.windows.release(number.get())?;
+            }
+            if !frames.is_empty() {
+                return Ok(Arrival::Packet(frames));
+            }
+        }
+        Ok(Arrival::Busy)
     }
 }
 
@@ -262,9 +357,9 @@ impl<N: Nic> Wire for RdmaLink<N> {
         self.written += len;
         self.counters.bytes_copied += body.len() as u64;
         self.frames += 1;
-        if self.frames == EARLY_FRAMES && self.credits.are_plenty() && self.fault.is_none() {
-            self.seal();
-            self.post();
+        self.changed = true;
+        if self.frames == EARLY_FRAMES && self.credits.are_plenty() {
+            self.send_early();
         }
         true
     }
@@ -288,64 +383,30 @@ impl<N: Nic> OneSided for RdmaLink<N> {
     }
 
     fn conceal(&mut self, key: RemoteKey) {
+        self.changed = true;
         self.remote.conceal(key);
     }
 
     fn submit(&mut self, work: Work) {
+        self.changed = true;
         self.remote.submit(work);
     }
 }
 
 impl<N: Nic> Link for RdmaLink<N> {
     fn flush(&mut self) -> Result<(), Status> {
-        if self.fault.is_none() {
-            self.send();
-        }
-        if self.fault.is_none() {
-            return Ok(());
-        }
-        // What the peer sent before the end is still to be received.
-        while self.reap() {}
-        if self.has_arrivals() {
-            Ok(())
-        } else {
-            self.check()
-        }
+        if self.changed { self.send() } else { Ok(()) }
     }
 
     fn receive(&mut self) -> Result<Arrival<'_>, Status> {
-        if !self.has_arrivals() && !self.reap() {
-            return self.check().map(|()| Arrival::Idle);
+        if !self.has_arrivals() && std::mem::take(&mut self.drained) {
+            return Ok(Arrival::Idle);
         }
-        if let Some(arrival) = self.remote.finished.pop_front() {
-            return Ok(arrival);
-        }
-        while let Some(Completion { len, immediate, .. }) = self.arrived.pop_front() {
-            let buffer = self.reading.advance();
-            self.spent += 1;
-            if let Some(value) = immediate {
-                return Ok(Arrival::Notified(value));
-            }
-            // SAFETY: the buffer's receive has completed, and it is posted again only by a later
-            // call, which ends this borrow.
-            let packet = unsafe { slice::from_raw_parts(buffer.start, PACKET.min(len as usize)) };
-            let Some((grant, frames, releases)) = ring::parse(packet) else {
-                return Err(Status::internal(
-                    "the RDMA peer sent a packet too short for its header",
-                ));
-            };
-            self.credits.gain(grant)?;
-            for number in releases {
-                self.remote.windows.release(number.get())?;
-            }
-            if !frames.is_empty() {
-                return Ok(Arrival::Packet(frames));
-            }
-        }
-        Ok(Arrival::Busy)
+        self.take()
     }
 
     fn arm(&mut self) -> Result<(), Status> {
+        self.drained = false;
         // An earlier request either still stands, or has left a wake-up that is yet to be taken.
         if !self.armed {
             self.nic.arm()?;
@@ -361,11 +422,19 @@ impl<N: Nic> Link for RdmaLink<N> {
         Poll::Ready(())
     }
 
+    fn refresh(&mut self) {
+        self.drained = false;
+        let alive = self.nic.refresh();
+        self.keep(alive);
+    }
+
+    #[inline]
     fn is_behind(&self) -> bool {
         !self.remote.releases.is_empty() || self.remote.has_unpushed()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
+        self.changed = true;
         self.remote.fetch(ticket, len, token)
     }
 

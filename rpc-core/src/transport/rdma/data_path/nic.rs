@@ -285,12 +285,18 @@ pub(crate) unsafe trait Nic: Send {
         receives: impl Iterator<Item = Receive>,
     ) -> Result<(), Status>;
 
-    /// Hands over a batch of completions, or of the errors that took their place.
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>));
+    /// Hands over a batch of completions, or of the errors that took their place, and says whether
+    /// that emptied the queue.
+    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool;
 
     /// Asks for one wake-up, at the next completion that joins the queue.
     fn arm(&mut self) -> Result<(), Status>;
 
     /// Ready with that wake-up, or with the reason why the connection has ended.
     fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>>;
+
+    /// Looks for the connection's end now, without waiting for the runtime to notice it.
+    fn refresh(&mut self) -> Result<(), Status> {
+        Ok(())
+    }
 }

@@ -175,6 +175,7 @@ impl RemoteMemory {
         Ok(())
     }
 
+    #[inline(never)]
     pub(super) fn on_completed(&mut self, task: Task) {
         match task {
             Task::Bind => {}

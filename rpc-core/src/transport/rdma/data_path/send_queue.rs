@@ -1,8 +1,9 @@
 //! The ledger of the send queue: what waits for the doorbell, and what the NIC still holds.
 
 use std::collections::VecDeque;
+use std::iter;
 
-use super::nic::{Limits, Nic, Operation, Work};
+use super::nic::{Limits, Nic, Operation, Span, Work};
 use crate::counters::Counters;
 use crate::status::Status;
 
@@ -64,9 +65,12 @@ impl SendQueue {
     }
 
     #[inline]
-    pub(super) fn push_packet(&mut self, operation: Operation) {
+    pub(super) fn push_packet(&mut self, data: Span, inline: bool, counters: &mut Counters) {
         debug_assert!(self.has_room());
-        self.push(operation);
+        let signalled = self.push(Operation::Send { data, inline });
+        counters.packets += 1;
+        counters.inline_sends += u64::from(inline);
+        counters.signalled_sends += u64::from(signalled);
     }
 
     pub(super) fn push_task(&mut self, operation: Operation, task: Task) {
@@ -75,19 +79,21 @@ impl SendQueue {
         self.push(operation);
     }
 
-    /// Adds to the backlog. A request is signalled every quarter of the packets' places.
+    /// Adds to the backlog, and says whether the request is signalled, as one is in every quarter
+    /// of the packets' places.
     #[inline]
-    fn push(&mut self, operation: Operation) {
-        self.backlog.push(Work {
-            id: self.next,
-            signalled: false,
-            operation,
-        });
+    fn push(&mut self, operation: Operation) -> bool {
+        let signalled = self.unsignalled + 1 >= self.signal_interval;
+        self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
+        let id = self.next;
         self.next += 1;
-        self.unsignalled += 1;
-        if self.unsignalled >= self.signal_interval {
-            self.signal_last();
-        }
+        // Unlike `push`, this builds the request in its place.
+        self.backlog.extend(iter::once_with(|| Work {
+            id,
+            signalled,
+            operation,
+        }));
+        signalled
     }
 
     /// Asks for a completion of the request that was just pushed.
@@ -104,6 +110,7 @@ impl SendQueue {
     /// # Safety
     ///
     /// That of [`Nic::post`], for everything that was pushed.
+    #[inline]
     pub(super) unsafe fn post(
         &mut self,
         nic: &mut impl Nic,
@@ -115,13 +122,7 @@ impl SendQueue {
         // SAFETY: the caller's promise.
         let posted = unsafe { nic.post(&self.backlog) };
         counters.doorbells += 1;
-        for work in self.backlog.drain(..) {
-            if let Operation::Send { inline, .. } = work.operation {
-                counters.packets += 1;
-                counters.inline_sends += u64::from(inline);
-                counters.signalled_sends += u64::from(work.signalled);
-            }
-        }
+        self.backlog.clear();
         posted
     }
 

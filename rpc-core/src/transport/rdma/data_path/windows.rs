@@ -120,6 +120,7 @@ impl Windows {
     }
 
     /// Takes the peer's word that it is done with a loan.
+    #[inline(never)]
     pub(super) fn release(&mut self, number: u16) -> Result<(), Status> {
         match self.close(number, |content| matches!(content, Content::Loan(_))) {
             true => Ok(()),
@@ -165,6 +166,7 @@ impl Windows {
         !self.closing.is_empty()
     }
 
+    #[inline(never)]
     pub(super) fn push_binds(&mut self, queue: &mut SendQueue) {
         while queue.has_room_for_task()
             && let Some(binding) = self.unbound.pop_front()

@@ -135,6 +135,18 @@ async fn a_dropped_link_ends_its_peer() {
 }
 
 #[tokio::test]
+async fn a_refresh_finds_the_end_of_the_peer_though_the_runtime_has_not_run() {
+    let [mut client, server] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+    drop(server);
+    let look = || {
+        client.refresh();
+        client.receive().map(drop)
+    };
+    let ended = std::iter::repeat_with(look).find(Result::is_err);
+    assert_fails(ended.unwrap(), "closed");
+}
+
+#[tokio::test]
 async fn a_stranger_is_rejected_and_the_token_works_once() {
     let options = RdmaOptions::new();
     let join = |invitation| Client::new(&options, ends()).unwrap().join(invitation);

@@ -259,18 +259,20 @@ impl Id {
 
     /// The next event on the id's channel. One that ends the connection is an error.
     pub(super) fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Result<Event, Status>> {
-        let read = || {
-            let mut event = ptr::null_mut();
-            // SAFETY: the channel is open. The event is valid until it is acknowledged.
-            unsafe {
-                returned(sys::rdma_get_cm_event(self.channel.raw.0.get(), &mut event))?;
-                let meaning = self.interpret(&*event);
-                sys::rdma_ack_cm_event(event);
-                Ok(meaning)
-            }
-        };
-        let event = self.channel.descriptor.poll_read(cx, read);
+        let event = self.channel.descriptor.poll_read(cx, || self.read_event());
         event.map(|event| event.map_err(cannot("read RDMA connection events"))?)
+    }
+
+    /// The same without waiting. The outer error is `WouldBlock` if there is none.
+    pub(super) fn read_event(&self) -> io::Result<Result<Event, Status>> {
+        let mut event = ptr::null_mut();
+        // SAFETY: the channel is open. The event is valid until it is acknowledged.
+        unsafe {
+            returned(sys::rdma_get_cm_event(self.channel.raw.0.get(), &mut event))?;
+            let meaning = self.interpret(&*event);
+            sys::rdma_ack_cm_event(event);
+            Ok(meaning)
+        }
     }
 
     /// # Safety

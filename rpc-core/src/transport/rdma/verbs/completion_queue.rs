@@ -62,12 +62,15 @@ impl CompletionQueue {
         self.raw.get()
     }
 
-    pub(super) fn poll(&mut self, mut each: impl FnMut(Result<Completion, Status>)) {
+    /// Says whether that emptied the queue.
+    #[inline]
+    pub(super) fn poll(&mut self, mut each: impl FnMut(Result<Completion, Status>)) -> bool {
         let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; BATCH];
         // SAFETY: the queue is live, and the batch has room.
         let count = unsafe { sys::ibv_poll_cq(self.raw(), BATCH as _, batch.as_mut_ptr().cast()) };
         let Ok(count) = usize::try_from(count) else {
-            return each(Err(Status::unavailable("the RDMA completion queue failed")));
+            each(Err(Status::unavailable("the RDMA completion queue failed")));
+            return false;
         };
         for entry in &batch[..count] {
             let entry = entry.as_ptr();
@@ -89,6 +92,7 @@ impl CompletionQueue {
                 }
             });
         }
+        count < BATCH
     }
 
     pub(super) fn arm(&mut self) -> Result<(), Status> {

@@ -278,8 +278,9 @@ unsafe impl Nic for QueuePair {
         unsafe { self.receives.post(self.raw(), receives) }.map_err(cannot("post an RDMA receive"))
     }
 
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) {
-        self.completions.poll(each);
+    #[inline]
+    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
+        self.completions.poll(each)
     }
 
     fn arm(&mut self) -> Result<(), Status> {
@@ -292,6 +293,13 @@ unsafe impl Nic for QueuePair {
             event?;
         }
         self.completions.poll_wake(cx)
+    }
+
+    fn refresh(&mut self) -> Result<(), Status> {
+        while let Ok(event) = self.id.read_event() {
+            event?;
+        }
+        Ok(())
     }
 }
 

@@ -199,12 +199,13 @@ unsafe impl Nic for ModelNic {
         Ok(())
     }
 
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) {
+    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
         let state = &mut *self.fabric.lock();
         let batch = state.rng.usize(1..=8);
         (0..batch)
             .map_while(|_| state.sides[self.side].poll())
             .for_each(each);
+        state.sides[self.side].completions.is_empty()
     }
 
     fn arm(&mut self) -> Result<(), Status> {

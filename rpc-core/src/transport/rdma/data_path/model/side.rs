@@ -24,7 +24,7 @@ impl Posted {
     }
 }
 
-enum Entry {
+pub(super) enum Entry {
     /// Polling it frees this many places in the send queue.
     Sent(Completion, usize),
     Received(Completion),
@@ -48,7 +48,7 @@ pub(super) struct Side {
     /// Filled, and not yet in the completion queue.
     filled: VecDeque<Completion>,
     receive_places_taken: usize,
-    completions: VecDeque<Entry>,
+    pub(super) completions: VecDeque<Entry>,
     pub(super) armed: bool,
     pub(super) fired: bool,
     failed: bool,
