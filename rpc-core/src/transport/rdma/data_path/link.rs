@@ -364,6 +364,14 @@ impl<N: Nic> Wire for RdmaLink<N> {
         true
     }
 
+    fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
+        let appended = self.append(header, body);
+        if appended && self.written > 0 {
+            self.send_early();
+        }
+        appended
+    }
+
     fn lend_threshold(&self) -> usize {
         self.remote.lend_threshold()
     }

@@ -136,11 +136,11 @@ async fn a_dropped_link_ends_its_peer() {
 
 #[tokio::test]
 async fn a_refresh_finds_the_end_of_the_peer_though_the_runtime_has_not_run() {
-    let [mut client, server] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
-    drop(server);
+    let [client, mut server] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+    drop(client);
     let look = || {
-        client.refresh();
-        client.receive().map(drop)
+        server.refresh();
+        server.receive().map(drop)
     };
     let ended = std::iter::repeat_with(look).find(Result::is_err);
     assert_fails(ended.unwrap(), "closed");
