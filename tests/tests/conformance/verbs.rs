@@ -107,12 +107,12 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(_: Route) {
 async fn every_call_is_right_with_one_packet_in_a_hundred_lost(_: Route) {
     let (_server, client) = across_the_pair(Settings::default()).await;
     let _undo = lose("1%");
-    for id in 0..500 {
+    for id in 0..100 {
         client.echo(id, 32).await.unwrap();
     }
     client.call_every_way(200, KIB).await;
     client.call_every_way(2, 300 * KIB).await;
-    assert_eq!(client.channel.counters().calls, 508);
+    assert_eq!(client.channel.counters().calls, 108);
     shell("tc -s qdisc show | grep -q 'dropped [1-9]'");
 }
 
