@@ -27,6 +27,10 @@ use crate::transport::{Joining, Link};
 /// The longest that a poll waits for an answer, which not every packet gets.
 const PATIENCE: Duration = Duration::from_millis(1);
 
+/// How long it waits before it offers its core to the peer. A system call, or a spin without
+/// pauses beside the peer's hardware thread, would slow the code that is being timed.
+const SPIN: Duration = Duration::from_micros(50);
+
 /// Joins one client and one server, on two threads of this process, by NICs that cost nothing.
 ///
 /// It is for ringcall's own benchmark, and is no part of the stable interface.
@@ -86,7 +90,9 @@ impl RdmaModel {
 
 /// Makes links in place of a device. Only a program that makes one contains the model's code.
 #[derive(Clone)]
-pub(super) struct StandIn(Arc<dyn Fn(usize) -> Result<Box<dyn Link>, Status> + Send + Sync>);
+pub(super) struct StandIn(Arc<MakeLink>);
+
+type MakeLink = dyn Fn(usize) -> Result<Box<dyn Link>, Status> + Send + Sync;
 
 impl StandIn {
     /// The link of the first or the second side.
@@ -176,9 +182,12 @@ impl FreeNic {
         self.own.busy.0.fetch_add(busy, Relaxed);
         if !self.unsent.is_empty() {
             self.transmit();
-            let has_mail = || self.own.has_mail.load(Relaxed);
-            while !(0..2000).any(|_| has_mail()) && paused.elapsed() < PATIENCE {
-                std::thread::yield_now();
+            while !self.own.has_mail.load(Relaxed) {
+                match paused.elapsed() {
+                    waited if waited < SPIN => (0..8).for_each(|_| std::hint::spin_loop()),
+                    waited if waited < PATIENCE => std::thread::yield_now(),
+                    _ => break,
+                }
             }
         }
         if self.own.has_mail.load(SeqCst) {
