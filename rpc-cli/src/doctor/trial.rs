@@ -1,7 +1,6 @@
 //! Tries each transport, by a call from this process to itself.
 
 use std::net::IpAddr;
-use std::path::Path;
 use std::time::Duration;
 
 use ringcall::{Channel, RdmaDevice, RdmaOptions, RdmaSurvey, Server, Status, Transport, inspect};
@@ -92,20 +91,14 @@ async fn rdma(survey: &RdmaSurvey) -> Vec<Check> {
     checks
 }
 
-/// The addresses of the device's interfaces. RoCE names those in its GIDs, and the others in sysfs.
+/// The IP addresses of the device's interfaces.
 fn addresses(device: &RdmaDevice) -> Vec<IpAddr> {
-    let gids = || device.ports.iter().flat_map(|port| &port.gids);
-    let belongs = |interface: &str| {
-        let path = format!(
-            "/sys/class/net/{interface}/device/infiniband/{}",
-            device.name
-        );
-        gids().any(|gid| gid.netdev.as_deref() == Some(interface)) || Path::new(&path).exists()
-    };
-    let interfaces = if_addrs::get_if_addrs().unwrap_or_default().into_iter();
+    let belongs = |name: &String| device.ports.iter().any(|port| port.netdevs.contains(name));
+    let interfaces = if_addrs::get_if_addrs().unwrap_or_default();
     // A link-local IPv6 address needs the hello on its own interface.
     let usable = |ip: &IpAddr| !matches!(ip, IpAddr::V6(ip) if ip.is_unicast_link_local());
     interfaces
+        .iter()
         .filter(|i| belongs(&i.name))
         .map(|i| i.ip())
         .filter(usable)
