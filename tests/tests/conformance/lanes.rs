@@ -151,7 +151,9 @@ async fn the_program_keeps_its_signals(route: Route) {
     assert_eq!(catches(&server.process), [false; 3]);
 
     let asking = serve_all(route, &["env", "UCX_HANDLE_ERRORS=bt"]).await;
-    assert_eq!(catches(&asking), [true; 3]);
+    assert_eq!(catches(&asking), [false, true, true]);
+    let asking = serve_all(route, &["env", "UCX_DEBUG_SIGNO=SIGHUP"]).await;
+    assert_eq!(catches(&asking), [true, false, false]);
 }
 
 async fn rust_still_reports_a_stack_overflow(route: Route) {

@@ -16,7 +16,7 @@ const POOL_LIMIT: usize = 1 << 30;
 /// longer names, so one counts whose name ends like the part after the slash.
 type Preset = (&'static str, &'static CStr);
 
-const PRESETS: [Preset; 8] = [
+const PRESETS: [Preset; 9] = [
     // Without this, an endpoint that handles its peer's failure gets no shared-memory lane.
     ("MM_/ERROR_HANDLING", c"y"),
     // Otherwise a peer that does not answer blocks the thread that connects to it.
@@ -26,6 +26,8 @@ const PRESETS: [Preset; 8] = [
     ("/KEEPALIVE_INTERVAL", c"inf"),
     // The endpoints find each other during the hello, and not in the first large call.
     ("/RESOLVE_REMOTE_EP_ID", c"y"),
+    // On TCP lanes a rendezvous goes in segments of this size, with a system call or two each.
+    ("/RX_SEG_SIZE", c"256k"),
     // UCX sizes a worker for thousands of peers.
     ("MM_/RX_BUFS_GROW", c"128"),
     ("IB_/RX_QUEUE_LEN", c"128"),

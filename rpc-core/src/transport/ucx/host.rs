@@ -11,16 +11,31 @@ use crate::timer::lock;
 /// before Rust's runtime, which reports stack overflows only if it finds SIGSEGV untouched.
 #[used]
 #[unsafe(link_section = ".init_array")]
-static GIVE_SIGNALS_BACK: extern "C" fn() = {
-    extern "C" fn give_signals_back() {
-        let names = ["UCX_HANDLE_ERRORS", "UCX_ERROR_SIGNALS", "UCX_DEBUG_SIGNO"];
-        if names.iter().all(|name| std::env::var_os(name).is_none()) {
-            // SAFETY: a library's constructors run before those of what links to it.
-            unsafe { sys::ucs_debug_disable_signals() }
+static AT_LOAD: extern "C" fn() = give_signals_back;
+
+extern "C" fn give_signals_back() {
+    let is_set = |name| std::env::var_os(name).is_some();
+    if !is_set("UCX_DEBUG_SIGNO") {
+        give_back(libc::SIGHUP);
+    }
+    if !is_set("UCX_HANDLE_ERRORS") && !is_set("UCX_ERROR_SIGNALS") {
+        let faults = [libc::SIGSEGV, libc::SIGBUS, libc::SIGILL, libc::SIGFPE];
+        faults.into_iter().for_each(give_back);
+    }
+}
+
+fn give_back(signal: libc::c_int) {
+    // SAFETY: zeroes are a valid action, which is only written to. UCX is ready, because a
+    // library's constructors run before those of what links to it.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(signal, std::ptr::null(), &mut action);
+        // UCX complains of a signal that its configuration file has kept it from taking.
+        if ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction) {
+            sys::ucs_debug_disable_signal(signal);
         }
     }
-    give_signals_back
-};
+}
 
 /// The set-ups under way, and the descriptors that children could inherit before the first began.
 static SET_UPS: Mutex<(usize, Option<HashSet<RawFd>>)> = Mutex::new((0, None));

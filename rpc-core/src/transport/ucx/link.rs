@@ -21,7 +21,7 @@ use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
 const HEADER: usize = size_of::<Header>();
 
 /// Below this, copying a buffer through packets costs less than the round trip of a rendezvous.
-const LEND_THRESHOLD: usize = 16 << 10;
+const LEND_THRESHOLD: usize = 32 << 10;
 
 /// A packet with this many frames goes without waiting for a flush, so that the peer works on them
 /// while this side writes the next.

@@ -1,4 +1,4 @@
-//! The bindings that the build script makes, and the few that UCX's public headers lack.
+//! The bindings that the build script makes, and a few that are simpler to declare.
 
 #![allow(
     dead_code,
@@ -29,6 +29,6 @@ pub type LogHandler = unsafe extern "C" fn(
 
 unsafe extern "C" {
     pub fn ucs_log_push_handler(handler: LogHandler);
-    pub fn ucs_debug_disable_signals();
+    pub fn ucs_debug_disable_signal(signal: c_int);
     pub fn vsnprintf(text: *mut c_char, len: usize, format: *const c_char, _: Arguments) -> c_int;
 }
