@@ -17,6 +17,10 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             .out_dir(&folder)
             .extern_path(".bench", "crate::pb")
             .compile_fds(protox::compile(["bench.proto"], ["../proto"])?)?;
+        tonic_prost_build::configure()
+            .out_dir(&folder)
+            .compile_fds(protox::compile(["store.proto"], ["."])?)?;
+        println!("cargo::rerun-if-changed=store.proto");
         let others: String = (1..200).map(|n| format!(" echo_{n}")).collect();
         let wide = format!("echoes!(Wide WideClient{others});");
         std::fs::write(folder.join("wide.rs"), wide)?;

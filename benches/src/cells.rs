@@ -6,7 +6,7 @@ use indexmap::IndexSet;
 use crate::contenders::ringcall_name;
 use crate::load::Scenario::{
     BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
-    OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Upload, WriteAndRead,
+    OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store, Upload, WriteAndRead,
 };
 use crate::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
 use crate::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
@@ -52,6 +52,11 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
     let grpc = or(&["tonic-into-ringcall", "tonic-tcp-stock", "ringcall-into-tonic"], &[]);
     let pooled = or(&["ringcall-shm-32-bytes", "ringcall-shm-pooled"], &[]);
     let tonic = or(&["tonic-tcp"], &[]);
+    let floating = Load { placement: Placement::Floating, ..BASE };
+    let stores = or(&[
+        "ringcall-shm-store", "tonic-unix-store-streamed", "tonic-unix-store",
+        "ringcall-tcp-store", "tonic-tcp-store-streamed", "tonic-tcp-store",
+    ], &[]);
 
     let suites = [
         ("small", vec![
@@ -128,6 +133,10 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("region", of(RegionRead, sized(8)), 5, 40).beside(or(&[], &["ringcall-rdma-region", "ib_read_lat"])),
             cell("beside-stream", of(BesideStream, BASE), 3, 400).rows(every, "")
                 .beside(or(&["tonic-unix", "tonic-unix-stock", "tonic-tcp", "tonic-tcp-stock"], &[])),
+        ]),
+        ("store", vec![
+            cell("writes", of(Store, floating), 7, 200).beside(stores),
+            cell("writes-many", of(Store, Load { in_flight: 64, ..floating }), 5, 200).beside(stores),
         ]),
         ("failure", vec![
             cell("kill", of(Kill, MANY), 5, 20).rows(every, "").beside(tonic),

@@ -47,6 +47,8 @@ pub(crate) struct Job {
     /// How long to measure for.
     pub(crate) length: Duration,
     pub(crate) cores: Cores,
+    /// Which of several server processes this is, from 0.
+    pub(crate) replica: u64,
     /// The address of the RDMA device, for the RDMA rows.
     pub(crate) rdma: Option<IpAddr>,
     /// A folder in `/dev/shm`. It is removed after the round, and so is everything beside it whose
@@ -85,7 +87,7 @@ impl Job {
         files.current = files.maximum;
         setrlimit(Resource::Nofile, files)?;
         match (self.load.placement, side) {
-            (Placement::Unpinned, _) => Ok(()),
+            (Placement::Unpinned | Placement::Floating, _) => Ok(()),
             (Placement::Pinned, Side::Server) => pin(self.cores.server),
             _ => pin(self.cores.client),
         }

@@ -84,6 +84,8 @@ pub(crate) enum Scenario {
     Cut,
     /// A server is offered ten times what it can handle.
     Overload,
+    /// Each caller has one write after another committed by a Raft store of three processes.
+    Store,
 }
 
 /// Which of ringcall's stubs is called.
@@ -126,6 +128,8 @@ pub(crate) enum Placement {
     OneCore,
     /// What a plain `#[tokio::main]` gives: a worker thread for each core, and no pinning.
     Unpinned,
+    /// A current-thread runtime for each process, and no pinning: for more processes than cores.
+    Floating,
 }
 
 /// One departure from a contender's usual settings.
@@ -146,6 +150,8 @@ pub(crate) enum Extra {
     Metrics,
     /// tonic's own sizes of HTTP/2 windows and frames.
     StockWindows,
+    /// tonic sends the appends of [`Scenario::Store`] in one lasting call.
+    StreamedAppends,
 }
 
 impl Handler {
@@ -195,6 +201,7 @@ impl Load {
             Scenario::Kill | Scenario::Stop | Scenario::Cut => "max_time_to_fail_ns",
             Scenario::OwnTime => "own_time_ns",
             Scenario::Overload => "rate_kept_percent",
+            Scenario::Store => "calls_per_s",
             _ if self.in_flight > 1 => "calls_per_s",
             _ => "p50_ns",
         }
@@ -225,6 +232,7 @@ impl fmt::Display for Load {
             Scenario::Kill => write!(f, "SIGKILL, {calls} pending"),
             Scenario::Stop => write!(f, "SIGSTOP, {calls} pending, keepalive {KEEPALIVE:?}"),
             Scenario::Cut => write!(f, "dead link, {calls} pending, keepalive {KEEPALIVE:?}"),
+            Scenario::Store => write!(f, "{size} writes to three Raft nodes, {calls} in flight"),
             Scenario::Overload => write!(f, "tenfold overload, {size} calls"),
         }?;
         if self.connections > 1 {
@@ -245,9 +253,10 @@ impl fmt::Display for Load {
                 Placement::Pinned => None,
                 Placement::OneCore => Some("both processes on one core"),
                 Placement::Unpinned => Some("unpinned multi-thread runtimes"),
+                Placement::Floating => Some("unpinned current-thread runtimes"),
             },
             match self.extra {
-                Extra::Nothing | Extra::StockWindows => None,
+                Extra::Nothing | Extra::StockWindows | Extra::StreamedAppends => None,
                 Extra::NoSpin => Some("spinning off"),
                 Extra::Deadline => Some("with a deadline"),
                 Extra::Metadata => Some("with metadata"),

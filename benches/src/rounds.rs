@@ -82,6 +82,7 @@ pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Resul
                 load: contender.load(cell.load),
                 length: Duration::from_millis(cell.millis),
                 cores,
+                replica: 0,
                 rdma,
                 scratch: scratch.0.path().to_owned(),
             };

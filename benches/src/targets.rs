@@ -53,6 +53,9 @@ pub(crate) fn named() -> Vec<Target> {
         target("grpc", "tonic-into-ringcall", "p50_ns", AtMost(1.1)).times(&["tonic-tcp-stock"]),
         // The same cost, with 5% for noise.
         target("methods", "ringcall-shm-200-methods", "p50_ns", AtMost(1.05)).times(&["ringcall-shm-1-method"]),
+
+        target("writes", "ringcall-shm-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-unix-store", "tonic-unix-store-streamed"]),
+        target("writes", "ringcall-tcp-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-tcp-store", "tonic-tcp-store-streamed"]),
     ];
     for side in ["client", "server"] {
         targets.extend([

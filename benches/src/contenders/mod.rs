@@ -13,6 +13,8 @@ mod remote_memory;
 mod ringcall;
 mod sockets;
 #[cfg(feature = "peers")]
+mod store;
+#[cfg(feature = "peers")]
 mod tarpc;
 mod tls;
 #[cfg(feature = "peers")]
@@ -49,6 +51,8 @@ static ALL: LazyLock<Vec<Contender>> = LazyLock::new(|| {
         tarpc::contenders(),
         #[cfg(feature = "peers")]
         tonic::contenders(),
+        #[cfg(feature = "peers")]
+        store::contenders(),
     ];
     files.into_iter().flatten().collect()
 });

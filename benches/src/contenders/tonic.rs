@@ -43,12 +43,21 @@ pub(super) fn contenders() -> Vec<Contender> {
     ]
 }
 
-const WINDOW: u32 = 16 << 20;
-/// Much larger frames are slower, because the two ends then overlap less of their work.
-const FRAME: u32 = 128 << 10;
+/// Gives a server or an endpoint large windows and frames. Much larger frames are slower, because
+/// the two ends then overlap less of their work.
+macro_rules! widen {
+    ($builder:expr) => {
+        $builder
+            .initial_stream_window_size(16 << 20)
+            .initial_connection_window_size(16 << 20)
+            .max_frame_size(128 << 10)
+    };
+}
+
+pub(super) use widen;
 
 type Interceptor = fn(Request<()>) -> Result<Request<()>, Status>;
-type Reply<T> = Result<Response<T>, Status>;
+pub(super) type Reply<T> = Result<Response<T>, Status>;
 
 struct Handler(Load);
 
@@ -98,10 +107,7 @@ fn router(job: &Job) -> Result<Router> {
     // Without this limit, an overloaded server spends its time on calls that it never answers.
     let mut server = Server::builder().max_concurrent_streams(streams);
     if load.extra != Extra::StockWindows {
-        server = server
-            .initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(WINDOW)
-            .max_frame_size(FRAME);
+        server = widen!(server);
     }
     if load.extra == Extra::Tls {
         let (certificate, key) = tls::issue(job)?;
@@ -118,32 +124,34 @@ fn router(job: &Job) -> Result<Router> {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    job.block_on(async {
-        let router = router(job)?;
-        if job.over == Over::Unix {
-            let path = job.scratch.join("socket");
-            let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);
-            server::announce(format_args!("unix://{}", path.display()));
-            return Ok(router.serve_with_incoming(incoming).await?);
-        }
-        let listen = || {
-            let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
-            let scheme = if job.load.extra == Extra::Tls {
-                "https"
-            } else {
-                "http"
-            };
-            anyhow::Ok((format!("{scheme}://{}", incoming.local_addr()?), incoming))
+    job.block_on(async { listen(job, router(job)?).await })
+}
+
+/// Serves on the job's kind of socket.
+pub(super) async fn listen(job: &Job, router: Router) -> Result<()> {
+    if job.over == Over::Unix {
+        let path = job.scratch.join(format!("socket-{}", job.replica));
+        let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);
+        server::announce(format_args!("unix://{}", path.display()));
+        return Ok(router.serve_with_incoming(incoming).await?);
+    }
+    let bind = || {
+        let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
+        let scheme = if job.load.extra == Extra::Tls {
+            "https"
+        } else {
+            "http"
         };
-        let (mut addresses, incoming) = listen()?;
-        if job.load.extra == Extra::Balanced {
-            let (address, second) = listen()?;
-            addresses = format!("{addresses} {address}");
-            tokio::spawn(self::router(job)?.serve_with_incoming(second));
-        }
-        server::announce(addresses);
-        Ok(router.serve_with_incoming(incoming).await?)
-    })
+        anyhow::Ok((format!("{scheme}://{}", incoming.local_addr()?), incoming))
+    };
+    let (mut addresses, incoming) = bind()?;
+    if job.load.extra == Extra::Balanced {
+        let (address, second) = bind()?;
+        addresses = format!("{addresses} {address}");
+        tokio::spawn(self::router(job)?.serve_with_incoming(second));
+    }
+    server::announce(addresses);
+    Ok(router.serve_with_incoming(incoming).await?)
 }
 
 #[derive(Clone)]
@@ -162,10 +170,7 @@ fn endpoint(job: &Job, address: &str) -> Result<Endpoint> {
     let extra = job.load.extra;
     let mut endpoint = Endpoint::from_shared(address.to_owned())?.tcp_nodelay(true);
     if extra != Extra::StockWindows {
-        endpoint = endpoint
-            .initial_stream_window_size(WINDOW)
-            .initial_connection_window_size(WINDOW)
-            .max_frame_size(FRAME);
+        endpoint = widen!(endpoint);
     }
     if extra == Extra::Tls {
         let trusted = Certificate::from_pem(tls::certificate(job)?);
