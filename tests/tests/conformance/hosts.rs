@@ -119,7 +119,7 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(route: Route) {
         // UCX finds its devices in /sys.
         let mount = "mount -t sysfs own /sys";
         shell(&format!(
-            "{mount}; nsenter --net --mount --target {pid} {mount}"
+            "{mount}; nsenter --net --mount --root --target {pid} {mount}"
         ));
         address.insert_str(0, "ucx://");
     }
