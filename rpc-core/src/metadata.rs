@@ -72,13 +72,20 @@ impl<E: ValueEncoding> FromStr for MetadataKey<E> {
     type Err = InvalidMetadata;
 
     fn from_str(name: &str) -> Result<Self, InvalidMetadata> {
+        Self::checked(name.into())
+    }
+}
+
+impl<E: ValueEncoding> MetadataKey<E> {
+    fn checked(mut name: String) -> Result<Self, InvalidMetadata> {
         let allowed = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.');
         let problem = if name.is_empty() || !name.bytes().all(allowed) {
             "must be made of letters, digits, `_`, `-` and `.`"
-        } else if is_binary(name) != E::BINARY {
+        } else if is_binary(&name) != E::BINARY {
             "must end in `-bin` if, and only if, its value is binary"
         } else {
-            return Ok(Self(name.to_ascii_lowercase(), PhantomData));
+            name.make_ascii_lowercase();
+            return Ok(Self(name, PhantomData));
         };
         Err(InvalidMetadata(format!("metadata key {name:?} {problem}")))
     }
@@ -388,12 +395,17 @@ impl MetadataMap {
     }
 
     /// Checks and adds an entry, which is text or binary as its key says.
-    pub(crate) fn append_pair(&mut self, key: &str, value: Bytes) -> Result<(), InvalidMetadata> {
-        if is_binary(key) {
-            let key: BinaryMetadataKey = key.parse()?;
+    pub(crate) fn append_pair(
+        &mut self,
+        key: impl Into<String>,
+        value: Bytes,
+    ) -> Result<(), InvalidMetadata> {
+        let key = key.into();
+        if is_binary(&key) {
+            let key = BinaryMetadataKey::checked(key)?;
             self.append_bin(key, MetadataValue(value, PhantomData));
         } else {
-            let key: AsciiMetadataKey = key.parse()?;
+            let key = AsciiMetadataKey::checked(key)?;
             self.append(key, MetadataValue::checked(value)?);
         }
         Ok(())

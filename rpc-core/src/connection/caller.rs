@@ -6,7 +6,7 @@ use std::task::{Context, Poll, ready};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::pace::Pause;
-use super::spin::{Moment, PATIENCE, POLLS_PER_CLOCK, stir};
+use super::spin::{Moment, POLLS_PER_CLOCK, stir};
 use super::{Duty, Locked, State};
 use crate::protocol::{Answer, Key, Protocol};
 use crate::status::Status;
@@ -37,6 +37,15 @@ impl State {
         self.link.refresh();
         self.receive();
         self.flush_now();
+    }
+
+    /// Takes in what has arrived, for a reader that would otherwise wait for the task's next turn.
+    #[inline(never)]
+    pub(super) fn help_task(&mut self) {
+        if matches!(self.duty, Duty::Awake | Duty::Yielded) && self.receive() {
+            self.active = true;
+            self.flush_now();
+        }
     }
 
     /// Whether the last call's task yields by the clock, and so need not spend its budget.
@@ -131,7 +140,7 @@ impl Locked<'_> {
         self.pace.resume();
         match take(&mut self.protocol, key) {
             Some(found) => {
-                self.pace.wait_end = None;
+                self.pace.end_wait();
                 Poll::Ready(found)
             }
             None => self.wait(key, cx, take),
@@ -154,7 +163,7 @@ impl Locked<'_> {
             }
         }
         let state: &mut State = self;
-        state.pace.wait_end = None;
+        state.pace.end_wait();
         state.protocol.wait(key, cx.waker());
         state.watch_deadline(key);
         if state.duty == Duty::Lent {
@@ -172,15 +181,17 @@ impl Locked<'_> {
             return Spun::GaveUp;
         }
         self.lend_duty();
-        let mut moving = false;
+        let (crowded, mut moving) = (self.pace.is_crowded(), false);
         loop {
             let state: &mut State = self;
-            for _ in 0..POLLS_PER_CLOCK {
-                state.link.linger();
+            for _ in 0..if crowded { 1 } else { POLLS_PER_CLOCK } {
+                if !crowded {
+                    state.link.linger();
+                }
                 let received = state.receive();
                 if received && let Some(found) = take(&mut state.protocol, key) {
                     state.spinner.record(true);
-                    state.pace.wait_end = None;
+                    state.pace.end_wait();
                     // After the last reply, the link's credit can wait for the next call or tick.
                     if !state.protocol.has_ended(key) {
                         state.flush_now();
@@ -193,20 +204,20 @@ impl Locked<'_> {
             }
             self.let_others_in();
             if let Some(found) = take(&mut self.protocol, key) {
-                self.pace.wait_end = None;
+                self.pace.end_wait();
                 return Spun::Found(found);
             }
             if self.duty != Duty::Lent {
                 return Spun::GaveUp;
             }
             let now = Moment::now();
-            if now >= *self.pace.wait_end.get_or_insert(now + PATIENCE) {
+            if self.pace.is_out_of_patience(now) {
                 // A large message that is still moving goes on in the task.
                 self.spinner.record(moving);
                 self.active = moving;
                 return Spun::GaveUp;
             }
-            if let Some(pause) = self.pace.look(now) {
+            if let Some(pause) = self.pace.look(now).or(crowded.then_some(Pause::Probe)) {
                 return Spun::Paused(pause);
             }
         }

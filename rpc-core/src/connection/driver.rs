@@ -12,11 +12,16 @@ use super::spin::{Moment, PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
 use super::{Connection, Duty, Locked, State};
 use crate::protocol::Side;
 use crate::status::Status;
+use crate::timer;
 use crate::transport::Lifeline;
 
 /// The nanoseconds that the task spins at a time while handlers are pending, which probably wait
 /// for its thread, or for the runtime's timers and sockets.
 const SHORT_SLICE: u64 = 4_000;
+
+/// The turns that a sign of other tasks holds for. Tasks that yield come back in reverse order, so
+/// one of several often runs twice in a row.
+const CROWDED: u8 = 4;
 
 /// Batches of calls that a server answers before it flushes, if its input has not drained.
 const BATCHES_PER_FLUSH: u32 = 8;
@@ -63,6 +68,9 @@ pub(crate) fn drive(
             lifeline,
             shares_work: Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread,
             stamp: Stamp::default(),
+            yielded: None,
+            crowded: 0,
+            next_look: Moment::default(),
             spin_end: None,
         };
         loop {
@@ -84,7 +92,10 @@ impl Drop for Owner {
         // The waker holds the task, which holds the connection.
         let waker = state.driver.take();
         state.protocol.woken.extend(waker);
-        state.protocol.woken.extend(self.0.task.take());
+        state
+            .protocol
+            .woken
+            .extend(timer::lock(&self.0.task).take());
     }
 }
 
@@ -100,34 +111,59 @@ struct Driver<D> {
     /// The runtime has other threads.
     shares_work: bool,
     stamp: Stamp,
+    /// When the last turn ended, if it was by yielding.
+    yielded: Option<Moment>,
+    /// The turns for which the thread still counts as shared with other tasks.
+    crowded: u8,
+    /// A task that spins looks at its descriptors once in each slice.
+    next_look: Moment,
     /// When the current spin runs out.
     spin_end: Option<Moment>,
 }
 
 impl<D: Dispatch> Driver<D> {
-    fn turn(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) -> Poll<Turn> {
-        if !state
-            .driver
-            .as_ref()
-            .is_some_and(|w| w.will_wake(cx.waker()))
-        {
+    /// Begins a turn, and says whether the task has the duty.
+    #[inline]
+    fn resume(&mut self, state: &mut Locked<'_>, now: Moment, cx: &mut Context<'_>) -> bool {
+        if !(state.driver.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker())) {
+            let old = timer::lock(&state.connection.task).replace(cx.waker().clone());
+            state.protocol.woken.extend(old);
             state.driver = Some(cx.waker().clone());
         }
-        state.connection.task.register(cx.waker());
-        if state.connection.flush_wanted.swap(false, Ordering::Acquire) {
+        let flush_wanted = &state.connection.flush_wanted;
+        if flush_wanted.load(Ordering::Relaxed) && flush_wanted.swap(false, Ordering::Acquire) {
             state.flush_now();
         }
-        self.watch_lifeline(state, cx);
-        let fired = state.link.poll_wake(cx).is_ready();
-        if state.duty == Duty::Lent && !fired && !state.protocol.is_draining() {
-            self.spin_end = None;
-            return Poll::Pending;
+        let yielded = self.yielded.take();
+        if yielded.is_none() || state.duty == Duty::Lent || now >= self.next_look {
+            self.next_look = now.slice_end();
+            let fired = self.poll_descriptors(state, cx);
+            if state.duty == Duty::Lent && !fired && !state.protocol.is_draining() {
+                self.spin_end = None;
+                return false;
+            }
         }
         state.duty = Duty::Awake;
+        let absence = yielded.map_or(0, |then| now.absence_since(then));
+        self.spin_end = self.spin_end.map(|end| end + absence);
         let stamp = stir();
-        let crowded = !stamp.follows(std::mem::replace(&mut self.stamp, stamp));
+        let alone = stamp.follows(std::mem::replace(&mut self.stamp, stamp)) && absence == 0;
+        self.crowded = if alone {
+            self.crowded.saturating_sub(1)
+        } else {
+            CROWDED
+        };
+        true
+    }
+
+    fn turn(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) -> Poll<Turn> {
         let began = Moment::now();
+        if !self.resume(state, began, cx) {
+            return Poll::Pending;
+        }
+        let crowded = self.crowded > 0;
         let mut now = began;
+        let mut first = true;
         let mut worked = state.flush() | self.poll_link(state, 1);
         let mut unflushed = 0;
         loop {
@@ -149,11 +185,14 @@ impl<D: Dispatch> Driver<D> {
             if let Some(reason) = &state.closed {
                 return Poll::Ready(Turn::Closed(reason.clone()));
             }
-            let before = std::mem::replace(&mut now, Moment::now());
+            let (before, idle) = (now, !worked && !serving);
+            // One look at an idle link takes less time than one at the clock.
+            if !(std::mem::take(&mut first) && idle) {
+                now = Moment::now();
+            }
             if serving {
                 self.dispatch.took(now.since(before));
             }
-            let idle = !worked && !serving;
             if !idle {
                 state.active = true;
                 if let Some(end) = self.spin_end.take() {
@@ -161,32 +200,34 @@ impl<D: Dispatch> Driver<D> {
                     state.spinner.record(before < end + PATIENCE);
                 }
             } else if !self.keeps_spinning(state, now) {
-                match Self::park(state, cx) {
+                match self.park(state, cx) {
                     true => return Poll::Pending,
                     false if now < began.slice_end() => {
                         worked = state.active;
                         continue;
                     }
-                    false => return Self::defer(state),
+                    false => return self.defer(state, now),
                 }
             }
             if spawned || (woke && self.shares_work) {
                 // A task that this one wakes waits in a slot that other threads cannot steal
                 // from. Waking this one too puts it where they can, in case that task is slow.
+                self.yielded = Some(now);
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             let slice_end = match state.protocol.side() {
-                _ if idle && crowded => began,
+                _ if crowded && (idle || (serving && unflushed == 0)) => began,
                 Side::Server if idle && state.protocol.calls() > 0 => began + SHORT_SLICE,
                 _ => began.slice_end(),
             };
             if woke || now >= slice_end {
-                return Self::defer(state);
+                return self.defer(state, now);
             }
             state.let_others_in();
             if state.duty == Duty::Lent {
-                self.spin_end = None;
+                // The next turn leaves the descriptors watched.
+                cx.waker().wake_by_ref();
                 return Poll::Pending;
             }
             // Others may have appended while the lock was open, and count on this task to flush.
@@ -239,13 +280,13 @@ impl<D: Dispatch> Driver<D> {
     }
 
     /// Arms the link, looks at it once more, and says whether the task may sleep.
-    fn park(state: &mut Locked<'_>, cx: &mut Context<'_>) -> bool {
+    fn park(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) -> bool {
         if let Err(status) = state.link.arm() {
             state.close(status);
         }
         // This catches what came between the last poll and the arming.
         state.active = state.receive() | state.flush();
-        if state.active || state.closed.is_some() || state.link.poll_wake(cx).is_ready() {
+        if state.active || self.poll_descriptors(state, cx) || state.closed.is_some() {
             return false;
         }
         state.duty = Duty::Parked;
@@ -253,7 +294,8 @@ impl<D: Dispatch> Driver<D> {
         true
     }
 
-    fn defer(state: &mut Locked<'_>) -> Poll<Turn> {
+    fn defer(&mut self, state: &mut Locked<'_>, now: Moment) -> Poll<Turn> {
+        self.yielded = Some(now);
         state.flush();
         if state.duty == Duty::Awake {
             state.duty = Duty::Yielded;
@@ -261,12 +303,15 @@ impl<D: Dispatch> Driver<D> {
         Poll::Ready(Turn::Yield)
     }
 
-    fn watch_lifeline(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) {
+    /// Has the task woken by the lifeline and by the link, and says whether the link has fired.
+    #[inline(never)]
+    fn poll_descriptors(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) -> bool {
         if let Some(lifeline) = &mut self.lifeline
             && lifeline.poll_end(cx).is_ready()
         {
             state.drain_and_close(Status::unavailable("the peer closed the connection"));
             self.lifeline = None;
         }
+        state.link.poll_wake(cx).is_ready()
     }
 }

@@ -21,7 +21,6 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 pub(crate) use driver::{Dispatch, Dispatched, drive};
-use futures_util::task::AtomicWaker;
 use mutex::{Guard, Mutex};
 pub use spin::Spin;
 pub(crate) use spin::{Moment, stir};
@@ -34,12 +33,13 @@ use crate::counters::Counters;
 use crate::envelope::Origin;
 use crate::peer::Peer;
 use crate::protocol::{Budget, Protocol, Side};
+use crate::timer;
 use crate::transport::{Established, Lifeline};
 
 pub(crate) struct Connection {
     state: Mutex<State>,
     /// The task's waker, for those who may not take the lock.
-    task: AtomicWaker,
+    task: std::sync::Mutex<Option<Waker>>,
     /// The link has asked the task for a flush.
     flush_wanted: AtomicBool,
     peer: Peer,
@@ -58,7 +58,7 @@ impl Connection {
             let clock = tick::Clock::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
                 state: Mutex::new(State::new(hello.link, protocol, spin, clock)),
-                task: AtomicWaker::new(),
+                task: None.into(),
                 flush_wanted: AtomicBool::new(false),
                 peer: hello.peer,
             }
@@ -114,7 +114,8 @@ impl Wake for Flusher {
     fn wake(self: Arc<Self>) {
         if let Some(connection) = self.0.upgrade() {
             connection.flush_wanted.store(true, Ordering::Release);
-            connection.task.wake();
+            let task = timer::lock(&connection.task).clone();
+            task.into_iter().for_each(Waker::wake);
         }
     }
 }

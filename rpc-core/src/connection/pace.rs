@@ -1,6 +1,6 @@
 //! Decides when a caller that spins for its replies gives its thread to others.
 
-use super::spin::{Moment, Stamp, stir};
+use super::spin::{Moment, PATIENCE, Stamp, stir};
 
 /// Lone calls between two probes, beyond which only the yields at the end of each slice probe.
 const MAX_INTERVAL: u32 = 64;
@@ -31,14 +31,18 @@ pub(super) struct Pace {
     /// Calls follow each other so closely that the slices alone make their task yield.
     pub(super) is_dense: bool,
     /// When the present wait runs out.
-    pub(super) wait_end: Option<Moment>,
+    wait_end: Option<Moment>,
 }
 
 impl Pace {
     /// Called when a lone call has been sent, which leaves time to read the clock.
     #[inline]
     pub(super) fn after_sending(&mut self) -> Option<Pause> {
-        self.wait_end = None;
+        self.end_wait();
+        if self.is_crowded() {
+            self.is_dense = false;
+            return Some(Pause::Probe);
+        }
         let pause = self.look(Moment::now());
         if pause.is_some() || self.interval >= MAX_INTERVAL {
             return pause;
@@ -54,6 +58,29 @@ impl Pace {
         let before = std::mem::replace(&mut self.seen, now);
         self.is_dense = now < before + GAP;
         (self.is_dense && now >= before.slice_end()).then_some(Pause::SliceEnd)
+    }
+
+    /// Whether other tasks used the thread during the last yield.
+    #[inline]
+    pub(super) fn is_crowded(&self) -> bool {
+        self.interval == 0
+    }
+
+    /// Says whether the present wait has run out.
+    pub(super) fn is_out_of_patience(&mut self, now: Moment) -> bool {
+        let absence = if self.is_crowded() {
+            now.absence_since(self.seen)
+        } else {
+            0
+        };
+        let end = self.wait_end.map_or(now + PATIENCE, |end| end + absence);
+        self.wait_end = Some(end);
+        now >= end
+    }
+
+    #[inline]
+    pub(super) fn end_wait(&mut self) {
+        self.wait_end = None;
     }
 
     pub(super) fn yielding(&mut self) {

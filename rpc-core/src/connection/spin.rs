@@ -25,6 +25,9 @@ pub(super) const PATIENCE: u64 = 100_000;
 /// The most nanoseconds that spinning keeps a thread from timers, sockets and other tasks.
 const SLICE: u64 = 80_000;
 
+/// The most nanoseconds that a yield takes when no other task runs.
+const YIELD: u64 = 5_000;
+
 /// Empty polls between two readings of the clock.
 pub(super) const POLLS_PER_CLOCK: u32 = 8;
 
@@ -52,6 +55,13 @@ impl Moment {
     #[inline]
     pub(super) fn since(self, earlier: Self) -> Duration {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
+    }
+
+    /// The nanoseconds that other tasks took of a yield that began at `then`. They do not count
+    /// toward a spin, which costs only a few looks at the link meanwhile.
+    #[inline]
+    pub(super) fn absence_since(self, then: Self) -> u64 {
+        self.0.saturating_sub(then.0 + YIELD)
     }
 
     /// This moment, or one just before it.

@@ -47,6 +47,9 @@ impl<C: Deref<Target = Connection>> Incoming<C> {
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
         let mut state = self.lock();
+        if !state.protocol.has_message(self.key) {
+            state.help_task();
+        }
         let found = ready!(state.poll_call(self.key, cx, take));
         // Taking a message may have opened its stream's window.
         if state.protocol.has_backlog() {

@@ -1,10 +1,14 @@
 //! Metadata, statuses and method names as protobuf messages.
 
-use bytes::Bytes;
+use std::fmt::Display;
+
+use bytes::{BufMut, Bytes};
 use prost::Message;
+use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::frame::violation;
-use crate::buffer::Payload;
+use crate::buffer::{Payload, PayloadWriter};
+use crate::codec::{Decode, Prost};
 use crate::metadata::MetadataMap;
 use crate::method::{Method, Shape};
 use crate::status::{Code, Status};
@@ -12,6 +16,7 @@ use crate::status::{Code, Status};
 /// The body of a head or an end. A head uses only `metadata`.
 #[derive(Message)]
 struct Fields {
+    /// Written by [`encode_metadata`], and empty until it is read.
     #[prost(message, repeated, tag = "1")]
     metadata: Vec<Pair>,
     #[prost(int32, tag = "2")]
@@ -32,61 +37,72 @@ struct Pair {
     value: Bytes,
 }
 
-impl Fields {
-    fn of(metadata: &MetadataMap) -> Self {
-        let pairs = metadata.pairs().map(|(key, value)| Pair {
-            key: key.into(),
-            value: value.clone(),
-        });
-        Self {
-            metadata: pairs.collect(),
-            ..Self::default()
+/// Writes each entry as a [`Pair`] of [`Fields`], without copying it into one. The result is in
+/// one piece.
+pub(super) fn encode_metadata(metadata: &MetadataMap) -> Payload {
+    let mut writer = PayloadWriter::new();
+    let open = |tag, len, writer: &mut PayloadWriter| {
+        encode_key(tag, WireType::LengthDelimited, writer);
+        encode_varint(len as u64, writer);
+    };
+    let field_len = |len| 1 + prost::length_delimiter_len(len) + len;
+    for (key, value) in metadata.pairs() {
+        open(
+            1,
+            field_len(key.len()) + field_len(value.len()),
+            &mut writer,
+        );
+        for (tag, bytes) in [(1, key.as_bytes()), (2, value)] {
+            open(tag, bytes.len(), &mut writer);
+            writer.put_slice(bytes);
         }
     }
-
-    fn into_payload(self) -> Payload {
-        Bytes::from(self.encode_to_vec()).into()
-    }
-}
-
-pub(super) fn encode_metadata(metadata: &MetadataMap) -> Payload {
-    Fields::of(metadata).into_payload()
+    writer.finish()
 }
 
 /// Encodes `status`. One that is over `limit` keeps its code and the start of its message.
 pub(super) fn encode_status(status: &Status, limit: usize) -> Payload {
     let mut fields = Fields {
+        metadata: Vec::new(),
         code: status.code().into(),
         message: status.message().into(),
         details: Bytes::copy_from_slice(status.details()),
         never_ran: !status.may_have_run(),
-        ..Fields::of(status.metadata())
     };
-    let size = fields.encoded_len();
+    let mut metadata = encode_metadata(status.metadata());
+    let size = metadata.len() + fields.encoded_len();
     if size > limit {
         let start: String = fields.message.chars().take(512).collect();
         fields.message = format!(
             "{start} [cut short: the status is {size} bytes, and max_metadata_size is {limit}]"
         );
-        fields.metadata.clear();
+        metadata = Payload::default();
         fields.details.clear();
         if status.code() == Code::Ok {
             fields.code = Code::ResourceExhausted.into();
         }
     }
-    fields.into_payload()
+    Payload::copy_from_slice(&[metadata.pieces().0, &fields.encode_to_vec()].concat())
 }
 
-/// Decodes an end, or a head as a status that has only metadata.
-pub(super) fn decode_status(payload: Payload) -> Result<Status, Status> {
-    let fields = Fields::decode(payload.into_reader())
-        .map_err(|error| violation(format_args!("bad metadata: {error}")))?;
+fn decode(mut payload: Payload) -> Result<(MetadataMap, Fields), Status> {
+    let bad = |error: &dyn Display| violation(format_args!("bad metadata: {error}"));
+    let mut fields: Fields = Prost::decode(&mut payload).map_err(|error| bad(&error))?;
     let mut metadata = MetadataMap::new();
-    for Pair { key, value } in fields.metadata {
+    for Pair { key, value } in std::mem::take(&mut fields.metadata) {
         metadata
-            .append_pair(&key, value)
-            .map_err(|error| violation(format_args!("bad metadata: {error}")))?;
+            .append_pair(key, value)
+            .map_err(|error| bad(&error))?;
     }
+    Ok((metadata, fields))
+}
+
+pub(super) fn decode_metadata(payload: Payload) -> Result<MetadataMap, Status> {
+    Ok(decode(payload)?.0)
+}
+
+pub(super) fn decode_status(payload: Payload) -> Result<Status, Status> {
+    let (metadata, fields) = decode(payload)?;
     let code = Code::from_i32(fields.code);
     let status = Status::with_details_and_metadata(code, fields.message, fields.details, metadata);
     Ok(status.with_may_have_run(!fields.never_ran))

@@ -322,8 +322,7 @@ impl Protocol {
         let state = &mut call.state;
         match (kind, item) {
             (Kind::Head, Received::Whole(payload)) => {
-                let mut fields = fields::decode_status(payload)?;
-                state.head = Some(std::mem::take(fields.metadata_mut()));
+                state.head = Some(fields::decode_metadata(payload)?);
             }
             (Kind::End, _) if !last => return Err(violation("an end that is not the last frame")),
             (Kind::End, Received::Whole(payload)) => {
@@ -399,6 +398,14 @@ impl Protocol {
                 return self.notify(fetch.key);
             }
         }
+    }
+
+    /// Whether anything is in the inbox of `key`.
+    #[inline]
+    pub(crate) fn has_message(&mut self, key: Key) -> bool {
+        self.calls
+            .peek(key)
+            .is_some_and(|call| !call.inbox.is_empty())
     }
 
     /// The next item of a stream, as `Stream::poll_next` gives it, if it is here.

@@ -9,13 +9,17 @@ use zerocopy::IntoBytes;
 
 use super::call::State;
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
-use super::{Key, Lend, OVERHEAD, Protocol, Side, Wire, call_over, fields, register};
+use super::{Key, Lend, OVERHEAD, Protocol, Side, Wire, call_over, fields, register, wake};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::status::Status;
 
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;
+
+/// A stream pauses while this many of its messages wait for the link. Once they have gone, the next
+/// can be written straight into it.
+const MAX_QUEUED: usize = 32;
 
 pub(super) struct Item {
     kind: Kind,
@@ -83,11 +87,10 @@ impl Protocol {
     /// Whether a stream's window lets it send, or why its call is over. Either way `waker` is
     /// woken when that changes.
     pub(crate) fn watch(&mut self, key: Key, waker: &Waker) -> Result<bool, Status> {
-        let open = self.calls.brief(key).is_some();
-        let state = &mut self.calls.peek(key).ok_or_else(call_over)?.state;
-        can_send(state, self.side)?;
-        register(&mut state.sender, waker, &mut self.woken);
-        Ok(open || state.send_window > 0)
+        let call = self.calls.peek(key).ok_or_else(call_over)?;
+        can_send(&call.state, self.side)?;
+        register(&mut call.state.sender, waker, &mut self.woken);
+        Ok(call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED)
     }
 
     /// Sends one message of a stream, and says whether the window has room for another.
@@ -99,10 +102,10 @@ impl Protocol {
         message: Payload,
     ) -> Result<bool, Status> {
         self.check_message(message.len())?;
-        let state = &mut self.calls.get(key).ok_or_else(call_over)?.state;
+        let call = self.calls.get(key).ok_or_else(call_over)?;
         let item = Item::new(Kind::Message, message, false);
-        state.send_window -= item.cost as isize;
-        let open = state.send_window > 0;
+        call.state.send_window -= item.cost as isize;
+        let open = call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED;
         self.push(wire, key, item, None)?;
         Ok(open)
     }
@@ -182,7 +185,11 @@ impl Protocol {
     /// Drops the first item of an outbox, and says whether it was the call's last.
     #[inline]
     fn pop_item(&mut self, key: Key) -> Option<bool> {
-        let item = self.calls.get(key)?.outbox.pop_front()?;
+        let call = self.calls.get(key)?;
+        let item = call.outbox.pop_front()?;
+        if call.outbox.len() == MAX_QUEUED - 1 {
+            wake(&mut call.state.sender, &mut self.woken);
+        }
         self.unsent -= item.cost;
         if item.kind != Kind::End {
             self.budget.release(item.cost);

@@ -155,8 +155,8 @@ impl RemoteRegion {
         self.atomic(Operation::FetchAdd { offset, amount }).await
     }
 
-    /// Sends several operations under one doorbell. They take effect in order, except that reads
-    /// in a row may overlap. If any is out of range or not allowed, none does.
+    /// Sends several operations together. They take effect in order, except that reads in a row
+    /// may overlap. If any is out of range or not allowed, none does.
     pub async fn batch(
         &self,
         operations: impl IntoIterator<Item = Operation>,

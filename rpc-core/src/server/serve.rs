@@ -5,6 +5,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::Duration;
 
+use futures_util::FutureExt;
 use tokio::sync::{Notify, watch};
 use tokio::task::JoinSet;
 
@@ -123,13 +124,15 @@ impl std::fmt::Debug for Server {
     }
 }
 
+async fn stopped(mut signal: watch::Receiver<bool>) {
+    // An error means that the server has been dropped, which aborts its connections.
+    let _ = signal.wait_for(|stop| *stop).await;
+}
+
 impl Shared {
     /// Carries one connection from its hello to its end.
-    async fn carry(self: Arc<Self>, socket: Socket, mut stopping: watch::Receiver<bool>) {
-        let mut stopping = pin!(async {
-            // An error means that the server has been dropped, which aborts this task.
-            let _ = stopping.wait_for(|stop| *stop).await;
-        });
+    async fn carry(self: Arc<Self>, socket: Socket, signal: watch::Receiver<bool>) {
+        let mut stopping = pin!(stopped(signal.clone()));
         let settings = &self.plan.settings;
         let only = self.address.transport;
         let hello = Box::pin(transport::accept(
@@ -161,15 +164,10 @@ impl Shared {
         tracing::debug!(?peer, "connected");
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone());
-        let mut driver = pin!(connection::drive(connection.clone(), lifeline, dispatcher));
-        let reason = tokio::select! {
-            biased;
-            () = stopping => {
-                connection.lock().go_away();
-                driver.await
-            }
-            reason = &mut driver => reason,
-        };
+        // The signal has a task of its own, so that the connection's many turns do not poll it.
+        let (mut herald, to_stop) = (JoinSet::new(), connection.clone());
+        herald.spawn(stopped(signal).map(move |()| to_stop.lock().go_away()));
+        let reason = connection::drive(connection.clone(), lifeline, dispatcher).await;
         if reason.code() == Code::Unavailable {
             tracing::debug!(?peer, %reason, "disconnected");
         } else {
