@@ -120,6 +120,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("tls", with(Extra::Tls), 3, 30).compare(tcp, proto),
             cell("tls-1m", Load { size: MIB, ..with(Extra::Tls) }, 3, 50).compare(tcp, proto),
             cell("surcharges", BASE, 21, 20).rows(shm, "-deadline").rows(shm, "").rows(shm, "-interceptors"),
+            cell("telemetry", BASE, 21, 20).rows(shm, "-metrics").rows(shm, "").rows(shm, "-subscriber"),
             cell("methods", BASE, 21, 20).beside(or(&["ringcall-shm-1-method", "ringcall-shm-200-methods"], &[])),
             cell("grpc", BASE, 11, 40).beside(grpc),
             cell("grpc-many", MANY, 5, 50).beside(grpc),

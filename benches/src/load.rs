@@ -148,6 +148,8 @@ pub(crate) enum Extra {
     /// ringcall counts and times the calls on both sides. No recorder is installed, since it
     /// would hear of them only once a second. The peers have no such thing built in.
     Metrics,
+    /// A `tracing` subscriber takes the program's own target at `INFO`, and not ringcall's.
+    Subscriber,
     /// tonic's own sizes of HTTP/2 windows and frames.
     StockWindows,
     /// tonic sends the appends of [`Scenario::Store`] in one lasting call.
@@ -264,6 +266,7 @@ impl fmt::Display for Load {
                 Extra::Tls => Some("inside TLS"),
                 Extra::Balanced => Some("balanced over two servers"),
                 Extra::Metrics => Some("with ringcall's metrics on"),
+                Extra::Subscriber => Some("with a subscriber to other spans"),
             },
         ];
         let mut departures = departures.into_iter().flatten();

@@ -45,7 +45,7 @@ impl Over {
     /// The value of `UCX_TLS`.
     pub(crate) fn ucx_lanes(self) -> Option<&'static str> {
         match self {
-            Self::UcxShm => Some("posix"),
+            Self::UcxShm => Some("shm"),
             Self::UcxTcp => Some("tcp"),
             _ => None,
         }

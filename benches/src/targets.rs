@@ -50,6 +50,8 @@ pub(crate) fn named() -> Vec<Target> {
         target("beside-stream", "ringcall-tcp", "p99_ns", AtMost(0.1)).times(&["tonic-tcp", "tonic-tcp-stock"]),
 
         target("surcharges", "ringcall-shm-deadline", "p50_ns", AtMost(60.0)).above(&["ringcall-shm"]),
+        target("telemetry", "ringcall-shm-subscriber", "p50_ns", AtMost(20.0)).above(&["ringcall-shm"]),
+        target("telemetry", "ringcall-shm-metrics", "p50_ns", AtMost(100.0)).above(&["ringcall-shm"]),
         target("grpc", "tonic-into-ringcall", "p50_ns", AtMost(1.1)).times(&["tonic-tcp-stock"]),
         // The same cost, with 5% for noise.
         target("methods", "ringcall-shm-200-methods", "p50_ns", AtMost(1.05)).times(&["ringcall-shm-1-method"]),

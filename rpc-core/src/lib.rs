@@ -32,6 +32,10 @@
 //! Start from [`service`] or [`proto!`], then [`Server`] and [`Channel`]. [`Address`] lists the
 //! transports.
 
+#[cfg(doctest)]
+#[doc = include_str!("../README.md")]
+struct Readme;
+
 mod address;
 mod body;
 mod buffer;

@@ -4,6 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
+use crate::buffer::postpone;
 use crate::metadata::MetadataMap;
 
 macro_rules! codes {
@@ -107,10 +108,11 @@ impl Status {
         details: Bytes,
         metadata: MetadataMap,
     ) -> Self {
+        let details = (!details.is_empty()).then(|| postpone::guard(details));
         Self(Box::new(Inner {
             code,
             message: message.into(),
-            details,
+            details: details.unwrap_or_default(),
             metadata,
             may_have_run: true,
         }))

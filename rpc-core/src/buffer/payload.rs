@@ -4,6 +4,7 @@ use std::collections::VecDeque;
 
 use bytes::{Buf, BufMut, Bytes};
 
+use super::postpone;
 use super::scrap::Scrap;
 
 /// The bytes of one encoded message, in one piece or several.
@@ -25,6 +26,13 @@ impl Payload {
     #[inline(never)]
     fn append_copy(&mut self, bytes: &[u8]) {
         self.append(Bytes::copy_from_slice(bytes));
+    }
+
+    /// Joins parts whose owners are ringcall's own, or guarded already.
+    pub(crate) fn join(parts: impl IntoIterator<Item = Bytes>) -> Self {
+        let mut payload = Self::default();
+        parts.into_iter().for_each(|part| payload.append(part));
+        payload
     }
 
     /// Adds a part to a payload that is empty, or made of parts.
@@ -100,7 +108,7 @@ impl Clone for Payload {
     fn clone(&self) -> Self {
         match self.pieces() {
             (small, []) => Self::copy_from_slice(small),
-            (_, parts) => parts.iter().cloned().collect(),
+            (_, parts) => Self::join(parts.iter().cloned()),
         }
     }
 }
@@ -120,9 +128,7 @@ impl From<Bytes> for Payload {
 impl FromIterator<Bytes> for Payload {
     /// Joins the parts without copying them.
     fn from_iter<I: IntoIterator<Item = Bytes>>(parts: I) -> Self {
-        let mut payload = Self::default();
-        parts.into_iter().for_each(|part| payload.append(part));
-        payload
+        Self::join(parts.into_iter().map(postpone::guard))
     }
 }
 

@@ -6,6 +6,7 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
+use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
@@ -104,9 +105,13 @@ impl Members {
         let began = timer::lock(&self.roster).serial;
         loop {
             // An attempt ends with no outcome if its runtime stops. This caller's may be another.
-            self.mend(..);
+            let runtime_runs = self.mend(..);
             if !self.ready.load().is_empty() {
                 return Ok(());
+            }
+            if !runtime_runs {
+                let problem = "cannot connect: the caller's runtime has stopped";
+                return Err(Status::unavailable(problem).never_ran());
             }
             if timer::lock(&self.roster).members.is_empty() {
                 news.mark_changed();
@@ -120,8 +125,9 @@ impl Members {
     }
 
     /// Looks at these members, takes lost lines off the list, and begins to replace them.
+    /// False means that the runtime is stopping, and has refused to.
     #[cold]
-    pub(super) fn mend(self: &Arc<Self>, numbers: impl RangeBounds<u64>) {
+    pub(super) fn mend(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
         let mut roster = timer::lock(&self.roster);
         let (mut lost, mut attempts) = (false, Vec::new());
         for (&number, member) in roster.members.range_mut(numbers) {
@@ -149,10 +155,9 @@ impl Members {
         }
         // A runtime that is stopping drops an attempt at once, which takes the lock.
         drop(roster);
-        for attempt in attempts {
-            // In a task, so that it gets through even if every call that waits for it times out.
-            tokio::spawn(attempt);
-        }
+        // In a task, so that it gets through even if every call that waits for it times out.
+        let mut outcomes = attempts.into_iter().map(|attempt| tokio::spawn(attempt).now_or_never());
+        !outcomes.any(|outcome| matches!(outcome, Some(Err(_))))
     }
 
     fn conclude(&self, number: u64, outcome: Option<Result<Line, Status>>) {

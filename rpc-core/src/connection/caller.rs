@@ -8,7 +8,7 @@ use rustix::time::{ClockId, clock_gettime};
 use super::pace::Pause;
 use super::spin::{Moment, POLLS_PER_CLOCK, stir};
 use super::{Duty, Locked, State};
-use crate::protocol::{Answer, Key, Protocol};
+use crate::protocol::{Answer, Key, Protocol, register};
 use crate::status::Status;
 
 /// How a spin ended.
@@ -41,11 +41,13 @@ impl State {
 
     /// Takes in what has arrived, for a reader that would otherwise wait for the task's next turn.
     #[inline(never)]
-    pub(super) fn help_task(&mut self) {
-        if matches!(self.duty, Duty::Awake | Duty::Yielded) && self.receive() {
+    fn help_task(&mut self) -> bool {
+        let received = matches!(self.duty, Duty::Awake | Duty::Yielded) && self.receive();
+        if received {
             self.active = true;
             self.flush_now();
         }
+        received
     }
 
     /// Whether the last call's task yields by the clock, and so need not spend its budget.
@@ -106,7 +108,11 @@ impl Locked<'_> {
         key: Key,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Answer, Status>> {
-        let answer = ready!(self.poll_call(key, cx, |protocol, key| protocol.take_reply(key)));
+        let take = |protocol: &mut Protocol, key| protocol.take_reply(key);
+        let answer = match self.resume(key, take) {
+            Some(answer) => answer,
+            None => ready!(self.wait(key, cx, take)),
+        };
         self.after_call();
         Poll::Ready(answer)
     }
@@ -123,31 +129,50 @@ impl Locked<'_> {
         self.pace.yielding();
         match pause {
             Pause::Probe => self.protocol.woken.push(cx.waker().clone()),
-            // Its first poll hands the waker to the runtime, for after the next look at events.
-            Pause::SliceEnd => _ = self.unlocked(|| pin!(tokio::task::yield_now()).poll(cx)),
+            Pause::SliceEnd => {
+                let state: &mut State = self;
+                register(&mut state.paused, cx.waker(), &mut state.protocol.woken);
+                // Its first poll hands the waker to the runtime, for after the next look at events.
+                _ = self.unlocked(|| pin!(tokio::task::yield_now()).poll(cx));
+            }
         }
         Poll::Pending
     }
 
-    /// Waits until `take` finds what it is looking for in the call `key`.
+    /// Waits until `take` finds what it is looking for in the stream of the call `key`.
     #[inline]
-    pub(crate) fn poll_call<T>(
+    pub(super) fn poll_stream<T>(
         &mut self,
         key: Key,
         cx: &mut Context<'_>,
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
-        self.pace.resume();
-        match take(&mut self.protocol, key) {
-            Some(found) => {
-                self.pace.end_wait();
-                Poll::Ready(found)
-            }
-            None => self.wait(key, cx, take),
+        if let Some(found) = self.resume(key, &take) {
+            return Poll::Ready(found);
         }
+        if self.help_task() {
+            // No other thread can steal a task that this one wakes, so that task goes first.
+            if !self.protocol.woken.is_empty() {
+                self.protocol.woken.push(cx.waker().clone());
+                return Poll::Pending;
+            }
+            if let Some(found) = self.resume(key, &take) {
+                return Poll::Ready(found);
+            }
+        }
+        self.wait(key, cx, take)
     }
 
-    /// The same for a call that has nothing to take yet.
+    /// Begins each later poll of a call, which ends its wait if `take` finds something.
+    #[inline]
+    fn resume<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Option<T> {
+        self.pace.resume();
+        let found = take(&mut self.protocol, key)?;
+        self.pace.end_wait();
+        Some(found)
+    }
+
+    /// Waits for a call that has nothing to take yet.
     #[inline]
     fn wait<T>(
         &mut self,

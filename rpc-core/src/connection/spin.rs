@@ -10,7 +10,8 @@ use rustix::time::{ClockId, clock_gettime};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub enum Spin {
     /// Spin for up to 100 µs after each packet and then sleep, and spin less often while that
-    /// does not pay. Under a CPU quota of less than two cores, never spin.
+    /// does not pay. Under a CPU quota of less than two cores, never spin, unless the process is
+    /// pinned to one core.
     #[default]
     Adaptive,
     /// Never sleep while a packet may come: the lowest latency after a pause, for a whole core.

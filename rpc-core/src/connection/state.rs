@@ -36,6 +36,9 @@ pub(crate) struct State {
     pub(super) duty: Duty,
     /// The task's waker.
     pub(super) driver: Option<Waker>,
+    /// The last caller to yield to its runtime. The alarm wakes it too, in case it is polled by an
+    /// executor that blocks that runtime's thread.
+    pub(super) paused: Option<Waker>,
     /// Something was sent or received since the task last chose whether to spin.
     pub(super) active: bool,
     pub(super) spinner: Spinner,
@@ -54,6 +57,7 @@ impl State {
             link,
             duty: Duty::Awake,
             driver: None,
+            paused: None,
             active: false,
             spinner: Spinner::new(spin),
             pace: Pace::default(),
@@ -206,6 +210,7 @@ impl State {
         self.link = Box::new(Closed(counters));
         self.protocol.close(&reason);
         self.clock.stop();
+        self.protocol.woken.extend(self.paused.take());
         self.closed = Some(reason);
         self.wake_driver();
     }

@@ -47,13 +47,11 @@ impl<C: Deref<Target = Connection>> Incoming<C> {
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
         let mut state = self.lock();
-        if !state.protocol.has_message(self.key) {
-            state.help_task();
-        }
-        let found = ready!(state.poll_call(self.key, cx, take));
+        let found = ready!(state.poll_stream(self.key, cx, take));
         // Taking a message may have opened its stream's window.
-        if state.protocol.has_backlog() {
-            state.commit();
+        if state.protocol.has_control() {
+            state.active = true;
+            state.flush_now();
         }
         Poll::Ready(found)
     }

@@ -116,6 +116,7 @@ impl State {
     fn tick(&mut self) {
         let now = Instant::now();
         self.clock.alarm.clear();
+        self.protocol.woken.extend(self.paused.take());
         self.link.refresh();
         if self.receive() {
             self.wake_driver();

@@ -106,7 +106,7 @@ impl Protocol {
         let (key, state) = self.calls.insert();
         state.method = number;
         state.deadline = deadline.map(|(deadline, _)| deadline);
-        state.sends_stream = message.is_none();
+        state.sends_stream = message.is_none() || method.shape().streams_requests();
         state.receives_stream = method.shape().streams_replies();
         if !(self.client.waiting.is_empty() && self.assign_number(key, weight)) {
             self.client.waiting.push_back((key, weight));
@@ -206,7 +206,13 @@ impl Protocol {
         };
         let (id, opened) = (call.state.id.take(), call.state.opened);
         self.stop(key, status);
-        let Some(id) = id else { return self.admit() };
+        let Some(id) = id else {
+            if self.client.waiting.len() > 2 * self.calls.len() {
+                // Those behind a call that cannot be numbered are not reached by `admit`.
+                (self.client.waiting).retain(|(key, _)| self.calls.peek(*key).is_some());
+            }
+            return self.admit();
+        };
         self.numbers[id as usize].call = None;
         if opened {
             let frame = Header::new(Kind::Cancel, 0, id).with_body(&[]);

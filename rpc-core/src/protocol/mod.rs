@@ -262,7 +262,7 @@ impl Protocol {
 /// Keeps `waker` in `place`. A waker that it displaces is woken rather than dropped, because
 /// dropping one can run other code, and the connection is locked.
 #[inline]
-fn register(place: &mut Option<Waker>, waker: &Waker, woken: &mut Vec<Waker>) {
+pub(crate) fn register(place: &mut Option<Waker>, waker: &Waker, woken: &mut Vec<Waker>) {
     if !place.as_ref().is_some_and(|old| old.will_wake(waker)) {
         wake(place, woken);
         *place = Some(waker.clone());

@@ -48,7 +48,7 @@ impl Assembly {
     }
 
     fn take_payload(&mut self) -> Payload {
-        self.parts.drain(..).collect()
+        Payload::join(self.parts.drain(..))
     }
 }
 
@@ -398,14 +398,6 @@ impl Protocol {
                 return self.notify(fetch.key);
             }
         }
-    }
-
-    /// Whether anything is in the inbox of `key`.
-    #[inline]
-    pub(crate) fn has_message(&mut self, key: Key) -> bool {
-        self.calls
-            .peek(key)
-            .is_some_and(|call| !call.inbox.is_empty())
     }
 
     /// The next item of a stream, as `Stream::poll_next` gives it, if it is here.

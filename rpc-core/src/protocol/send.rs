@@ -207,10 +207,16 @@ impl Protocol {
         }
     }
 
+    /// Whether a frame waits that belongs to no item, such as one that opens a window.
+    #[inline]
+    pub(crate) fn has_control(&self) -> bool {
+        !self.control.is_empty()
+    }
+
     /// Whether [`Protocol::transmit`] has work.
     #[inline]
     pub(crate) fn has_backlog(&self) -> bool {
-        !self.control.is_empty() || !self.sending.is_empty() || self.regions.has_backlog()
+        self.has_control() || !self.sending.is_empty() || self.regions.has_backlog()
     }
 
     /// Writes what waits, a frame from each call in turn, and says whether anything went.

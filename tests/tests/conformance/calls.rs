@@ -2,11 +2,11 @@
 
 use futures_util::future::join_all;
 use futures_util::{StreamExt, stream};
-use ringcall::{Bytes, Streaming};
+use ringcall::{Body, Bytes, Code, Method, Request, Shape, Streaming};
 use ringcall_tests::mirror::{Blob, Order};
 use tokio::task::JoinSet;
 
-use crate::harness::{Client, KIB, Route};
+use crate::harness::{Client, KIB, Route, failure};
 
 on_every_transport!(
     every_kind_of_call_gives_the_right_replies,
@@ -146,4 +146,11 @@ async fn the_owner_of_sent_bytes_may_use_the_channel_as_it_drops(route: Route) {
         client.mirror.echo(blob).await.unwrap();
         assert_eq!(dropped.recv().await, Some(calls));
     }
+
+    static ABSENT: Method = Method::new("test.Absent", "Call", Shape::Unary, "raw");
+    let owner = Owner(vec![0; 8], client.channel.clone(), report);
+    let request = Request::new(Body::One(Bytes::from_owner(owner).into()));
+    let call = client.channel.call(&ABSENT, Ok(request), |outcome| outcome);
+    failure(call.await, Code::Unimplemented);
+    assert_eq!(dropped.recv().await, Some(3));
 }

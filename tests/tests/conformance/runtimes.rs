@@ -3,11 +3,11 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use ringcall::Spin;
+use ringcall::{Code, Spin};
 use ringcall_tests::role::Settings;
 use tokio::runtime::Builder;
 
-use crate::harness::{Client, HOUR, KIB, Route, endless, on_a_thread};
+use crate::harness::{Client, HOUR, KIB, Route, endless, failure, on_a_thread};
 
 on_every_transport!(
     current_thread_runtimes_work_in_each_spin_mode,
@@ -17,6 +17,8 @@ on_every_transport!(
     calls_that_are_always_ready_do_not_outrun_a_timeout,
     threads_outside_the_runtime_can_share_a_channel,
     a_channel_outlives_the_runtime_that_connected_it,
+    calls_fail_while_their_runtime_stops,
+    an_executor_that_blocks_a_runtime_gets_its_replies,
 );
 
 fn each_spin_mode(workers: usize) -> [Settings; 3] {
@@ -127,4 +129,36 @@ async fn a_channel_outlives_the_runtime_that_connected_it(route: Route) {
     let connect = async move { Client::connect(&address).await };
     let client = on_a_thread(|| Settings::default().runtime().block_on(connect)).await;
     client.call_every_way(2, 32).await;
+}
+
+async fn calls_fail_while_their_runtime_stops(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let address = server.address.clone();
+    let (report, outcome) = tokio::sync::oneshot::channel();
+    on_a_thread(move || {
+        let runtime = Settings::default().runtime();
+        let client = runtime.block_on(Client::connect(&address));
+        let (handle, (began, begun)) = (runtime.handle().clone(), std::sync::mpsc::channel());
+        runtime.spawn_blocking(move || {
+            began.send(()).unwrap();
+            while handle.block_on(client.echo(1, 32)).is_ok() {}
+            report.send(handle.block_on(client.echo(2, 32))).unwrap();
+        });
+        begun.recv().unwrap();
+    })
+    .await;
+    assert!(!failure(outcome.await.unwrap(), Code::Unavailable).may_have_run());
+}
+
+async fn an_executor_that_blocks_a_runtime_gets_its_replies(route: Route) {
+    let (_server, client) = route.pair().await;
+    let [settings, ..] = each_spin_mode(0);
+    // Without a budget, which would stop any future of tokio's in the same way.
+    let calls = tokio::task::coop::unconstrained(async move {
+        for id in 0..50 {
+            client.echo(id, 32).await.unwrap();
+        }
+    });
+    let blocking = async { futures_executor::block_on(calls) };
+    on_a_thread(move || settings.runtime().block_on(blocking)).await;
 }

@@ -4,6 +4,9 @@ mod client;
 mod model;
 mod server;
 
+use tracing_subscriber::filter::{LevelFilter, Targets};
+use tracing_subscriber::prelude::*;
+
 #[cfg(feature = "peers")]
 pub(super) use self::server::serve_grpc;
 use super::Contender;
@@ -33,6 +36,8 @@ const VARIANTS: &[Variant] = &[
     ("-rkyv", |load| load.stub = Stub::Rkyv),
     ("-deadline", |load| load.extra = Extra::Deadline),
     ("-interceptors", |load| load.extra = Extra::Interceptor),
+    ("-metrics", |load| load.extra = Extra::Metrics),
+    ("-subscriber", |load| load.extra = Extra::Subscriber),
     // The yardsticks of targets that hold ringcall against itself.
     ("-32-bytes", |load| *load = BASE),
     ("-trait-pinned", |load| *load = Load { stub: Stub::Trait, ..BASE }),
@@ -62,6 +67,11 @@ pub(super) fn run(job: &Job) -> anyhow::Result<Round> {
     scenarios::run::<client::AnyStub>(job)
 }
 
+fn subscribe() -> anyhow::Result<()> {
+    let own = Targets::new().with_target("bench", LevelFilter::INFO);
+    Ok(tracing_subscriber::registry().with(own).try_init()?)
+}
+
 /// Applies the settings that both builders have.
 macro_rules! configure {
     ($builder:expr, $load:expr) => {{
@@ -73,6 +83,7 @@ macro_rules! configure {
             Extra::NoSpin => builder.spin(ringcall::Spin::Never),
             Extra::Interceptor => builder.interceptor(Ok),
             Extra::Metrics => ringcall::telemetry::enable_metrics().map(|()| builder)?,
+            Extra::Subscriber => super::subscribe().map(|()| builder)?,
             _ => builder,
         }
     }};

@@ -27,7 +27,8 @@ impl Log {
         in_own_process().then(|| {
             let log = Self::default();
             let writer = log.clone();
-            let subscriber = tracing_subscriber::fmt().with_span_events(FmtSpan::CLOSE);
+            let plain = tracing_subscriber::fmt().with_ansi(false);
+            let subscriber = plain.with_span_events(FmtSpan::CLOSE);
             subscriber.with_writer(move || writer.clone()).init();
             log
         })

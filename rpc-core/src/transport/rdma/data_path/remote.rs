@@ -16,7 +16,7 @@ use crate::status::Status;
 use crate::transport::credits::Credits;
 use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
 
-/// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the figures.
+/// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the method.
 const LEND_THRESHOLD: usize = 64 << 10;
 
 /// The places in the send queue that fetches, and work on regions, may each take.
