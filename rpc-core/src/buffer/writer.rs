@@ -7,7 +7,7 @@ use super::scrap::{self, Scrap};
 use super::{Payload, postpone};
 
 /// `Bytes` of this size or more are kept by reference. Below it a copy is cheaper than a part.
-const BY_REFERENCE: usize = 2048;
+const BY_REFERENCE: usize = 8 << 10;
 
 /// Builds a [`Payload`]. Large `Bytes` given to `BufMut::put` are kept by reference.
 pub struct PayloadWriter {

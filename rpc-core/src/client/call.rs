@@ -142,7 +142,10 @@ impl Untyped<'_> {
         if !plain || self.method.shape() != Shape::Unary {
             return None;
         }
-        let deadline = fix_deadline(&mut request.context.expiry).ok()?;
+        let (deadline, timeout) = match (request.context.expiry, deadline::inherited()) {
+            (Expiry::After(timeout), None) if !timeout.is_zero() => (None, Some(timeout)),
+            _ => fix_deadline(&mut request.context.expiry).ok()?.unzip(),
+        };
         let Body::One(_) = &request.message else {
             return None;
         };
@@ -164,11 +167,15 @@ impl Untyped<'_> {
         let (link, metadata) = (&mut *state.link, &context.metadata);
         let key = match state
             .protocol
-            .open(link, self.method, metadata, Some(message), deadline)
+            .open(link, self.method, metadata, Some(message), timeout)
         {
             Ok(key) => key,
             Err(status) => return Some(Poll::Ready(Err(status.never_ran()))),
         };
+        if let Some(timeout) = timeout {
+            let deadline = deadline.unwrap_or_else(|| timer::after(Instant::now(), timeout));
+            state.protocol.set_deadline(key, deadline);
+        }
         let answer = locked.exchange(key, cx);
         *paced = locked.is_paced();
         drop(locked);

@@ -156,7 +156,9 @@ impl Members {
         // A runtime that is stopping drops an attempt at once, which takes the lock.
         drop(roster);
         // In a task, so that it gets through even if every call that waits for it times out.
-        let mut outcomes = attempts.into_iter().map(|attempt| tokio::spawn(attempt).now_or_never());
+        let mut outcomes = attempts
+            .into_iter()
+            .map(|attempt| tokio::spawn(attempt).now_or_never());
         !outcomes.any(|outcome| matches!(outcome, Some(Err(_))))
     }
 

@@ -264,13 +264,17 @@ impl<'a> Routed<'a> {
         };
         let state = &mut *locked;
         let link = &mut *state.link;
+        let (deadline, timeout) = deadline.unzip();
         let key = match state
             .protocol
-            .open(link, self.method, &request.metadata, message, deadline)
+            .open(link, self.method, &request.metadata, message, timeout)
         {
             Ok(key) => key,
             Err(status) => return Some(Poll::Ready(Err(status.never_ran()))),
         };
+        if let Some(deadline) = deadline {
+            state.protocol.set_deadline(key, deadline);
+        }
         let single = stream.is_none() && !self.method.shape().streams_replies();
         let mut launched = false;
         if !single {
@@ -305,7 +309,7 @@ impl<'a> Routed<'a> {
             return Poll::Ready(reply.map(one));
         }
         let head = ready!(sent.poll_with(cx, Protocol::take_head));
-        let replies = self.sent.take().map(Streaming::new);
+        let replies = self.sent.take().map(Incoming::into_stream);
         let body = Body::Many(replies.unwrap_or_else(|| Streaming::iter([])));
         Poll::Ready(head.map(|metadata| Response::from_parts(metadata, body, Extensions::new())))
     }

@@ -108,11 +108,7 @@ impl Locked<'_> {
         key: Key,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Answer, Status>> {
-        let take = |protocol: &mut Protocol, key| protocol.take_reply(key);
-        let answer = match self.resume(key, take) {
-            Some(answer) => answer,
-            None => ready!(self.wait(key, cx, take)),
-        };
+        let answer = ready!(self.poll_call(key, cx, |protocol, key| protocol.take_reply(key)));
         self.after_call();
         Poll::Ready(answer)
     }
@@ -139,7 +135,21 @@ impl Locked<'_> {
         Poll::Pending
     }
 
-    /// Waits until `take` finds what it is looking for in the stream of the call `key`.
+    /// Waits until `take` finds what it is looking for in the call `key`.
+    #[inline]
+    pub(crate) fn poll_call<T>(
+        &mut self,
+        key: Key,
+        cx: &mut Context<'_>,
+        take: impl Fn(&mut Protocol, Key) -> Option<T>,
+    ) -> Poll<T> {
+        match self.resume(key, &take) {
+            Some(found) => Poll::Ready(found),
+            None => self.wait(key, cx, take),
+        }
+    }
+
+    /// The same for the reader of a stream, which looks at the link before it waits.
     #[inline]
     pub(super) fn poll_stream<T>(
         &mut self,

@@ -29,6 +29,9 @@ const SLICE: u64 = 80_000;
 /// The most nanoseconds that a yield takes when no other task runs.
 const YIELD: u64 = 5_000;
 
+/// The nanoseconds that an idle turn among other tasks counts for.
+const TURN: u64 = 1_000;
+
 /// Empty polls between two readings of the clock.
 pub(super) const POLLS_PER_CLOCK: u32 = 8;
 
@@ -62,7 +65,10 @@ impl Moment {
     /// toward a spin, which costs only a few looks at the link meanwhile.
     #[inline]
     pub(super) fn absence_since(self, then: Self) -> u64 {
-        self.0.saturating_sub(then.0 + YIELD)
+        match self.0.saturating_sub(then.0) {
+            ..=YIELD => 0,
+            gap => gap - TURN,
+        }
     }
 
     /// This moment, or one just before it.
@@ -70,7 +76,10 @@ impl Moment {
         static START: LazyLock<(Instant, Moment)> =
             LazyLock::new(|| (Instant::now(), Moment::now()));
         let (instant, moment) = *START;
-        instant + self.since(moment) - moment.since(self)
+        match self >= moment {
+            true => instant + self.since(moment),
+            false => instant - moment.since(self),
+        }
     }
 }
 

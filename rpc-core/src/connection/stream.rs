@@ -2,17 +2,15 @@
 
 use std::future::poll_fn;
 use std::ops::Deref;
-use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures_core::Stream;
-use futures_util::StreamExt;
+use futures_util::stream;
 use tokio::task::coop;
 
 use super::{Connection, Locked, stir};
 use crate::buffer::Payload;
-use crate::protocol::{Answer, Key, Protocol, Side};
+use crate::protocol::{Answer, Key, Packer, Parcel, Protocol, Side, Unpacker};
 use crate::status::{Code, Status};
 use crate::streaming::Streaming;
 
@@ -71,10 +69,19 @@ impl<C: Deref<Target = Connection>> Incoming<C> {
     }
 }
 
-impl Stream for Incoming {
-    type Item = Result<Payload, Status>;
+impl Incoming {
+    pub(crate) fn into_stream(mut self) -> Streaming<Payload> {
+        let mut unpacker = Unpacker::default();
+        Streaming::new(stream::poll_fn(move |cx| match unpacker.next() {
+            None => self
+                .poll_parcel(cx)
+                .map(|next| next.map(|parcel| unpacker.open(parcel?))),
+            message => Poll::Ready(message),
+        }))
+    }
 
-    fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
+    #[inline(never)]
+    fn poll_parcel(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Parcel, Status>>> {
         let budget = ready!(coop::poll_proceed(cx));
         let item = ready!(self.poll_with(cx, |protocol, key| protocol.take_message(key)));
         budget.made_progress();
@@ -96,26 +103,28 @@ impl<C: Deref<Target = Connection>> Drop for Incoming<C> {
 pub(crate) async fn send_stream(
     connection: &Connection,
     key: Key,
-    mut messages: Streaming<Payload>,
+    messages: Streaming<Payload>,
 ) -> Result<Option<Status>, Status> {
+    let mut packer = Packer::new(messages, &connection.lock().protocol);
     let mut window_open = true;
     // The caller may have appended a head.
     let mut appended = true;
     poll_fn(|cx| {
         stir();
+        packer.refresh();
         loop {
             // The stream is the user's code, so it runs without the lock.
             while window_open && let Poll::Ready(budget) = coop::poll_proceed(cx) {
-                let Poll::Ready(next) = messages.poll_next_unpin(cx) else {
+                let Poll::Ready(next) = packer.poll_next(cx) else {
                     break;
                 };
-                let Some(message) = next.transpose()? else {
+                let Some(parcel) = next.transpose()? else {
                     return Poll::Ready(Ok::<_, Status>(()));
                 };
                 budget.made_progress();
                 let mut state = connection.lock();
                 let state = &mut *state;
-                window_open = state.protocol.send(&mut *state.link, key, message)?;
+                window_open = state.protocol.send(&mut *state.link, key, parcel)?;
                 appended = true;
             }
             let mut state = connection.lock();
@@ -129,6 +138,6 @@ pub(crate) async fn send_stream(
         }
     })
     .await?;
-    let trailers = messages.take_trailers();
+    let trailers = packer.messages.take_trailers();
     Ok(trailers.map(|trailers| Status::with_metadata(Code::Ok, "", trailers)))
 }

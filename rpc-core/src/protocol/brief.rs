@@ -21,13 +21,12 @@ impl Protocol {
         wire: &mut dyn Wire,
         method: &Method,
         message: &Payload,
-        deadline: Option<(Instant, Duration)>,
+        timeout: Option<Duration>,
     ) -> Option<Key> {
         let number = self.client.number_of(method)?;
         let id = self.client.next_number(message.len(), &self.limits)?;
         let mut header = Header::new(Kind::Message, OPEN | LAST, id);
         header.method.set(number);
-        let timeout = deadline.map(|(_, timeout)| timeout);
         if !self.append_brief(wire, header, timeout, message, self.calls() == 0) {
             return None;
         }
@@ -35,7 +34,7 @@ impl Protocol {
         self.calls_begun += 1;
         let (key, call) = self.calls.insert_brief();
         call.state.id = Some(id);
-        call.state.deadline = deadline.map(|(deadline, _)| deadline);
+        call.state.deadline = None;
         self.numbers[id as usize] = self.client.take_number(key, message.len());
         Some(key)
     }

@@ -22,6 +22,8 @@ pub(crate) struct Key {
 /// A message that has arrived on the wire.
 pub(super) enum Received {
     Whole(Payload),
+    /// Several messages of a stream.
+    Bundle(Payload),
     /// The link is still fetching some of it.
     Fetching(Box<Assembly>),
 }

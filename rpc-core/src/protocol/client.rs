@@ -62,8 +62,9 @@ impl Client {
 }
 
 impl Protocol {
-    /// Begins a call, with its only message or else as a stream. `deadline` comes with the time
-    /// that is left of it. The caller must take its only reply, or [`Protocol::release`] the key.
+    /// Begins a call, with its only message or else as a stream. After one with a `timeout`
+    /// comes [`Protocol::set_deadline`]. The caller must take its only reply, or
+    /// [`Protocol::release`] the key.
     #[inline]
     pub(crate) fn open(
         &mut self,
@@ -71,16 +72,16 @@ impl Protocol {
         method: &Method,
         metadata: &MetadataMap,
         message: Option<Payload>,
-        deadline: Option<(Instant, Duration)>,
+        timeout: Option<Duration>,
     ) -> Result<Key, Status> {
         if let Some(message) = &message
             && metadata.is_empty()
             && !method.shape().streams_replies()
-            && let Some(key) = self.open_brief(wire, method, message, deadline)
+            && let Some(key) = self.open_brief(wire, method, message, timeout)
         {
             return Ok(key);
         }
-        self.open_full(wire, method, metadata, message, deadline)
+        self.open_full(wire, method, metadata, message, timeout)
     }
 
     #[inline(never)]
@@ -90,7 +91,7 @@ impl Protocol {
         method: &Method,
         metadata: &MetadataMap,
         message: Option<Payload>,
-        deadline: Option<(Instant, Duration)>,
+        timeout: Option<Duration>,
     ) -> Result<Key, Status> {
         let weight = message.as_ref().map_or(0, Payload::len);
         self.check_message(weight)?;
@@ -105,13 +106,11 @@ impl Protocol {
         self.calls_begun += 1;
         let (key, state) = self.calls.insert();
         state.method = number;
-        state.deadline = deadline.map(|(deadline, _)| deadline);
         state.sends_stream = message.is_none() || method.shape().streams_requests();
         state.receives_stream = method.shape().streams_replies();
         if !(self.client.waiting.is_empty() && self.assign_number(key, weight)) {
             self.client.waiting.push_back((key, weight));
         }
-        let timeout = deadline.map(|(_, timeout)| timeout);
         if let Some(head) = head {
             self.push(wire, key, head, timeout)?;
         }
@@ -119,6 +118,14 @@ impl Protocol {
             self.push(wire, key, Item::new(Kind::Message, message, true), timeout)?;
         }
         Ok(key)
+    }
+
+    /// Says when a new call runs out of time. The clock can thus be read with the request on its way.
+    #[inline]
+    pub(crate) fn set_deadline(&mut self, key: Key, deadline: Instant) {
+        if let Some(call) = self.calls.peek(key) {
+            call.state.deadline = Some(deadline);
+        }
     }
 
     #[cold]

@@ -46,6 +46,8 @@ pub(super) enum Kind {
     Action = 16,
     /// The answer to the oldest such frame.
     Outcome = 17,
+    /// An item: several small messages of a stream.
+    Bundle = 18,
 }
 
 /// The first frame of a call. Its `method` field is set.
@@ -148,16 +150,6 @@ pub(super) struct Frame<'a> {
 }
 
 impl<'a> Frame<'a> {
-    /// A frame with no deadline.
-    #[inline]
-    pub(super) fn new(header: &'a Header, body: &'a [u8]) -> Self {
-        Self {
-            header,
-            timeout: None,
-            body,
-        }
-    }
-
     /// Takes the first frame off `packet`.
     #[inline(always)]
     pub(super) fn parse(packet: &mut &'a [u8]) -> Result<Self, Status> {

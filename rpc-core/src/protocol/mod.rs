@@ -6,6 +6,7 @@
 
 mod brief;
 mod budget;
+mod bundle;
 mod call;
 mod client;
 mod fields;
@@ -24,6 +25,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 pub(crate) use budget::Budget;
+pub(crate) use bundle::{Packer, Parcel, Unpacker};
 pub(crate) use call::Key;
 use call::{Received, Table};
 pub(crate) use client::Answer;
@@ -225,7 +227,7 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return;
         };
-        let whole = |message: &&Received| matches!(message, Received::Whole(_));
+        let whole = |message: &&Received| !matches!(message, Received::Fetching(_));
         let whole = call.inbox.iter().take_while(whole).count();
         call.inbox.truncate(whole);
         let state = &mut call.state;

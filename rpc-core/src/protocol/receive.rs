@@ -7,7 +7,9 @@ use bytes::Bytes;
 
 use super::call::{Received, State};
 use super::frame::{self, Frame, Header, Kind, LAST, Loan, OPEN, SPLIT, violation};
-use super::{Key, OVERHEAD, Protocol, Side, Ticket, WINDOW, call_over, fields, register, wake};
+use super::{
+    Key, OVERHEAD, Parcel, Protocol, Side, Ticket, WINDOW, call_over, fields, register, wake,
+};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::status::Status;
@@ -73,44 +75,26 @@ impl Protocol {
         while !packet.is_empty() {
             let frame = Frame::parse(&mut packet)?;
             frames += usize::from(frame.header.kind != Kind::Heartbeat);
-            if self.on_brief(frame, &clock) {
-                continue;
-            }
-            match (frame.header.kind, frame.header.flags) {
-                (Kind::Message, 0) => {
-                    self.on_stream_message(frame.header.call.get(), frame.body)?
-                }
-                _ => self.on_frame(frame, &clock)?,
+            if !self.on_brief(frame, &clock) {
+                self.on_frame(frame, &clock)?;
             }
         }
         Ok(frames)
-    }
-
-    /// [`Protocol::on_call_frame`], compiled for the frames that a stream is made of.
-    #[inline(never)]
-    fn on_stream_message(&mut self, id: u32, body: &[u8]) -> Result<(), Status> {
-        self.on_call_frame(Frame::new(&Header::new(Kind::Message, 0, id), body))?;
-        self.check_control()
     }
 
     #[inline(never)]
     fn on_frame(&mut self, frame: Frame<'_>, clock: impl Fn() -> Instant) -> Result<(), Status> {
         match frame.header.kind {
             Kind::Heartbeat => {}
-            Kind::Head | Kind::Message | Kind::End | Kind::Run | Kind::Chunk | Kind::Loan => {
-                let is_item = matches!(frame.header.kind, Kind::Head | Kind::Message | Kind::End);
-                if is_item && frame.header.has(OPEN) && self.side == Side::Server {
+            Kind::Head | Kind::Message | Kind::End => {
+                if frame.header.has(OPEN) && self.side == Side::Server {
                     self.on_open(frame, clock)?;
                 }
                 self.on_call_frame(frame)?;
             }
+            Kind::Bundle | Kind::Run | Kind::Chunk | Kind::Loan => self.on_call_frame(frame)?,
             _ => self.on_control(&frame)?,
         }
-        self.check_control()
-    }
-
-    #[inline]
-    fn check_control(&self) -> Result<(), Status> {
         if self.control.len() > MAX_CONTROL.saturating_add(self.limits.calls) {
             return Err(violation("frame after frame while it read nothing"));
         }
@@ -154,7 +138,6 @@ impl Protocol {
         Ok(())
     }
 
-    #[inline(always)]
     fn on_call_frame(&mut self, frame: Frame<'_>) -> Result<(), Status> {
         let id = frame.header.call.get();
         let number = self.numbers.get(id as usize).copied().unwrap_or_default();
@@ -170,8 +153,8 @@ impl Protocol {
                     return Err(violation("a frame after the end of its call"));
                 }
                 match frame.header.kind {
-                    Kind::Head | Kind::Message | Kind::End => self.on_item(key, frame)?,
-                    _ => self.on_part(key, frame)?,
+                    Kind::Run | Kind::Chunk | Kind::Loan => self.on_part(key, frame)?,
+                    _ => self.on_item(key, frame)?,
                 }
             }
             // This side ended the call while the frame was on its way.
@@ -199,7 +182,7 @@ impl Protocol {
             frame.body.len()
         };
         let limit = match kind {
-            Kind::Message => self.limits.message,
+            Kind::Message | Kind::Bundle => self.limits.message,
             _ => self.limits.metadata,
         };
         if len > limit {
@@ -330,9 +313,12 @@ impl Protocol {
                     state.status = Some(fields::decode_status(payload)?);
                 }
             }
+            (Kind::Bundle, Received::Whole(payload)) => {
+                call.inbox.push_back(Received::Bundle(payload));
+            }
             (_, message) => call.inbox.push_back(message),
         }
-        if kind != Kind::Message {
+        if matches!(kind, Kind::Head | Kind::End) {
             let metadata = match kind {
                 Kind::Head => state.head.as_ref(),
                 _ => state.status.as_ref().map(Status::metadata),
@@ -402,20 +388,21 @@ impl Protocol {
 
     /// The next item of a stream, as `Stream::poll_next` gives it, if it is here.
     #[inline]
-    pub(crate) fn take_message(&mut self, key: Key) -> Option<Option<Result<Payload, Status>>> {
+    pub(crate) fn take_message(&mut self, key: Key) -> Option<Option<Result<Parcel, Status>>> {
         let Some(call) = self.calls.get(key) else {
             return Some(Some(Err(call_over())));
         };
         let state = &mut call.state;
-        let message = match call.inbox.pop_front() {
-            Some(Received::Whole(message)) => message,
+        let (payload, is_bundle) = match call.inbox.pop_front() {
+            Some(Received::Whole(message)) => (message, false),
+            Some(Received::Bundle(messages)) => (messages, true),
             Some(fetching) => {
                 call.inbox.push_front(fetching);
                 return None;
             }
             None => return state.ended.then(|| state.status.clone().map(Err)),
         };
-        let cost = message.len() + OVERHEAD;
+        let cost = payload.len() + OVERHEAD;
         state.charged -= cost;
         self.budget.release(cost);
         state.owed += cost;
@@ -428,7 +415,7 @@ impl Protocol {
             let frame = Header::new(Kind::Window, 0, id).with_body(&frame::length(owed));
             self.control.push_back(frame);
         }
-        Some(Some(Ok(message)))
+        Some(Some(Ok(Parcel { payload, is_bundle })))
     }
 
     /// Wakes `waker` when there may be something to take from `key`.
@@ -447,8 +434,9 @@ fn check_order(state: &mut State, kind: Kind, cost: usize) -> Result<(), Status>
     if kind == Kind::Head && !first {
         return Err(violation("metadata in the middle of a call"));
     }
-    if kind == Kind::Message {
-        if std::mem::replace(&mut state.heard_message, true) && !state.receives_stream {
+    if matches!(kind, Kind::Message | Kind::Bundle) {
+        let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Bundle;
+        if several && !state.receives_stream {
             return Err(violation("a second message where one was expected"));
         }
         if state.receive_window <= 0 {

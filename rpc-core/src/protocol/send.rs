@@ -9,7 +9,7 @@ use zerocopy::IntoBytes;
 
 use super::call::State;
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
-use super::{Key, Lend, OVERHEAD, Protocol, Side, Wire, call_over, fields, register, wake};
+use super::{Key, Lend, OVERHEAD, Parcel, Protocol, Side, Wire, call_over, fields, register, wake};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::status::Status;
@@ -17,7 +17,7 @@ use crate::status::Status;
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;
 
-/// A stream pauses while this many of its messages wait for the link. Once they have gone, the next
+/// A stream pauses while this many of its items wait for the link. Once they have gone, the next
 /// can be written straight into it.
 const MAX_QUEUED: usize = 32;
 
@@ -93,17 +93,22 @@ impl Protocol {
         Ok(call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED)
     }
 
-    /// Sends one message of a stream, and says whether the window has room for another.
+    /// Sends one item of a stream, and says whether the window has room for another.
     #[inline]
     pub(crate) fn send(
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
-        message: Payload,
+        Parcel { payload, is_bundle }: Parcel,
     ) -> Result<bool, Status> {
-        self.check_message(message.len())?;
+        self.check_message(payload.len())?;
         let call = self.calls.get(key).ok_or_else(call_over)?;
-        let item = Item::new(Kind::Message, message, false);
+        let kind = if is_bundle {
+            Kind::Bundle
+        } else {
+            Kind::Message
+        };
+        let item = Item::new(kind, payload, false);
         call.state.send_window -= item.cost as isize;
         let open = call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED;
         self.push(wire, key, item, None)?;

@@ -169,14 +169,14 @@ impl Caller {
         };
         if *sent < STREAM_LEN {
             client
-                .send(wire, self.key, message(self.seed + *sent))
+                .send(wire, self.key, message(self.seed + *sent).into())
                 .unwrap();
         } else if *sent == STREAM_LEN {
             client.end(wire, self.key, None);
         }
         *sent += 1;
         match client.take_message(self.key) {
-            Some(Some(reply)) => expect(reply.unwrap(), self.seed + *received),
+            Some(Some(reply)) => expect(reply.unwrap().payload, self.seed + *received),
             Some(None) => {
                 assert_eq!(*received, STREAM_LEN);
                 return true;
@@ -262,12 +262,12 @@ fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() 
     let key = pair.open(&BOTH_WAYS, None);
     let (client, wire) = pair.side(0);
     let large = Bytes::from(vec![1; 2 * WINDOW]);
-    assert!(!client.send(wire, key, large.into()).unwrap());
+    assert!(!client.send(wire, key, Payload::from(large).into()).unwrap());
     pair.settle();
     assert!(!pair.sides[0].watch(key, Waker::noop()).unwrap());
     let call = pair.sides[1].next_accepted().unwrap();
     let message = pair.sides[1].take_message(call.key).unwrap().unwrap();
-    assert_eq!(message.unwrap().len(), 2 * WINDOW);
+    assert_eq!(message.unwrap().payload.len(), 2 * WINDOW);
     pair.settle();
     assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
 }
@@ -303,14 +303,15 @@ fn a_deadline_travels_as_time_left_whatever_the_clocks_say() {
     let mut pair = Pair::new(100, false);
     let (now, left) = (Instant::now(), Duration::from_secs(5));
     let (client, wire) = pair.side(0);
-    let deadline = Some((now + left, left));
     let key = client.open(
         wire,
         &UNARY,
         &MetadataMap::new(),
         Some(Payload::default()),
-        deadline,
+        Some(left),
     );
+    let key = key.unwrap();
+    client.set_deadline(key, now + left);
     client.transmit(wire, || now);
     let elsewhere = now + Duration::from_secs(3600);
     for frame in std::mem::take(&mut wire.frames) {
@@ -323,7 +324,7 @@ fn a_deadline_travels_as_time_left_whatever_the_clocks_say() {
     let client = &mut pair.sides[0];
     assert_eq!(client.expire(now), Some(now + left));
     assert_eq!(client.expire(now + left), None);
-    let error = client.take_reply(key.unwrap()).unwrap().unwrap_err();
+    let error = client.take_reply(key).unwrap().unwrap_err();
     assert_eq!(error.code(), Code::DeadlineExceeded);
 }
 
@@ -336,7 +337,7 @@ fn damaged_frames_give_errors_and_never_a_panic() {
         let stream = pair.open(&BOTH_WAYS, None);
         pair.open(&UNARY, Some(message(seed)));
         let (client, wire) = pair.side(0);
-        client.send(wire, stream, message(seed + 1)).unwrap();
+        client.send(wire, stream, message(seed + 1).into()).unwrap();
         client.transmit(wire, Instant::now);
         let mut frames = std::mem::take(&mut wire.frames);
         let victim = rng.usize(..frames.len());

@@ -12,7 +12,6 @@ use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked, Mome
 use crate::envelope::{self, Expiry, Origin, Request, Response};
 use crate::protocol::{Accepted, Answer, Binding, Key, deadline_passed};
 use crate::status::Status;
-use crate::streaming::Streaming;
 use crate::telemetry::{self, Observation};
 
 /// The calls that are started for one release of the lock and one reading of the clock.
@@ -101,7 +100,7 @@ impl Dispatcher {
         }
         let message = match call.message {
             Some(message) => Body::One(message),
-            None => Body::Many(Streaming::new(Incoming::new(self.connection.clone(), key))),
+            None => Body::Many(Incoming::new(self.connection.clone(), key).into_stream()),
         };
         let context = envelope::Context {
             metadata: call.metadata,

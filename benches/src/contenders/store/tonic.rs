@@ -94,7 +94,8 @@ impl replica_server::Replica for Handler {
     async fn initialize(&self, request: Request<Packed>) -> Reply<Packed> {
         let formed = self.0.initialize(request.get_ref().open()?).await;
         let wait = self.0.raft.wait(Some(Duration::from_secs(10)));
-        wait.current_leader(0, "it leads").await.map_err(failed)?;
+        let led = wait.applied_index_at_least(Some(1), "its first entry is committed");
+        led.await.map_err(failed)?;
         packed(formed)
     }
 

@@ -11,7 +11,7 @@ use super::{Input, MAX_MESSAGE, Puppet, RUNTIME, zeros};
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
 use crate::method::{Method, Shape};
-use crate::protocol::{Budget, Key, Limits, Protocol, Side};
+use crate::protocol::{Budget, Key, Limits, Parcel, Protocol, Side, Unpacker};
 use crate::status::Status;
 use crate::transport::hello::Stream;
 use crate::transport::{Arrival, Link, tcp};
@@ -194,8 +194,11 @@ impl Victim {
             }
             (11, Some(which)) => self.take(which),
             (12, Some(which)) if self.calls[which].sending => {
-                let message = zeros(input.size(MAX_MESSAGE)).into();
-                let _ = self.protocol.send(link, self.calls[which].key, message);
+                let parcel = Parcel {
+                    payload: zeros(input.size(MAX_MESSAGE)).into(),
+                    is_bundle: choice % 2 == 1,
+                };
+                let _ = self.protocol.send(link, self.calls[which].key, parcel);
             }
             (13, Some(which)) if is_client && self.calls[which].sending => {
                 self.calls[which].sending = false;
@@ -216,12 +219,15 @@ impl Victim {
         let (shape, left) = (method.shape(), Duration::from_millis(100));
         let sending = shape.streams_requests();
         let message = (!sending).then(|| zeros(input.size(MAX_MESSAGE)).into());
-        let deadline = (choice & 4 != 0).then_some((self.now + left, left));
+        let timeout = (choice & 4 != 0).then_some(left);
         if !self.protocol.is_draining() {
             let key = self
                 .protocol
-                .open(link, method, &MetadataMap::new(), message, deadline);
+                .open(link, method, &MetadataMap::new(), message, timeout);
             let key = key.unwrap();
+            if let Some(timeout) = timeout {
+                self.protocol.set_deadline(key, self.now + timeout);
+            }
             self.calls.push(Call {
                 key,
                 shape,
@@ -261,13 +267,15 @@ impl Victim {
         let message = match protocol.side() {
             Side::Client if shape.streams_replies() => {
                 protocol.take_head(key);
-                protocol.take_message(key).flatten()
+                protocol.take_message(key).flatten().map(unpack)
             }
             Side::Client => protocol.take_reply(key).map(|reply| {
                 self.calls.swap_remove(which);
                 reply.map(|(_, message)| message)
             }),
-            Side::Server if shape.streams_requests() => protocol.take_message(key).flatten(),
+            Side::Server if shape.streams_requests() => {
+                protocol.take_message(key).flatten().map(unpack)
+            }
             Side::Server => None,
         };
         self.count(message.and_then(Result::ok));
@@ -289,4 +297,11 @@ impl Victim {
             }
         }
     }
+}
+
+/// Reads all the messages of a parcel, and gives the last.
+fn unpack(parcel: Result<Parcel, Status>) -> Result<Payload, Status> {
+    let mut unpacker = Unpacker::default();
+    let first = unpacker.open(parcel?);
+    unpacker.last().unwrap_or(first)
 }

@@ -29,7 +29,7 @@ use crate::status::Status;
 use crate::transport::Arrival;
 
 /// Below this, copying a buffer through the ring costs no more than a loan.
-pub(super) const THRESHOLD: usize = 4 << 10;
+pub(super) const THRESHOLD: usize = 8 << 10;
 
 /// The most that one flush copies in each direction, and so the most that a packet waits behind.
 const PIECE: usize = 128 << 10;
