@@ -201,6 +201,10 @@ impl Handle {
 pub(super) struct Registration(Handle, sys::ucp_mem_h);
 
 impl Registration {
+    pub(super) fn as_ptr(&self) -> sys::ucp_mem_h {
+        self.1
+    }
+
     /// What the peer needs in order to reach the memory.
     pub(super) fn key(&self) -> Result<Vec<u8>, Status> {
         let (mut packed, mut len) = (ptr::null_mut(), 0);

@@ -10,7 +10,7 @@ use std::slice;
 
 pub(super) use remote::Operands;
 
-use super::context::Context;
+use super::context::{Context, Registration};
 use super::inbox::{Inbox, Kind, Piece};
 use super::{log, sys};
 use crate::protocol::violation;
@@ -31,7 +31,8 @@ pub(super) struct Worker {
     endpoint: sys::ucp_ep_h,
     /// A box that the callbacks share. They run only within calls that take `&mut self`.
     inbox: NonNull<Inbox>,
-    requests: Vec<*mut c_void>,
+    /// Each with the registration that was made for it, if any.
+    requests: Vec<(*mut c_void, Option<Registration>)>,
     /// The keys to the peer's regions, by number.
     keys: HashMap<u64, sys::ucp_rkey_h>,
 }
@@ -214,7 +215,7 @@ impl Worker {
             ..Default::default()
         };
         // SAFETY: the caller's promise.
-        unsafe { self.send_with(kind, &[], data, &params) }
+        self.track(unsafe { self.send_with(kind, &[], data, &params) })
     }
 
     /// Begins a rendezvous, which moves `data` when the peer asks for it.
@@ -223,23 +224,25 @@ impl Worker {
     ///
     /// `label` and `data` stay as they are until the request, if there is one, has ended.
     pub(super) unsafe fn offer(&mut self, label: &[u8], data: &[u8]) -> Option<Request> {
-        let mut params = self.params_for(data);
+        // SAFETY: the caller's promise, and the registration ends with the request.
+        let (mut params, registration) = unsafe { self.rendezvous_params(data) };
         params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
         params.flags = sys::UCP_AM_SEND_FLAG_RNDV;
         // SAFETY: the caller's promise.
-        unsafe { self.send_with(Kind::Piece, label, data, &params) }
+        let started = unsafe { self.send_with(Kind::Piece, label, data, &params) };
+        self.track_with(started, registration)
     }
 
     #[inline]
     unsafe fn send_with(
-        &mut self,
+        &self,
         kind: Kind,
         header: &[u8],
         data: &[u8],
         params: &sys::ucp_request_param_t,
-    ) -> Option<Request> {
+    ) -> sys::ucs_status_ptr_t {
         // SAFETY: the caller keeps the header and the data.
-        let started = unsafe {
+        unsafe {
             sys::ucp_am_send_nbx(
                 self.endpoint(),
                 kind as u32,
@@ -249,8 +252,7 @@ impl Worker {
                 data.len(),
                 params,
             )
-        };
-        self.track(started)
+        }
     }
 
     /// Has a piece from this worker's inbox written to `start`.
@@ -259,13 +261,15 @@ impl Worker {
     ///
     /// The piece's length from `start` is UCX's alone until the request, if there is one, has ended.
     pub(super) unsafe fn accept(&mut self, piece: Piece, start: *mut u8) -> Option<Request> {
-        let params = self.params_for(ptr::slice_from_raw_parts(start, piece.len));
+        let memory = ptr::slice_from_raw_parts(start, piece.len);
+        // SAFETY: the caller's promise, and the registration ends with the request.
+        let (params, registration) = unsafe { self.rendezvous_params(memory) };
         let descriptor = piece.descriptor.as_ptr();
         // SAFETY: the caller's promise, and the descriptor is used once.
         let started = unsafe {
             sys::ucp_am_recv_data_nbx(self.worker, descriptor, start.cast(), piece.len, &params)
         };
-        self.track(started)
+        self.track_with(started, registration)
     }
 
     /// Ends a rendezvous from this worker's inbox without its data.
@@ -284,9 +288,42 @@ impl Worker {
         params
     }
 
+    /// Names a registration of any memory, and returns it if it is new. Without its cache, UCX 1.18
+    /// crashes when it aborts a rendezvous on memory that it has registered itself.
+    ///
+    /// # Safety
+    ///
+    /// `memory` stays mapped until the registration is dropped.
+    unsafe fn rendezvous_params(
+        &self,
+        memory: *const [u8],
+    ) -> (sys::ucp_request_param_t, Option<Registration>) {
+        let mut params = self.params_for(memory);
+        if params.memh.is_null()
+            // SAFETY: the caller's promise.
+            && let Ok(own) = unsafe { self.context.register(memory as *mut u8, memory.len()) }
+        {
+            params.op_attr_mask = sys::UCP_OP_ATTR_FIELD_MEMH;
+            params.memh = own.as_ptr();
+            return (params, Some(own));
+        }
+        // UCX can still copy what a NIC will not register, such as read-only pages.
+        (params, None)
+    }
+
     /// Takes what an operation returned: nothing, an error's code, or a request.
     #[inline]
     fn track(&mut self, started: sys::ucs_status_ptr_t) -> Option<Request> {
+        self.track_with(started, None)
+    }
+
+    /// Also keeps `registration` until the operation has ended.
+    #[inline]
+    fn track_with(
+        &mut self,
+        started: sys::ucs_status_ptr_t,
+        registration: Option<Registration>,
+    ) -> Option<Request> {
         match started.addr() as isize {
             0 => None,
             code if (sys::UCS_ERR_LAST.into()..0).contains(&code) => {
@@ -294,7 +331,7 @@ impl Worker {
                 None
             }
             _ => {
-                self.requests.push(started);
+                self.requests.push((started, registration));
                 Some(Request(started.addr()))
             }
         }
@@ -311,16 +348,19 @@ impl Worker {
         let Some(Request(address)) = *request else {
             return true;
         };
-        let place = self.requests.iter().position(|own| own.addr() == address);
+        let place = self
+            .requests
+            .iter()
+            .position(|(own, _)| own.addr() == address);
         let place = place.expect("the request is this worker's");
         // SAFETY: the requests in the list have not been freed.
-        match unsafe { sys::ucp_request_check_status(self.requests[place]) } {
+        match unsafe { sys::ucp_request_check_status(self.requests[place].0) } {
             sys::UCS_INPROGRESS => return false,
             sys::UCS_OK => {}
             code => self.inbox().fail(lost(code)),
         }
         // SAFETY: as above, and it leaves the list.
-        unsafe { sys::ucp_request_free(self.requests.swap_remove(place)) };
+        unsafe { sys::ucp_request_free(self.requests.swap_remove(place).0) };
         *request = None;
         true
     }
@@ -347,7 +387,7 @@ impl Drop for Worker {
         // SAFETY: each is freed once, and no callback runs after the worker's end. That also ends
         // its sockets and queue pairs, and with them the peer's access to this side's memory.
         unsafe {
-            (self.requests.drain(..)).for_each(|request| sys::ucp_request_free(request));
+            (self.requests.iter()).for_each(|(request, _)| sys::ucp_request_free(*request));
             (self.keys.drain()).for_each(|(_, key)| sys::ucp_rkey_destroy(key));
             sys::ucp_worker_destroy(self.worker);
             drop(Box::from_raw(self.inbox.as_ptr()));
