@@ -109,6 +109,8 @@ impl UcxLink {
         {
             self.open.extend_from_slice(&notice);
             self.send(true);
+            // A write may have been waiting for this.
+            self.wait.stir();
         }
     }
 
@@ -154,6 +156,9 @@ impl UcxLink {
     /// Looks after everything but the packets that arrive.
     #[inline(never)]
     fn tend(&mut self) -> Result<Option<Arrival<'static>>, Status> {
+        if !self.regions.notices.is_empty() {
+            self.hand_over();
+        }
         let moved = self.reap() | self.borrower.pull(&mut self.worker)?;
         let arrival = match self.borrower.take(&mut self.worker) {
             Some((token, buffer)) => Some(Arrival::Fetched(token, buffer)),

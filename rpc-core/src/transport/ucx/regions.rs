@@ -42,11 +42,18 @@ const CLOSED: u8 = 1;
 /// The value is that of a write which has taken place.
 const WRITTEN: u8 = 2;
 
+fn notice(kind: u8, value: u64, rest: &[u8]) -> Vec<u8> {
+    let value = value.into();
+    [Notice { kind, value }.as_bytes(), rest].concat()
+}
+
 struct Job {
     work: Work,
     request: Option<Request>,
     /// The bytes that operations have covered.
     covered: usize,
+    /// It is a write that notifies, and is past its bytes. It waits while any notice is unsent.
+    notifying: bool,
     /// Its last operation has begun.
     ending: bool,
     landing: Option<Landing>,
@@ -85,23 +92,18 @@ impl Regions {
             unsafe { worker.context.register(memory.as_ptr(), memory.len()) }.ok()?;
         let key = registration.key().ok()?;
         self.numbered += 1;
-        self.notify(OPENED, self.numbered, &key);
+        self.notices.push_back(notice(OPENED, self.numbered, &key));
         (self.exposed).insert(self.numbered, (registration, memory.clone()));
         Some([self.numbered, memory.as_ptr().expose_provenance() as u64])
     }
 
     pub(super) fn conceal(&mut self, [region, _]: RemoteKey) {
         self.exposed.remove(&region);
-        self.notify(CLOSED, region, &[]);
+        self.notices.push_back(notice(CLOSED, region, &[]));
     }
 
     pub(super) fn submit(&mut self, work: Work) {
         self.waiting.push_back(work);
-    }
-
-    fn notify(&mut self, kind: u8, value: u64, rest: &[u8]) {
-        let value = value.into();
-        (self.notices).push_back([Notice { kind, value }.as_bytes(), rest].concat());
     }
 
     /// Acts on a notice from the peer.
@@ -147,6 +149,7 @@ impl Regions {
                     work,
                     request: None,
                     covered: 0,
+                    notifying: false,
                     ending: false,
                     landing,
                     operands: Box::default(),
@@ -155,8 +158,12 @@ impl Regions {
         }
         let mut began = false;
         for job in &mut self.running {
-            while worker.has_ended(&mut job.request) && !job.ending && worker.check().is_ok() {
-                job.step(worker)?;
+            while worker.has_ended(&mut job.request)
+                && !job.ending
+                && (!job.notifying || self.notices.is_empty())
+                && worker.check().is_ok()
+            {
+                job.step(worker, &mut self.notices)?;
                 began = true;
             }
         }
@@ -169,12 +176,7 @@ impl Regions {
         let outcome = match (job.work.action, job.landing) {
             // SAFETY: its operations cover it, and each has ended well.
             (_, Some(landing)) => Outcome::Read(unsafe { landing.finish() }),
-            (Action::Write { immediate, .. }, _) => {
-                if let Some(value) = immediate {
-                    self.notify(WRITTEN, value.into(), &[]);
-                }
-                Outcome::Written
-            }
+            (Action::Write { .. }, _) => Outcome::Written,
             _ => Outcome::Word(job.operands.word),
         };
         Ok(Some(Arrival::Completed(job.work.token, Ok(outcome))))
@@ -191,8 +193,9 @@ impl Regions {
 }
 
 impl Job {
-    /// Begins its next operation.
-    fn step(&mut self, worker: &mut Worker) -> Result<(), Status> {
+    /// Begins its next operation. A write that notifies settles twice: its bytes before the notice
+    /// is sent, and the notice before it ends, since the caller may then close the connection.
+    fn step(&mut self, worker: &mut Worker, notices: &mut VecDeque<Vec<u8>>) -> Result<(), Status> {
         let (covered, [region, start]) = (self.covered, self.work.key);
         let offset = self.work.offset + covered;
         let remote = worker.locate(region, start.wrapping_add(offset as u64))?;
@@ -208,12 +211,12 @@ impl Job {
             // worker is gone.
             unsafe { worker.atomic(remote, operation, &mut self.operands) }
         };
-        self.request = match (&self.work.action, &mut self.landing) {
-            (&Action::FetchAdd { amount }, _) => atomic(sys::UCP_ATOMIC_OP_ADD, amount, 0),
-            (&Action::CompareSwap { expected, new }, _) => {
+        self.request = match (&mut self.work.action, &mut self.landing) {
+            (&mut Action::FetchAdd { amount }, _) => atomic(sys::UCP_ATOMIC_OP_ADD, amount, 0),
+            (&mut Action::CompareSwap { expected, new }, _) => {
                 atomic(sys::UCP_ATOMIC_OP_CSWAP, expected, new)
             }
-            (&Action::Read { len }, Some(landing)) if covered < len => {
+            (&mut Action::Read { len }, Some(landing)) if covered < len => {
                 let count = most.min(len - covered);
                 self.covered += count;
                 let into =
@@ -225,6 +228,15 @@ impl Job {
                 self.covered = data.len().min(covered + most);
                 // SAFETY: as above.
                 unsafe { worker.put(remote, &data[covered..self.covered]) }
+            }
+            (Action::Write { immediate, .. }, _) if immediate.is_some() => {
+                if std::mem::replace(&mut self.notifying, true) {
+                    let value = immediate.take();
+                    notices.extend(value.map(|value| notice(WRITTEN, value.into(), &[])));
+                    None
+                } else {
+                    worker.settle()
+                }
             }
             (action, _) => {
                 self.ending = true;

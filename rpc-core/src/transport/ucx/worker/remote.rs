@@ -106,7 +106,7 @@ impl Worker {
         })
     }
 
-    /// Ends once every earlier put has taken place.
+    /// Ends once every earlier put has taken place, and every earlier packet has arrived.
     pub(in crate::transport::ucx) fn settle(&mut self) -> Option<Request> {
         // SAFETY: the endpoint is live.
         self.track(unsafe { sys::ucp_ep_flush_nbx(self.endpoint(), &Default::default()) })
