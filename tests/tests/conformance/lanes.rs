@@ -72,9 +72,13 @@ async fn a_bad_setting_is_named_and_the_other_transports_still_serve(route: Rout
         ("UCX_TLS=pigeon", "pigeon"),
         ("UCX_RNDV_THRESH=plenty", "RNDV_THRESH"),
     ] {
-        let program = ["env", setting, RIG];
-        let client = Process::start(&program, Role::Client, &sound.address, Settings::default());
-        assert_mentions(client.await.unwrap_err(), &["UCX", named]);
+        for level in ["warn", "error", "fatal"] {
+            let level = format!("UCX_LOG_LEVEL={level}");
+            let program = ["env", &level, "UCX_LOG_FILE=/dev/null", setting, RIG];
+            let client =
+                Process::start(&program, Role::Client, &sound.address, Settings::default());
+            assert_mentions(client.await.unwrap_err(), &["UCX", named]);
+        }
 
         let server = serve_all(route, &["env", setting]).await;
         let refused = crate::harness::connect(&format!("ucx://{}", server.greeting)).await;

@@ -13,17 +13,31 @@ thread_local! {
     static HEARD: RefCell<Option<Vec<String>>> = const { RefCell::new(None) };
 }
 
-/// The user has asked for UCX's own log.
-static PRINTS: LazyLock<bool> = LazyLock::new(|| {
+/// The last level that the user wants in UCX's own log.
+static PRINTED: LazyLock<sys::ucs_log_level_t> = LazyLock::new(|| {
     let names = ["UCX_LOG_LEVEL", "UCX_LOG_FILE"];
-    names.iter().any(|name| std::env::var_os(name).is_some())
+    match names.iter().any(|name| std::env::var_os(name).is_some()) {
+        // SAFETY: it is a plain integer, which UCX sets as it is loaded.
+        true => unsafe { sys::ucs_log_level },
+        false => sys::UCS_LOG_LEVEL_FATAL,
+    }
 });
+
+/// Has UCX's warnings and errors come here, whatever level the user has chosen.
+fn install() {
+    LazyLock::force(&PRINTED);
+    // SAFETY: the handler has the signature that UCX expects, and lives for ever. The level is a
+    // plain integer, which UCX reads before each message.
+    unsafe {
+        sys::ucs_log_push_handler(on_message);
+        sys::ucs_log_level = sys::UCS_LOG_LEVEL_WARN.max(sys::ucs_log_level);
+    }
+}
 
 /// Runs `call`, and returns the warnings and errors that UCX logged in it.
 pub(super) fn overhear<T>(call: impl FnOnce() -> T) -> (T, Vec<String>) {
     static INSTALL: Once = Once::new();
-    // SAFETY: the handler has the signature that UCX expects, and lives for ever.
-    INSTALL.call_once(|| unsafe { sys::ucs_log_push_handler(on_message) });
+    INSTALL.call_once(install);
     HEARD.set(Some(Vec::new()));
     (call(), HEARD.take().unwrap_or_default())
 }
@@ -73,5 +87,5 @@ unsafe extern "C" fn on_message(
         tracing::warn!("UCX: {text}");
         heard.borrow_mut().as_mut().map(|heard| heard.push(text))
     });
-    (*PRINTS).into()
+    (level <= *PRINTED).into()
 }

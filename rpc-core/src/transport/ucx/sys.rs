@@ -28,6 +28,10 @@ pub type LogHandler = unsafe extern "C" fn(
 ) -> c_uint;
 
 unsafe extern "C" {
+    /// The first field of UCX's options: the last level that it logs.
+    #[link_name = "ucs_global_opts"]
+    pub static mut ucs_log_level: ucs_log_level_t;
+
     pub fn ucs_log_push_handler(handler: LogHandler);
     pub fn ucs_debug_disable_signal(signal: c_int);
     pub fn vsnprintf(text: *mut c_char, len: usize, format: *const c_char, _: Arguments) -> c_int;
