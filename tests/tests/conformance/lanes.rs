@@ -22,6 +22,7 @@ on!([ucx: Ucx] [
     a_bad_setting_is_named_and_the_other_transports_still_serve,
     a_malformed_request_is_refused,
     only_the_hellos_token_admits_a_client,
+    a_client_stops_joining_when_the_hellos_socket_ends,
     the_program_keeps_its_signals,
     rust_still_reports_a_stack_overflow,
     a_peer_that_stops_in_mid_transfer_costs_no_core_and_can_then_die,
@@ -143,6 +144,25 @@ async fn only_the_hellos_token_admits_a_client(route: Route) {
     let (refused, ()) = tokio::join!(forger.connect(), pass_on(1));
     assert!(!failure(refused, Code::Unavailable).may_have_run());
     honest.ping().await;
+}
+
+async fn a_client_stops_joining_when_the_hellos_socket_ends(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let relay = TcpListener::bind(format!("{}:0", route.host())).await;
+    let relay = relay.unwrap();
+    let address = format!("ucx://{}", relay.local_addr().unwrap());
+    let answer_and_close = async {
+        let mut near = relay.accept().await.unwrap().0;
+        let far = TcpStream::connect(server.address.replace("ucx://", "")).await;
+        let mut far = far.unwrap();
+        far.write_all(&message(&mut near).await).await.unwrap();
+        let answer = message(&mut far).await;
+        server.process.stop();
+        near.write_all(&answer).await.unwrap();
+    };
+    let (refused, ()) = tokio::join!(crate::harness::connect(&address), answer_and_close);
+    let refused = failure(refused, Code::Unavailable);
+    assert_mentions(refused, &["closed the connection during the hello"]);
 }
 
 async fn the_program_keeps_its_signals(route: Route) {

@@ -114,7 +114,14 @@ async fn attempt(
     let Some(join) = join else {
         return Ok(Ok((None, answer.terms)));
     };
-    let link = join(answer.reply).await;
+    let link = tokio::select! {
+        biased;
+        link = join(answer.reply) => link,
+        // The server is silent until the client speaks again, so this ends only with the socket.
+        early = message::read::<Answer>(socket) => {
+            return early.and(Err(Status::unavailable("the server answered twice")));
+        }
+    };
     if link.is_ok() {
         message::write(socket, &Proposal::default()).await?;
     }

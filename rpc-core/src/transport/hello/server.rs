@@ -105,13 +105,15 @@ pub(in crate::transport) async fn negotiate(
                 continue;
             }
             Ok((transport, None)) => (transport, None),
-            Ok((transport, Some(Offer { join, .. }))) => match settle(&mut socket, join).await? {
-                Settled::Taken(link) => (transport, Some(link)),
-                Settled::Next(next) => {
-                    proposal = next;
-                    continue;
+            Ok((transport, Some(Offer { join, .. }))) => {
+                match settle(&mut socket, transport, join).await? {
+                    Settled::Taken(link) => (transport, Some(link)),
+                    Settled::Next(next) => {
+                        proposal = next;
+                        continue;
+                    }
                 }
-            },
+            }
         };
         return Ok(Agreed {
             transport,
@@ -131,10 +133,18 @@ enum Settled {
 }
 
 /// Holds an offer open until the client says whether it took it.
-async fn settle(socket: &mut impl Duplex, mut join: Joining) -> Result<Settled, Status> {
+async fn settle(
+    socket: &mut impl Duplex,
+    transport: Transport,
+    mut join: Joining,
+) -> Result<Settled, Status> {
     let mut word = pin!(message::read::<Proposal>(socket));
     let (joined, word) = tokio::select! {
-        joined = &mut join => (Some(joined), word.await?),
+        joined = &mut join => match joined {
+            // A client that had to name the transport has no next one, and may wait for this side.
+            Err(status) if !Transport::AUTOMATIC.contains(&transport) => return Err(status),
+            joined => (Some(joined), word.await?),
+        },
         word = &mut word => (None, word?),
     };
     Ok(match joined {
