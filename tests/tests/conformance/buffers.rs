@@ -38,6 +38,9 @@ on!(copies [
     rdma: Rdma
 ] [pooled_bytes_are_never_copied_and_heap_bytes_once]);
 
+#[cfg(feature = "ucx")]
+on!(lanes [ucx: Ucx] [every_kind_of_memory_is_handed_to_ucx_with_no_copy]);
+
 on!(pages [shm: Shm, socket_file: SocketFile] [
     both_sides_see_the_same_pages,
     keeping_more_than_the_connections_pool_stalls_nothing,
@@ -379,6 +382,16 @@ async fn an_exhausted_pool_fails_only_the_call_that_allocates(route: Route) {
 }
 
 async fn pooled_bytes_are_never_copied_and_heap_bytes_once(route: Route) {
+    only_heap_bytes_are_copied(route, 1).await;
+}
+
+/// The counters do not see what UCX's own lanes copy.
+#[cfg(feature = "ucx")]
+async fn every_kind_of_memory_is_handed_to_ucx_with_no_copy(route: Route) {
+    only_heap_bytes_are_copied(route, 0).await;
+}
+
+async fn only_heap_bytes_are_copied(route: Route, times: usize) {
     let (_server, trader) = pair(route).await;
     for size in [64 * KIB, MIB] {
         for from in Source::ALL {
@@ -389,7 +402,11 @@ async fn pooled_bytes_are_never_copied_and_heap_bytes_once(route: Route) {
             trader.fetch(from, 0, size).await.unwrap();
             for copied in [middle - start, trader.copied().await - middle] {
                 // The small fields around the block are copied too.
-                let payload = if from == Source::Heap { size } else { 0 };
+                let payload = if from == Source::Heap {
+                    times * size
+                } else {
+                    0
+                };
                 assert!(
                     (payload..payload + KIB).contains(&copied),
                     "{from:?}: {copied}"

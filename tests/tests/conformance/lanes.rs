@@ -1,6 +1,8 @@
 //! What is particular to UCX: its lanes, its settings, and its manners in the host program.
 
+use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use procfs::net::TcpState;
@@ -24,6 +26,8 @@ on!([ucx: Ucx] [
     only_the_hellos_token_admits_a_client,
     a_client_stops_joining_when_the_hellos_socket_ends,
     the_program_keeps_its_signals,
+    the_programs_own_handlers_survive_the_start_of_ucx,
+    an_inherited_ignored_signal_stays_ignored,
     rust_still_reports_a_stack_overflow,
     a_peer_that_stops_in_mid_transfer_costs_no_core_and_can_then_die,
 ]);
@@ -178,6 +182,39 @@ async fn the_program_keeps_its_signals(route: Route) {
     assert_eq!(catches(&asking), [false, true, true]);
     let asking = serve_all(route, &["env", "UCX_DEBUG_SIGNO=SIGHUP"]).await;
     assert_eq!(catches(&asking), [true, false, false]);
+}
+
+async fn the_programs_own_handlers_survive_the_start_of_ucx(route: Route) {
+    static CAUGHT: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn catch(number: c_int) {
+        CAUGHT.store(number, Ordering::SeqCst);
+    }
+    unsafe extern "C" {
+        fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
+        safe fn raise(number: c_int) -> c_int;
+    }
+
+    if !isolated(&[]).await {
+        return;
+    }
+    let numbers = [Signal::HUP, Signal::ILL, Signal::FPE, Signal::SEGV].map(Signal::as_raw);
+    for number in numbers {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { signal(number, catch) };
+    }
+    let (_server, client) = route.pair().await;
+    client.ping().await;
+    for number in numbers {
+        raise(number);
+        assert_eq!(CAUGHT.load(Ordering::SeqCst), number);
+    }
+}
+
+async fn an_inherited_ignored_signal_stays_ignored(route: Route) {
+    let server = route.remote_under(&["nohup"], Settings::default()).await;
+    Client::connect(&server.address).await.ping().await;
+    let ignored = in_proc(&server.process).status().unwrap().sigign;
+    assert_eq!(ignored >> (Signal::HUP.as_raw() - 1) & 1, 1);
 }
 
 async fn rust_still_reports_a_stack_overflow(route: Route) {
