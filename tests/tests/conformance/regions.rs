@@ -17,6 +17,7 @@ on_every_transport!(
     atomics_from_many_tasks_lose_nothing,
     a_batch_takes_effect_in_order_or_not_at_all,
     a_notification_comes_after_its_bytes,
+    a_notification_arrives_though_the_channel_is_dropped_at_once,
     a_bad_range_right_or_handle_fails_alone_and_touches_nothing,
     revoking_under_load_keeps_the_connection_and_ends_all_access,
     dropped_operations_leave_the_pools_whole,
@@ -244,6 +245,17 @@ async fn a_notification_comes_after_its_bytes(route: Route) {
         remote.write_and_notify(0, Bytes::new(), 3).await.unwrap();
         assert_eq!(region.notified().await.unwrap(), 3);
     }
+}
+
+async fn a_notification_arrives_though_the_channel_is_dropped_at_once(route: Route) {
+    let mut rig = Rig::new(route).await;
+    let (mut region, remote) = rig.on_server(8).await;
+    let data = Bytes::from_static(b"farewell");
+    remote.write_and_notify(0, data, 7).await.unwrap();
+    drop((remote, rig.stub, rig.client));
+    assert_eq!(region.notified().await.unwrap(), 7);
+    assert_eq!(contents(&region), b"farewell");
+    failure(region.notified().await, Code::Unavailable);
 }
 
 async fn a_bad_range_right_or_handle_fails_alone_and_touches_nothing(route: Route) {
