@@ -1,6 +1,8 @@
 //! What is particular to UCX: its lanes, its settings, and its manners in the host program.
 
+use std::ffi::c_int;
 use std::os::unix::process::ExitStatusExt;
+use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
 
 use procfs::net::TcpState;
@@ -22,7 +24,10 @@ on!([ucx: Ucx] [
     a_bad_setting_is_named_and_the_other_transports_still_serve,
     a_malformed_request_is_refused,
     only_the_hellos_token_admits_a_client,
+    a_client_stops_joining_when_the_hellos_socket_ends,
     the_program_keeps_its_signals,
+    the_programs_own_handlers_survive_the_start_of_ucx,
+    an_inherited_ignored_signal_stays_ignored,
     rust_still_reports_a_stack_overflow,
     a_peer_that_stops_in_mid_transfer_costs_no_core_and_can_then_die,
 ]);
@@ -72,9 +77,13 @@ async fn a_bad_setting_is_named_and_the_other_transports_still_serve(route: Rout
         ("UCX_TLS=pigeon", "pigeon"),
         ("UCX_RNDV_THRESH=plenty", "RNDV_THRESH"),
     ] {
-        let program = ["env", setting, RIG];
-        let client = Process::start(&program, Role::Client, &sound.address, Settings::default());
-        assert_mentions(client.await.unwrap_err(), &["UCX", named]);
+        for level in ["warn", "error", "fatal"] {
+            let level = format!("UCX_LOG_LEVEL={level}");
+            let program = ["env", &level, "UCX_LOG_FILE=/dev/null", setting, RIG];
+            let client =
+                Process::start(&program, Role::Client, &sound.address, Settings::default());
+            assert_mentions(client.await.unwrap_err(), &["UCX", named]);
+        }
 
         let server = serve_all(route, &["env", setting]).await;
         let refused = crate::harness::connect(&format!("ucx://{}", server.greeting)).await;
@@ -141,6 +150,25 @@ async fn only_the_hellos_token_admits_a_client(route: Route) {
     honest.ping().await;
 }
 
+async fn a_client_stops_joining_when_the_hellos_socket_ends(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let relay = TcpListener::bind(format!("{}:0", route.host())).await;
+    let relay = relay.unwrap();
+    let address = format!("ucx://{}", relay.local_addr().unwrap());
+    let answer_and_close = async {
+        let mut near = relay.accept().await.unwrap().0;
+        let far = TcpStream::connect(server.address.replace("ucx://", "")).await;
+        let mut far = far.unwrap();
+        far.write_all(&message(&mut near).await).await.unwrap();
+        let answer = message(&mut far).await;
+        server.process.stop();
+        near.write_all(&answer).await.unwrap();
+    };
+    let (refused, ()) = tokio::join!(crate::harness::connect(&address), answer_and_close);
+    let refused = failure(refused, Code::Unavailable);
+    assert_mentions(refused, &["closed the connection during the hello"]);
+}
+
 async fn the_program_keeps_its_signals(route: Route) {
     let catches = |process: &Process| {
         let caught = in_proc(process).status().unwrap().sigcgt;
@@ -154,6 +182,39 @@ async fn the_program_keeps_its_signals(route: Route) {
     assert_eq!(catches(&asking), [false, true, true]);
     let asking = serve_all(route, &["env", "UCX_DEBUG_SIGNO=SIGHUP"]).await;
     assert_eq!(catches(&asking), [true, false, false]);
+}
+
+async fn the_programs_own_handlers_survive_the_start_of_ucx(route: Route) {
+    static CAUGHT: AtomicI32 = AtomicI32::new(0);
+    extern "C" fn catch(number: c_int) {
+        CAUGHT.store(number, Ordering::SeqCst);
+    }
+    unsafe extern "C" {
+        fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
+        safe fn raise(number: c_int) -> c_int;
+    }
+
+    if !isolated(&[]).await {
+        return;
+    }
+    let numbers = [Signal::HUP, Signal::ILL, Signal::FPE, Signal::SEGV].map(Signal::as_raw);
+    for number in numbers {
+        // SAFETY: the handler only stores to an atomic.
+        unsafe { signal(number, catch) };
+    }
+    let (_server, client) = route.pair().await;
+    client.ping().await;
+    for number in numbers {
+        raise(number);
+        assert_eq!(CAUGHT.load(Ordering::SeqCst), number);
+    }
+}
+
+async fn an_inherited_ignored_signal_stays_ignored(route: Route) {
+    let server = route.remote_under(&["nohup"], Settings::default()).await;
+    Client::connect(&server.address).await.ping().await;
+    let ignored = in_proc(&server.process).status().unwrap().sigign;
+    assert_eq!(ignored >> (Signal::HUP.as_raw() - 1) & 1, 1);
 }
 
 async fn rust_still_reports_a_stack_overflow(route: Route) {
