@@ -120,7 +120,7 @@ impl Protocol {
 
     pub(super) fn close_regions(&mut self) {
         let regions = std::mem::take(&mut self.regions);
-        self.woken.extend(regions.owner.into_listeners());
+        self.regions.owner = regions.owner.into_closed(&mut self.woken);
     }
 
     fn tell(&mut self, kind: Kind, number: u16, body: &[u8]) {

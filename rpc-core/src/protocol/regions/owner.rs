@@ -1,6 +1,7 @@
 //! The side whose memory a region is.
 
 use std::collections::VecDeque;
+use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
@@ -22,10 +23,34 @@ struct Local {
     key: Option<RemoteKey>,
     /// The peer has been asked to stop.
     revoking: bool,
-    notices: VecDeque<u16>,
-    /// Notifications that came while `notices` was full, or since.
-    lost: u64,
+    notices: Notices,
     listener: Option<Waker>,
+}
+
+#[derive(Default)]
+struct Notices {
+    kept: VecDeque<u16>,
+    /// Those that came while `kept` was full, or since.
+    lost: u64,
+}
+
+impl Notices {
+    fn push(&mut self, notice: u16) {
+        if self.lost > 0 || self.kept.len() == MAX_NOTICES {
+            self.lost += 1;
+        } else {
+            self.kept.push_back(notice);
+        }
+    }
+
+    fn pop(&mut self) -> Option<Result<u16, Status>> {
+        if let Some(notice) = self.kept.pop_front() {
+            return Some(Ok(notice));
+        }
+        let lost = NonZero::new(std::mem::take(&mut self.lost))?;
+        let problem = format!("{lost} notifications were lost: a region keeps {MAX_NOTICES}");
+        Some(Err(Status::data_loss(problem)))
+    }
 }
 
 #[derive(Default)]
@@ -34,6 +59,8 @@ pub(super) struct Owner {
     regions: Vec<Option<Local>>,
     exposed: usize,
     pub(super) answers: VecDeque<Vec<u8>>,
+    /// Once the connection has closed, what each region had not taken.
+    left_over: Vec<Notices>,
 }
 
 impl Owner {
@@ -41,8 +68,19 @@ impl Owner {
         self.regions.get_mut(number as usize)?.as_mut()
     }
 
-    pub(super) fn into_listeners(self) -> impl Iterator<Item = Waker> {
-        self.regions.into_iter().filter_map(|local| local?.listener)
+    /// Gives up every region, and keeps only their notifications.
+    pub(super) fn into_closed(self, woken: &mut Vec<Waker>) -> Self {
+        let mut close = |local: Local| {
+            woken.extend(local.listener);
+            local.notices
+        };
+        let regions = self.regions.into_iter();
+        Self {
+            left_over: Vec::from_iter(
+                regions.map(|local| local.map(&mut close).unwrap_or_default()),
+            ),
+            ..Self::default()
+        }
     }
 }
 
@@ -77,8 +115,7 @@ impl Protocol {
             access,
             key,
             revoking: false,
-            notices: VecDeque::new(),
-            lost: 0,
+            notices: Notices::default(),
             listener: None,
         });
         let announcement = Announcement {
@@ -161,30 +198,22 @@ impl Protocol {
         let Some(local) = self.regions.owner.get(immediate >> 16) else {
             return;
         };
-        if local.lost > 0 || local.notices.len() == MAX_NOTICES {
-            local.lost += 1;
-        } else {
-            local.notices.push_back(immediate as u16);
-        }
+        local.notices.push(immediate as u16);
         self.woken.extend(local.listener.take());
     }
 
-    /// The oldest notification of a region, or `None` if the connection has closed.
+    /// The oldest notification of a region, or `None` if no more can come.
     pub(crate) fn poll_notice(
         &mut self,
         number: u16,
         waker: &Waker,
     ) -> Poll<Option<Result<u16, Status>>> {
         let Some(local) = self.regions.owner.get(number.into()) else {
-            return Poll::Ready(None);
+            let left_over = self.regions.owner.left_over.get_mut(usize::from(number));
+            return Poll::Ready(left_over.and_then(Notices::pop));
         };
-        if let Some(notice) = local.notices.pop_front() {
-            return Poll::Ready(Some(Ok(notice)));
-        }
-        if local.lost > 0 {
-            let lost = std::mem::take(&mut local.lost);
-            let problem = format!("{lost} notifications were lost: a region keeps {MAX_NOTICES}");
-            return Poll::Ready(Some(Err(Status::data_loss(problem))));
+        if let Some(notice) = local.notices.pop() {
+            return Poll::Ready(Some(notice));
         }
         register(&mut local.listener, waker, &mut self.woken);
         Poll::Pending
