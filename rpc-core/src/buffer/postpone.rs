@@ -50,7 +50,8 @@ pub(crate) fn guard(bytes: Bytes) -> Bytes {
 /// This thread has locked a connection.
 #[inline]
 pub(crate) fn begin() {
-    PHASE.set(Phase::Locked);
+    // Unlike `set`, this is always inlined.
+    PHASE.replace(Phase::Locked);
 }
 
 /// This thread has unlocked it.

@@ -147,7 +147,9 @@ impl<D: Dispatch> Driver<D> {
         let absence = yielded.map_or(0, |then| now.absence_since(then));
         self.spin_end = self.spin_end.map(|end| end + absence);
         let stamp = stir();
-        let alone = stamp.follows(std::mem::replace(&mut self.stamp, stamp)) && absence == 0;
+        // Where there are other threads, a yield is slow in any case: it wakes one of them.
+        let quick = absence == 0 || self.shares_work;
+        let alone = stamp.follows(std::mem::replace(&mut self.stamp, stamp)) && quick;
         self.crowded = if alone {
             self.crowded.saturating_sub(1)
         } else {

@@ -159,16 +159,23 @@ pub(crate) fn stir() -> Stamp {
     thread_local! {
         static COUNT: Cell<u64> = const { Cell::new(0) };
     }
-    Stamp(COUNT.replace(COUNT.get() + 1))
+    COUNT.with(|count| Stamp {
+        thread: std::ptr::from_ref(count).addr(),
+        count: count.replace(count.get() + 1),
+    })
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stamp(u64);
+pub(crate) struct Stamp {
+    thread: usize,
+    count: u64,
+}
 
 impl Stamp {
+    /// A task that has moved was taken by a thread with nothing else to do, so that counts too.
     #[inline]
     pub(super) fn follows(self, earlier: Self) -> bool {
-        self.0 == earlier.0 + 1
+        self.count == earlier.count + 1 || self.thread != earlier.thread
     }
 }
 
