@@ -10,6 +10,8 @@ use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
 use tracing::{Level, Span};
 
+#[cfg(feature = "opentelemetry")]
+use super::open_telemetry::place;
 use super::w3c::TraceContext;
 use super::{CODES, method_name, side_name};
 use crate::metadata::MetadataMap;
@@ -26,6 +28,12 @@ thread_local! {
 #[inline]
 pub(super) fn may_be_on() -> bool {
     Level::INFO <= LevelFilter::current()
+}
+
+/// Without OpenTelemetry, nothing else gives a span its place in a trace.
+#[cfg(not(feature = "opentelemetry"))]
+fn place(_: &Span, _: Option<&TraceContext>) -> Option<TraceContext> {
+    None
 }
 
 /// Keeps `future` in the span and the trace of the handler that calls this. A task that a handler
@@ -98,11 +106,7 @@ impl Scope {
             return Self(None);
         }
         let named = TraceContext::read(metadata);
-        #[cfg(feature = "opentelemetry")]
-        let context = super::open_telemetry::place(&span, named.as_ref());
-        #[cfg(not(feature = "opentelemetry"))]
-        let context = None;
-        let context = context.unwrap_or_else(|| {
+        let context = place(&span, named.as_ref()).unwrap_or_else(|| {
             let handler = Self::current().0.filter(|_| side == Side::Client);
             let parent = named.or_else(|| Some(handler?.context.clone()));
             parent.map_or_else(TraceContext::root, TraceContext::child)

@@ -139,7 +139,7 @@ async fn the_owner_of_sent_bytes_may_use_the_channel_as_it_drops(route: Route) {
 
     let (_server, client) = route.pair().await;
     let (report, mut dropped) = tokio::sync::mpsc::unbounded_channel();
-    for (calls, size) in [(1, 4 << 10), (2, 1 << 20)] {
+    for (calls, size) in [(1, 12 << 10), (2, 1 << 20)] {
         let mut blob = Blob::new(1, size);
         let owner = Owner(blob.data.to_vec(), client.channel.clone(), report.clone());
         blob.data = ringcall::Bytes::from_owner(owner);
