@@ -96,7 +96,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("awaits", Load { handler: Handler::Awaits, ..BASE }, 3, 30).compare(every, proto),
             cell("awaits-many", Load { handler: Handler::Awaits, ..MANY }, 3, 30).compare(every, proto),
             cell("computes", Load { handler: Handler::Computes, ..BASE }, 3, 40).compare(every, proto),
-            cell("neighbours", of(Neighbours, BASE), 3, 150).rows(every, ""),
+            cell("neighbours", of(Neighbours, BASE), 5, 400).rows(every, ""),
         ]),
         ("load", vec![
             cell("rate-1k", at(1_000), 3, 200).beside(&["floor-pacer"]).compare(every, proto),

@@ -9,6 +9,8 @@ use tracing::field::Empty;
 use tracing::level_filters::LevelFilter;
 use tracing::span::EnteredSpan;
 use tracing::{Level, Span};
+use tracing_core::Kind;
+use tracing_core::callsite::DefaultCallsite;
 
 #[cfg(feature = "opentelemetry")]
 use super::open_telemetry::place;
@@ -25,9 +27,20 @@ thread_local! {
     static CURRENT: RefCell<Scope> = const { RefCell::new(Scope(None)) };
 }
 
+/// Stands for the spans of calls, so that subscribers can say once that they never want them.
+/// `span_enabled!` would also ask them each time, and leave per-layer filters expecting a span.
+static ANY_CALL: DefaultCallsite = DefaultCallsite::new(&tracing_core::metadata! {
+    name: "rpc",
+    target: "ringcall::rpc",
+    level: Level::INFO,
+    fields: &[],
+    callsite: &ANY_CALL,
+    kind: Kind::SPAN,
+});
+
 #[inline]
 pub(super) fn may_be_on() -> bool {
-    Level::INFO <= LevelFilter::current()
+    Level::INFO <= LevelFilter::current() && !ANY_CALL.interest().is_never()
 }
 
 /// Without OpenTelemetry, nothing else gives a span its place in a trace.

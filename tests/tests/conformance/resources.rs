@@ -66,7 +66,15 @@ async fn children_inherit_no_descriptor_and_harm_no_transfer(route: Route) {
 }
 
 async fn closed_connections_leave_nothing_at_either_end(route: Route) {
-    if !isolated(&[]).await {
+    // glibc learns to keep blocks as large as those of a UCX worker, unless a threshold is set.
+    let settings: &[&str] = match route {
+        Route::Ucx => &[
+            "MALLOC_MMAP_THRESHOLD_=65536",
+            "MALLOC_TRIM_THRESHOLD_=65536",
+        ],
+        _ => &[],
+    };
+    if !isolated(settings).await {
         return;
     }
     // Under emulation an RDMA connection takes a thousand times as long to make.
