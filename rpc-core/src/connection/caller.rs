@@ -78,7 +78,7 @@ impl Locked<'_> {
         let state: &mut State = self;
         state.commit();
         stir();
-        if !state.protocol.is_alone(key) || !state.spinner.is_willing() {
+        if !state.protocol.is_alone(key) || !state.spinner.is_willing() || state.closed.is_some() {
             state.pace.is_dense = false;
             return Poll::Ready(());
         }

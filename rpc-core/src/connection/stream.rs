@@ -75,8 +75,8 @@ impl Incoming {
         Streaming::new(stream::poll_fn(move |cx| match unpacker.next() {
             None => self
                 .poll_parcel(cx)
-                .map(|next| next.map(|parcel| unpacker.open(parcel?))),
-            message => Poll::Ready(message),
+                .map(|next| next.map(|parcel| Ok(unpacker.open(parcel?)))),
+            Some(message) => Poll::Ready(Some(Ok(message))),
         }))
     }
 

@@ -4,7 +4,7 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
+use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 
 use super::{Protocol, violation};
@@ -15,19 +15,22 @@ use crate::streaming::Streaming;
 /// The most messages in a bundle, and so the most that the first waits for.
 const MAX_MESSAGES: usize = 32;
 
+/// The most bytes in one, which its reader holds outside the connection's budget.
+pub(super) const MAX_SIZE: usize = MAX_MESSAGES << u8::BITS;
+
 /// One item of a stream.
-pub(crate) struct Parcel {
-    pub(crate) payload: Payload,
-    /// The payload is several messages, each after its length in one byte.
-    pub(crate) is_bundle: bool,
+pub(crate) enum Parcel {
+    Message(Payload),
+    /// Several messages, each after its length in one byte.
+    Bundle(Bytes),
 }
 
-impl From<Payload> for Parcel {
+impl Parcel {
     #[inline]
-    fn from(payload: Payload) -> Self {
-        Self {
-            payload,
-            is_bundle: false,
+    pub(super) fn len(&self) -> usize {
+        match self {
+            Self::Message(message) => message.len(),
+            Self::Bundle(bundle) => bundle.len(),
         }
     }
 }
@@ -69,7 +72,7 @@ impl Packer {
     #[inline]
     fn gather(&mut self, first: Payload, cx: &mut Context<'_>) -> Parcel {
         let Some(start) = small(&first) else {
-            return first.into();
+            return Parcel::Message(first);
         };
         let mut bundle = Vec::new();
         let rest = || {
@@ -92,11 +95,8 @@ impl Packer {
         };
         self.next = catch_unwind(AssertUnwindSafe(rest)).transpose();
         match bundle.is_empty() {
-            true => first.into(),
-            false => Parcel {
-                payload: Payload::join([bundle.into()]),
-                is_bundle: true,
-            },
+            true => Parcel::Message(first),
+            false => Parcel::Bundle(bundle.into()),
         }
     }
 }
@@ -112,34 +112,49 @@ fn pack(bundle: &mut Vec<u8>, message: &[u8]) {
     bundle.extend_from_slice(message);
 }
 
+/// The first message of a bundle, and the rest.
+#[inline]
+fn split(bundle: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (&len, rest) = bundle.split_first()?;
+    rest.split_at_checked(len.into())
+}
+
+/// A bundle from the peer, in one piece, if it is made of whole messages and not too many.
+pub(super) fn check(bundle: Payload) -> Result<Bytes, Status> {
+    let bundle = bundle.into_bytes();
+    let splits = std::iter::successors(split(&bundle), |(_, rest)| split(rest));
+    match splits.take(MAX_MESSAGES).last() {
+        Some((_, [])) => Ok(bundle),
+        _ => Err(violation("a malformed bundle")),
+    }
+}
+
 /// Gives the messages of parcels one by one.
 #[derive(Default)]
-pub(crate) struct Unpacker {
-    bundle: Bytes,
-    taken: usize,
-}
+pub(crate) struct Unpacker(Bytes);
 
 impl Unpacker {
     /// The first message of `parcel`. The rest come from [`Unpacker::next`].
     #[inline]
-    pub(crate) fn open(&mut self, parcel: Parcel) -> Result<Payload, Status> {
-        if !parcel.is_bundle {
-            return Ok(parcel.payload);
+    pub(crate) fn open(&mut self, parcel: Parcel) -> Payload {
+        match parcel {
+            Parcel::Message(message) => message,
+            Parcel::Bundle(bundle) => {
+                self.0 = bundle;
+                self.next().expect("a bundle is not empty")
+            }
         }
-        (self.bundle, self.taken) = (parcel.payload.into_bytes(), 0);
-        (self.next()).unwrap_or_else(|| Err(violation("an empty bundle")))
     }
 }
 
 impl Iterator for Unpacker {
-    type Item = Result<Payload, Status>;
+    type Item = Payload;
 
     #[inline]
-    fn next(&mut self) -> Option<Self::Item> {
-        let (&len, rest) = self.bundle.get(self.taken..)?.split_first()?;
-        self.taken += 1 + usize::from(len);
-        let message = rest.get(..len.into()).map(Payload::copy_from_slice);
-        Some(message.ok_or_else(|| violation("a bundle that is cut short")))
+    fn next(&mut self) -> Option<Payload> {
+        let message = Payload::copy_from_slice(split(&self.0)?.0);
+        self.0.advance(1 + message.len());
+        Some(message)
     }
 }
 
@@ -172,7 +187,7 @@ mod tests {
     fn lens_in(parcel: Parcel) -> Vec<usize> {
         let mut unpacker = Unpacker::default();
         let messages = [unpacker.open(parcel)].into_iter().chain(unpacker);
-        let messages = messages.map(|message| message.unwrap().into_bytes());
+        let messages = messages.map(Payload::into_bytes);
         let checked = messages.inspect(|m| assert!(m.iter().all(|byte| *byte == m.len() as u8)));
         checked.map(|message| message.len()).collect()
     }
@@ -184,7 +199,7 @@ mod tests {
             let lens = Vec::from_iter((0..2000).map(|_| random.usize(..=260)));
             let mut packer = packer(limit, lens.clone().into_iter());
             let parcels = Vec::from_iter(std::iter::from_fn(|| next(&mut packer)));
-            assert!(parcels.iter().all(|parcel| parcel.payload.len() <= limit));
+            assert!(parcels.iter().all(|parcel| parcel.len() <= limit));
             assert_eq!(parcels.len() < lens.len(), limit >= 512);
             assert_eq!(Vec::from_iter(parcels.into_iter().flat_map(lens_in)), lens);
         }
@@ -199,13 +214,9 @@ mod tests {
     }
 
     #[test]
-    fn a_malformed_bundle_is_an_error() {
-        for bytes in [&[][..], &[2, 0]] {
-            let parcel = Parcel {
-                payload: Payload::copy_from_slice(bytes),
-                is_bundle: true,
-            };
-            assert!(Unpacker::default().open(parcel).is_err());
-        }
+    fn a_bundle_must_be_made_of_a_few_whole_messages() {
+        let passes = |bytes: &[u8]| check(Payload::copy_from_slice(bytes)).is_ok();
+        assert!(passes(&[1, 7, 0]) && passes(&[0; MAX_MESSAGES]));
+        assert!(!passes(&[]) && !passes(&[0, 2, 7]) && !passes(&[0; MAX_MESSAGES + 1]));
     }
 }

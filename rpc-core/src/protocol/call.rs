@@ -4,6 +4,8 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Instant;
 
+use bytes::Bytes;
+
 use super::receive::Assembly;
 use super::regions::Batch;
 use super::send::Item;
@@ -23,7 +25,7 @@ pub(crate) struct Key {
 pub(super) enum Received {
     Whole(Payload),
     /// Several messages of a stream.
-    Bundle(Payload),
+    Bundle(Bytes),
     /// The link is still fetching some of it.
     Fetching(Box<Assembly>),
 }

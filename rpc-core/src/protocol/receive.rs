@@ -8,7 +8,8 @@ use bytes::Bytes;
 use super::call::{Received, State};
 use super::frame::{self, Frame, Header, Kind, LAST, Loan, OPEN, SPLIT, violation};
 use super::{
-    Key, OVERHEAD, Parcel, Protocol, Side, Ticket, WINDOW, call_over, fields, register, wake,
+    Key, OVERHEAD, Parcel, Protocol, Side, Ticket, WINDOW, bundle, call_over, fields, register,
+    wake,
 };
 use crate::buffer::Payload;
 use crate::metadata::MetadataMap;
@@ -182,7 +183,8 @@ impl Protocol {
             frame.body.len()
         };
         let limit = match kind {
-            Kind::Message | Kind::Bundle => self.limits.message,
+            Kind::Message => self.limits.message,
+            Kind::Bundle => self.limits.message.min(bundle::MAX_SIZE),
             _ => self.limits.metadata,
         };
         if len > limit {
@@ -314,7 +316,8 @@ impl Protocol {
                 }
             }
             (Kind::Bundle, Received::Whole(payload)) => {
-                call.inbox.push_back(Received::Bundle(payload));
+                call.inbox
+                    .push_back(Received::Bundle(bundle::check(payload)?));
             }
             (_, message) => call.inbox.push_back(message),
         }
@@ -393,16 +396,16 @@ impl Protocol {
             return Some(Some(Err(call_over())));
         };
         let state = &mut call.state;
-        let (payload, is_bundle) = match call.inbox.pop_front() {
-            Some(Received::Whole(message)) => (message, false),
-            Some(Received::Bundle(messages)) => (messages, true),
+        let parcel = match call.inbox.pop_front() {
+            Some(Received::Whole(message)) => Parcel::Message(message),
+            Some(Received::Bundle(messages)) => Parcel::Bundle(messages),
             Some(fetching) => {
                 call.inbox.push_front(fetching);
                 return None;
             }
             None => return state.ended.then(|| state.status.clone().map(Err)),
         };
-        let cost = payload.len() + OVERHEAD;
+        let cost = parcel.len() + OVERHEAD;
         state.charged -= cost;
         self.budget.release(cost);
         state.owed += cost;
@@ -415,7 +418,7 @@ impl Protocol {
             let frame = Header::new(Kind::Window, 0, id).with_body(&frame::length(owed));
             self.control.push_back(frame);
         }
-        Some(Some(Ok(Parcel { payload, is_bundle })))
+        Some(Some(Ok(parcel)))
     }
 
     /// Wakes `waker` when there may be something to take from `key`.

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use zerocopy::IntoBytes;
 
-use super::call::State;
+use super::call::{Call, State};
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
 use super::{Key, Lend, OVERHEAD, Parcel, Protocol, Side, Wire, call_over, fields, register, wake};
 use crate::buffer::Payload;
@@ -17,8 +17,8 @@ use crate::status::Status;
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;
 
-/// A stream pauses while this many of its items wait for the link. Once they have gone, the next
-/// can be written straight into it.
+/// A stream pauses while this many of its messages wait for the link, or a bundle does. Once they
+/// have gone, the next can be written straight into it.
 const MAX_QUEUED: usize = 32;
 
 pub(super) struct Item {
@@ -90,7 +90,7 @@ impl Protocol {
         let call = self.calls.peek(key).ok_or_else(call_over)?;
         can_send(&call.state, self.side)?;
         register(&mut call.state.sender, waker, &mut self.woken);
-        Ok(call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED)
+        Ok(takes_more(call))
     }
 
     /// Sends one item of a stream, and says whether the window has room for another.
@@ -99,20 +99,17 @@ impl Protocol {
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
-        Parcel { payload, is_bundle }: Parcel,
+        parcel: Parcel,
     ) -> Result<bool, Status> {
-        self.check_message(payload.len())?;
-        let call = self.calls.get(key).ok_or_else(call_over)?;
-        let kind = if is_bundle {
-            Kind::Bundle
-        } else {
-            Kind::Message
+        self.check_message(parcel.len())?;
+        let item = match parcel {
+            Parcel::Message(message) => Item::new(Kind::Message, message, false),
+            Parcel::Bundle(bundle) => Item::new(Kind::Bundle, Payload::join([bundle]), false),
         };
-        let item = Item::new(kind, payload, false);
+        let call = self.calls.get(key).ok_or_else(call_over)?;
         call.state.send_window -= item.cost as isize;
-        let open = call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED;
         self.push(wire, key, item, None)?;
-        Ok(open)
+        Ok(self.calls.peek(key).is_some_and(|call| takes_more(call)))
     }
 
     /// Ends this side of a call: well, or with a status that is an error or carries trailers.
@@ -141,7 +138,7 @@ impl Protocol {
         let state = &mut self.calls.get(key).ok_or_else(call_over)?.state;
         can_send(state, self.side)?;
         if clear
-            && (state.opened || timeout.is_some() || state.deadline.is_none())
+            && (state.opened || state.deadline.is_none())
             && let Some(id) = state.id
             && let Some(bytes) = item.as_frame(wire)
             && append_first(wire, state, item.header(id), timeout, bytes, alone)
@@ -192,7 +189,7 @@ impl Protocol {
     fn pop_item(&mut self, key: Key) -> Option<bool> {
         let call = self.calls.get(key)?;
         let item = call.outbox.pop_front()?;
-        if call.outbox.len() == MAX_QUEUED - 1 {
+        if call.outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Bundle {
             wake(&mut call.state.sender, &mut self.woken);
         }
         self.unsent -= item.cost;
@@ -289,6 +286,12 @@ impl Protocol {
         let text: String = reason.message().chars().take(240).collect();
         append(wire, Header::new(Kind::Close, 0, 0), text.as_bytes());
     }
+}
+
+#[inline]
+fn takes_more(call: &Call) -> bool {
+    let bundle_waits = (call.outbox.back()).is_some_and(|item| item.kind == Kind::Bundle);
+    call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED && !bundle_waits
 }
 
 #[inline]

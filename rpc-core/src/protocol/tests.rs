@@ -169,14 +169,17 @@ impl Caller {
         };
         if *sent < STREAM_LEN {
             client
-                .send(wire, self.key, message(self.seed + *sent).into())
+                .send(wire, self.key, Parcel::Message(message(self.seed + *sent)))
                 .unwrap();
         } else if *sent == STREAM_LEN {
             client.end(wire, self.key, None);
         }
         *sent += 1;
         match client.take_message(self.key) {
-            Some(Some(reply)) => expect(reply.unwrap().payload, self.seed + *received),
+            Some(Some(reply)) => expect(
+                Unpacker::default().open(reply.unwrap()),
+                self.seed + *received,
+            ),
             Some(None) => {
                 assert_eq!(*received, STREAM_LEN);
                 return true;
@@ -262,12 +265,27 @@ fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() 
     let key = pair.open(&BOTH_WAYS, None);
     let (client, wire) = pair.side(0);
     let large = Bytes::from(vec![1; 2 * WINDOW]);
-    assert!(!client.send(wire, key, Payload::from(large).into()).unwrap());
+    assert!(
+        !client
+            .send(wire, key, Parcel::Message(large.into()))
+            .unwrap()
+    );
     pair.settle();
     assert!(!pair.sides[0].watch(key, Waker::noop()).unwrap());
     let call = pair.sides[1].next_accepted().unwrap();
     let message = pair.sides[1].take_message(call.key).unwrap().unwrap();
-    assert_eq!(message.unwrap().payload.len(), 2 * WINDOW);
+    assert_eq!(message.unwrap().len(), 2 * WINDOW);
+    pair.settle();
+    assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
+}
+
+#[test]
+fn a_stream_pauses_while_one_bundle_waits_for_the_link() {
+    let mut pair = Pair::new(2, false);
+    let key = pair.open(&BOTH_WAYS, None);
+    let (client, wire) = pair.side(0);
+    let bundle = Parcel::Bundle(Bytes::from_static(&[0; 2]));
+    assert!(!client.send(wire, key, bundle).unwrap());
     pair.settle();
     assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
 }
@@ -337,7 +355,9 @@ fn damaged_frames_give_errors_and_never_a_panic() {
         let stream = pair.open(&BOTH_WAYS, None);
         pair.open(&UNARY, Some(message(seed)));
         let (client, wire) = pair.side(0);
-        client.send(wire, stream, message(seed + 1).into()).unwrap();
+        client
+            .send(wire, stream, Parcel::Message(message(seed + 1)))
+            .unwrap();
         client.transmit(wire, Instant::now);
         let mut frames = std::mem::take(&mut wire.frames);
         let victim = rng.usize(..frames.len());

@@ -10,8 +10,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Client, KIB, MIB, Remote, Route, assert_mentions, endless, until};
 use crate::mock::{
-    CHUNK, DEADLINE, GO_AWAY, HEAD, LAST, LOAN, MESSAGE, Mock, OPEN, RUN, SPLIT, WINDOW, bind,
-    frame, length,
+    BUNDLE, CHUNK, DEADLINE, GO_AWAY, HEAD, LAST, LOAN, MESSAGE, Mock, OPEN, RUN, SPLIT, WINDOW,
+    bind, frame, length,
 };
 
 on!([socket_file: SocketFile, tcp: Tcp] [
@@ -86,6 +86,8 @@ async fn a_malformed_frame_ends_its_connection_with_the_reason(route: Route) {
             "does not fit",
         ),
         (vec![open(), split(), split()], "inside another"),
+        (vec![open(), frame(BUNDLE, 0, 0, &[2, 0])], "bundle"),
+        (vec![open(), length(BUNDLE, SPLIT, 0, 1 << 20)], "limit"),
     ];
     beside_a_bystander(route, 8 * MIB, async |server, _| {
         for (frames, fault) in cases {

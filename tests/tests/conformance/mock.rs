@@ -20,6 +20,7 @@ pub(crate) const WINDOW: u8 = 7;
 const BIND: u8 = 9;
 pub(crate) const GO_AWAY: u8 = 11;
 const CLOSE: u8 = 12;
+pub(crate) const BUNDLE: u8 = 18;
 
 pub(crate) const OPEN: u8 = 1;
 pub(crate) const DEADLINE: u8 = 2;

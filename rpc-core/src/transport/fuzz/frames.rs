@@ -194,9 +194,9 @@ impl Victim {
             }
             (11, Some(which)) => self.take(which),
             (12, Some(which)) if self.calls[which].sending => {
-                let parcel = Parcel {
-                    payload: zeros(input.size(MAX_MESSAGE)).into(),
-                    is_bundle: choice % 2 == 1,
+                let parcel = match zeros(input.size(MAX_MESSAGE)) {
+                    empties if (2..=32).contains(&empties.len()) => Parcel::Bundle(empties),
+                    message => Parcel::Message(message.into()),
                 };
                 let _ = self.protocol.send(link, self.calls[which].key, parcel);
             }
@@ -303,5 +303,5 @@ impl Victim {
 fn unpack(parcel: Result<Parcel, Status>) -> Result<Payload, Status> {
     let mut unpacker = Unpacker::default();
     let first = unpacker.open(parcel?);
-    unpacker.last().unwrap_or(first)
+    Ok(unpacker.last().unwrap_or(first))
 }
