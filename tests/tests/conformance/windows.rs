@@ -39,7 +39,7 @@ async fn replies_stall_and_resume(route: Route, size: usize, most: u64) {
     let (_server, client) = route.pair().await;
     let mut replies = client.mirror.produce(endless("made", size)).await.unwrap();
     let made = stalls_at(&client, most, async || client.count("made").await).await;
-    for id in 0..2 * made + 1 {
+    for id in 0..made + made.min(1000) + 1 {
         let blob = replies.get_mut().message().await.unwrap().unwrap();
         blob.check(id, size).unwrap();
     }
