@@ -137,6 +137,7 @@ impl RdmaOptions {
             task_depth,
             receive_depth: self.receive_depth.min(max_depth),
             max_inline: 0,
+            max_write: u32::MAX,
         }
     }
 }

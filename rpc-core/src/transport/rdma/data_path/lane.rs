@@ -159,9 +159,13 @@ impl<T> Lane<T> {
         }
         let (offset, left) = (job.covered, job.len() - job.covered);
         let remote = job.remote.offset(offset);
+        let most = match job.action {
+            Action::Write { .. } => PIECE.min(nic.limits().max_write as usize),
+            _ => PIECE,
+        };
         let (mut span, stage) = match job.direct {
-            Some(start) => (start.part(offset, left.min(PIECE)), Stage::None),
-            None => self.stage(nic, left.min(PIECE)),
+            Some(start) => (start.part(offset, left.min(most)), Stage::None),
+            None => self.stage(nic, left.min(most)),
         };
         let last = span.len as usize == left;
         if !last {

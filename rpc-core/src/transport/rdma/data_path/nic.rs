@@ -22,6 +22,8 @@ pub(crate) struct Limits {
     pub(crate) receive_depth: u32,
     /// The most bytes that fit inside a work request.
     pub(crate) max_inline: u32,
+    /// The most bytes that one WRITE may carry.
+    pub(crate) max_write: u32,
 }
 
 impl Limits {

@@ -5,6 +5,8 @@ use std::process::Command;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::*;
+use crate::transport::rdma::traffic::{ALL_RIGHTS, zeroed_region};
+use crate::transport::{Action, OneSided, Outcome};
 
 /// Sole use of the pair, which is mended afterwards.
 struct Pair {
@@ -35,12 +37,23 @@ impl Pair {
         join(client, listener).await
     }
 
+    /// Links whose seven tries outlast the mending of the pair.
+    async fn connect_patiently(&self) -> [DeviceLink; 2] {
+        let options = RdmaOptions::new().ack_timeout(Duration::from_secs(2));
+        let (client, listener) = self.ends(options.unwrap());
+        join(client, listener).await
+    }
+
     fn lose(&self, share: &str) {
-        for interface in &self.interfaces {
-            run(&format!(
-                "tc qdisc replace dev {interface} root netem loss {share}"
-            ));
-        }
+        self.lose_from(0, share);
+        self.lose_from(1, share);
+    }
+
+    fn lose_from(&self, side: usize, share: &str) {
+        let interface = &self.interfaces[side];
+        run(&format!(
+            "tc qdisc replace dev {interface} root netem loss {share}"
+        ));
     }
 
     fn has_dropped(&self) -> bool {
@@ -90,10 +103,7 @@ async fn the_defaults_ride_out_one_percent_loss() {
 #[tokio::test]
 async fn a_loan_that_follows_a_lost_packet_arrives() {
     let pair = Pair::take().await;
-    // Seven tries must outlast the mending.
-    let options = RdmaOptions::new().ack_timeout(Duration::from_secs(2));
-    let (client, listener) = pair.ends(options.unwrap());
-    let mut links = join(client, listener).await;
+    let mut links = pair.connect_patiently().await;
     pair.lose("100%");
     links[0].probe();
     let mut traffic = Traffic::lending(&[vec![7; 2000].into()]);
@@ -102,6 +112,36 @@ async fn a_loan_that_follows_a_lost_packet_arrives() {
     pair.lose("0%");
     remote::finish(&mut links, &mut traffic, || true).await;
     assert_eq!(traffic[1].bulk.kept.len(), 1);
+}
+
+#[tokio::test]
+async fn an_atomic_behind_a_write_gets_its_word_though_both_answers_are_lost() {
+    let pair = Pair::take().await;
+    let mut links = pair.connect_patiently().await;
+    // The region's owner is then on the interface whose losses are counted.
+    links.reverse();
+    let memory = zeroed_region(&links[1].pool().unwrap(), 8);
+    let key = links[1].expose(&memory, ALL_RIGHTS).unwrap();
+    ping_pong(&mut links, 1).await;
+    let mut traffic: [Traffic; 2] = Default::default();
+    let bulk = &mut traffic[0].bulk;
+    let write = Action::Write {
+        data: 7_u64.to_ne_bytes().to_vec().into(),
+        immediate: None,
+    };
+    bulk.plan(0, write, Outcome::Written);
+    bulk.plan(0, Action::FetchAdd { amount: 1 }, Outcome::Word(7));
+    pair.lose_from(0, "100%");
+    bulk.submit(&mut links[0], key);
+    traffic[0].turn(&mut links[0]).unwrap();
+    while !pair.has_dropped() {
+        tokio::task::yield_now().await;
+    }
+    pair.lose("0%");
+    remote::finish(&mut links, &mut traffic, || true).await;
+    let mut word = [0; 8];
+    memory.read(0, &mut word).unwrap();
+    assert_eq!(u64::from_ne_bytes(word), 8);
 }
 
 #[tokio::test]

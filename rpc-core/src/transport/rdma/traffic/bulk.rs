@@ -108,8 +108,25 @@ impl Bulk {
                     atomic(rng, memory[offset..].first_chunk_mut().unwrap())
                 }
             };
-            peer.actions.push((offset, action));
-            peer.outcomes.push_back(outcome);
+            peer.plan(offset, action, outcome);
+        }
+    }
+
+    /// Adds to the batch of actions on the peer's region.
+    pub(crate) fn plan(&mut self, offset: usize, action: Action, outcome: Outcome) {
+        self.actions.push((offset, action));
+        self.outcomes.push_back(outcome);
+    }
+
+    pub(crate) fn submit(&mut self, link: &mut dyn Link, key: [u64; 2]) {
+        let tokens = (1..=self.actions.len() as u64).rev();
+        for (token, (offset, action)) in tokens.zip(self.actions.drain(..)) {
+            link.one_sided().unwrap().submit(Work {
+                token,
+                key,
+                offset,
+                action,
+            });
         }
     }
 
@@ -155,18 +172,7 @@ impl Bulk {
                 self.fetching.extend(token.map(|token| (token, bytes)));
             }
             REFUSED => _ = self.unannounced.pop_front(),
-            EXPOSED => {
-                let tokens = (1..=self.actions.len() as u64).rev();
-                for (token, (offset, action)) in tokens.zip(self.actions.drain(..)) {
-                    let key = [a, b];
-                    link.one_sided().unwrap().submit(Work {
-                        token,
-                        key,
-                        offset,
-                        action,
-                    });
-                }
-            }
+            EXPOSED => self.submit(link, [a, b]),
             _ => (self.actions, self.outcomes) = Default::default(),
         }
         Ok(())

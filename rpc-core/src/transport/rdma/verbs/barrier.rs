@@ -1,12 +1,13 @@
-//! Keeps Soft-RoCE from carrying out a bind twice.
+//! Keeps Soft-RoCE from spoiling a bind or an atomic when it sends earlier work again.
 //!
 //! After a loss, that driver goes through its send queue again from the oldest request that has
 //! not completed, and repeats any bind on the way. The second bind fails, and the queue pair then
-//! ignores acknowledgements without ever reporting an error.
+//! ignores acknowledgements without ever reporting an error. It also takes the acknowledgement of
+//! a repeated send or write for the answer to the atomic behind it, which then succeeds with no word.
 //!
-//! A bind is safe if nothing before it is still on the wire. The fence flag waits only for READs
+//! Both are safe if nothing before them is still on the wire. The fence flag waits only for READs
 //! and atomics, but the driver holds an invalidation until all earlier work has completed. So each
-//! bind follows the invalidation of a spare window, which is then bound again for the next time.
+//! follows the invalidation of a spare window, which is then bound again for the next time.
 
 use super::{Binding, Limits, Operation, Registration, Span, Window, Work};
 use crate::buffer::Access;
@@ -36,7 +37,7 @@ impl Barrier {
         }
     }
 
-    /// What the queues must hold if every task is a bind.
+    /// What the queues must hold if every task must wait.
     pub(super) fn widen(limits: Limits) -> Limits {
         let task_depth = 3 * limits.task_depth + 1;
         Limits {
@@ -49,7 +50,7 @@ impl Barrier {
     /// the spare window's own first bind has to lead it.
     #[inline]
     pub(super) fn guard<'a>(&'a mut self, work: &'a [Work]) -> &'a [Work] {
-        match self.bound && !work.iter().any(is_bind) {
+        match self.bound && !work.iter().any(must_wait) {
             true => work,
             false => self.rewrite(work),
         }
@@ -61,7 +62,7 @@ impl Barrier {
             self.add(Operation::Bind(self.spare));
         }
         for work in work {
-            if is_bind(work) {
+            if must_wait(work) {
                 let key = self.spare.key;
                 self.add(Operation::Invalidate { key });
                 self.add(Operation::Bind(self.spare));
@@ -80,6 +81,10 @@ impl Barrier {
     }
 }
 
-fn is_bind(work: &Work) -> bool {
-    matches!(work.operation, Operation::Bind(_))
+fn must_wait(work: &Work) -> bool {
+    use Operation::{Bind, CompareSwap, FetchAdd};
+    matches!(
+        work.operation,
+        Bind(_) | CompareSwap { .. } | FetchAdd { .. }
+    )
 }

@@ -13,6 +13,10 @@ use crate::timer::lock;
 /// The vendor id of the kernel's Soft-RoCE.
 const SOFT_ROCE: u32 = 0xff_ffff;
 
+/// Only an acknowledgement gives Soft-RoCE its retries back, however far they got, and within a
+/// WRITE it asks for one only every 66 packets. So a long WRITE can run out of them at 1% loss.
+const SOFT_ROCE_WRITE: u32 = 16 << 10;
+
 /// The devices that are in use.
 static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
 
@@ -48,8 +52,9 @@ pub(super) struct Features {
     /// Whether memory can be opened to the peer of one queue pair, and then closed.
     pub(super) windows: bool,
     pub(super) atomics: bool,
-    /// Whether binds need a [`Barrier`](super::barrier::Barrier).
-    pub(super) repeats_binds: bool,
+    /// Whether binds and atomics need a [`Barrier`](super::barrier::Barrier).
+    pub(super) needs_barrier: bool,
+    pub(super) max_write: u32,
 }
 
 impl Features {
@@ -76,6 +81,7 @@ impl Features {
         // iWARP wants the target of a READ to be open to the peer's writes.
         let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
         let windows = attributes.device_cap_flags & type_2b != 0 && !iwarp;
+        let soft_roce = attributes.vendor_id == SOFT_ROCE;
         let features = Self {
             name,
             max_depth: attributes.max_qp_wr.min(attributes.max_cqe / 2).max(0) as u32,
@@ -84,7 +90,8 @@ impl Features {
                 incoming: reads(attributes.max_qp_rd_atom),
             },
             windows,
-            repeats_binds: windows && attributes.vendor_id == SOFT_ROCE,
+            needs_barrier: windows && soft_roce,
+            max_write: if soft_roce { SOFT_ROCE_WRITE } else { u32::MAX },
             atomics: attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
         };
         Ok((features, extended))

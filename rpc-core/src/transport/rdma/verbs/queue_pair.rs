@@ -53,7 +53,10 @@ impl Reservation {
                 "the queues of {name} are too short"
             )));
         }
-        let limits = options.limits(device.features.max_depth);
+        let limits = Limits {
+            max_write: device.features.max_write,
+            ..options.limits(device.features.max_depth)
+        };
         let memory = Region::new(&device, limits.memory())?;
         Ok(Self {
             limits,
@@ -78,8 +81,8 @@ impl QueuePair {
             true => reserved,
             false => Reservation::new(&id, options)?,
         };
-        let repeats_binds = device.features.repeats_binds;
-        let mut sizes = match repeats_binds {
+        let needs_barrier = device.features.needs_barrier;
+        let mut sizes = match needs_barrier {
             true => Barrier::widen(limits),
             false => limits,
         };
@@ -108,7 +111,7 @@ impl QueuePair {
             device,
             id,
         };
-        if repeats_binds {
+        if needs_barrier {
             let window = queue_pair.create_window();
             let window = window.ok_or_else(|| cannot(&what)(io::Error::last_os_error()))?;
             let memory = &queue_pair.memory;

@@ -82,6 +82,9 @@ impl Side {
                 work,
                 bytes: Vec::new(),
             };
+            if let Operation::Write { data, .. } = work.operation {
+                assert!(data.len <= limits.max_write, "too long for one WRITE");
+            }
             if let Some(span) = work.operation.local() {
                 match work.operation.is_inline() {
                     true => assert!(span.len <= limits.max_inline, "too long to be inline"),

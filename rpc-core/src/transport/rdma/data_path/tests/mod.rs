@@ -35,6 +35,7 @@ fn random_devices(rng: &mut Rng, poster: Poster) -> [Device; 2] {
             task_depth: rng.choice([4, 7, 96]).unwrap(),
             receive_depth: rng.choice([4, 5, 7, 8, 32]).unwrap(),
             max_inline: rng.choice([0, 16, 48, 220]).unwrap(),
+            max_write: rng.choice([16 << 10, u32::MAX]).unwrap(),
         },
         poster,
         reads: rng.choice([1, 2, 16]).unwrap(),
