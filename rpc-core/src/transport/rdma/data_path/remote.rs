@@ -181,14 +181,16 @@ impl RemoteMemory {
             Task::Bind => {}
             Task::Invalidate(number) => self.windows.on_invalidated(number),
             Task::Fetch => {
-                if let Some(((token, number), Outcome::Read(bytes))) = self.fetches.on_completed() {
+                if let Some(((token, number), Ok(Outcome::Read(bytes)))) =
+                    self.fetches.on_completed()
+                {
                     self.releases.push_back(number);
                     self.finished.push_back(Arrival::Fetched(token, bytes));
                 }
             }
             Task::Region => {
                 if let Some((token, outcome)) = self.regions.on_completed() {
-                    (self.finished).push_back(Arrival::Completed(token, Ok(outcome)));
+                    (self.finished).push_back(Arrival::Completed(token, outcome));
                 }
             }
         }

@@ -41,6 +41,8 @@ pub(super) struct Device {
     /// How many windows it has.
     pub(super) windows: usize,
     pub(super) atomics: bool,
+    /// Whether its atomics succeed without writing their result.
+    pub(super) loses_words: bool,
     /// The bytes of slabs that it registers.
     pub(super) lockable: usize,
 }
@@ -56,6 +58,7 @@ impl Default for Device {
             reads: 16,
             windows: 1000,
             atomics: true,
+            loses_words: false,
             lockable: 64 << 20,
         }
     }

@@ -91,6 +91,7 @@ impl Side {
                     false => regions.check(span),
                 }
                 match posted.is_answered() {
+                    true if self.device.loses_words => {}
                     true => spoil(span),
                     false => posted.bytes = read(span),
                 }
@@ -244,7 +245,9 @@ impl Side {
                 write(into, &read(from));
             }
             Operation::CompareSwap { into, .. } | Operation::FetchAdd { into, .. } => {
-                write(into, &bytes)
+                if !self.device.loses_words {
+                    write(into, &bytes);
+                }
             }
             Operation::Invalidate { key } => self.windows.invalidate(key, regions),
             Operation::Bind(_) => {}

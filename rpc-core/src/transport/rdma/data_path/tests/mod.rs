@@ -41,6 +41,7 @@ fn random_devices(rng: &mut Rng, poster: Poster) -> [Device; 2] {
         reads: rng.choice([1, 2, 16]).unwrap(),
         windows: rng.choice([0, 3, 1000, 1000]).unwrap(),
         atomics: rng.u8(..8) > 0,
+        loses_words: false,
         lockable: rng.choice([0, 1 << 20, 64 << 20, 64 << 20]).unwrap(),
     })
 }

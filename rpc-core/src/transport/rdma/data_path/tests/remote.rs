@@ -9,7 +9,7 @@ use crate::buffer::{Access, Pool};
 use crate::protocol::{Lend, Ticket};
 use crate::transport::rdma::data_path::windows::MAX_LOANS;
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};
-use crate::transport::{Action, OneSided, Work};
+use crate::transport::{Action, OneSided, Outcome, Work};
 
 const MIB: usize = 1 << 20;
 
@@ -267,4 +267,31 @@ fn a_batch_is_one_doorbell_and_a_concealed_region_is_out_of_reach() {
     assert_eq!(Arc::strong_count(&memory), 1);
     links[1].submit(write(64));
     assert!(failure(&fabric, &mut links[1]).contains("access"));
+}
+
+#[test]
+fn an_atomic_whose_result_the_device_loses_fails_alone_and_may_have_run() {
+    let (fabric, mut links) = with(|device| device.loses_words = true);
+    let memory = zeroed_region(&users_pool(), 8);
+    let key = links[0].expose(&memory, ALL_RIGHTS).unwrap();
+    finish(&fabric, &mut links, &mut Default::default());
+    let mut outcome = |action| {
+        links[1].submit(Work {
+            token: 0,
+            key,
+            offset: 0,
+            action,
+        });
+        links[1].flush().unwrap();
+        fabric.settle();
+        links[1].refresh();
+        match links[1].receive().unwrap() {
+            Arrival::Completed(_, outcome) => outcome,
+            _ => panic!("the work did not end"),
+        }
+    };
+    let status = outcome(Action::FetchAdd { amount: 5 }).err().unwrap();
+    assert!(status.message().contains("lost the result") && status.may_have_run());
+    let added = Outcome::Read(5_u64.to_ne_bytes().to_vec().into());
+    assert!(outcome(Action::Read { len: 8 }).unwrap() == added);
 }
