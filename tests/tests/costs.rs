@@ -190,7 +190,7 @@ fn a_small_call_rings_one_doorbell_each_way_and_none_for_a_peer_that_spins_on_sh
 ///
 /// Those whose number goes with time are left out: `epoll_wait`, which a side makes whenever its
 /// slice is used up; reads that find nothing; and for sides that spin, the ticks of the timer's
-/// thread and all reads of a socket.
+/// thread, the yields that let it have a lock, and all reads of a socket.
 fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
     if std::env::var_os(TRACED).is_some() {
         return connected(transport, spin, async |client| {
@@ -203,8 +203,8 @@ fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
     let trace = tempfile::NamedTempFile::new().unwrap();
     let counted = match (transport, spin) {
         (_, Spin::Never) => "--trace=!/^epoll_p?wait",
-        (Tcp, _) => "--trace=!/^epoll_p?wait,futex,recvfrom",
-        _ => "--trace=!/^epoll_p?wait,futex",
+        (Tcp, _) => "--trace=!/^epoll_p?wait,futex,sched_yield,recvfrom",
+        _ => "--trace=!/^epoll_p?wait,futex,sched_yield",
     };
     let output = Command::new("strace")
         .args(["--follow-forks", "--seccomp-bpf", counted, "--output"])
