@@ -45,6 +45,7 @@ mod connection;
 mod counters;
 mod deadline;
 mod envelope;
+mod fork;
 #[cfg(feature = "grpc")]
 mod grpc;
 pub mod inspect;

@@ -5,25 +5,23 @@
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
+use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::{Condvar, Mutex, MutexGuard, PoisonError};
 use std::task::{Poll, Waker};
 use std::time::{Duration, Instant};
 
+use crate::fork::PerProcess;
+
+#[derive(Default)]
 struct Queue {
     alarms: BTreeMap<(Instant, u64), Waker>,
-    serial: u64,
     started: bool,
     /// When the thread will look at the queue by itself.
     sleeps_until: Option<Instant>,
 }
 
-static QUEUE: Mutex<Queue> = Mutex::new(Queue {
-    alarms: BTreeMap::new(),
-    serial: 0,
-    started: false,
-    sleeps_until: None,
-});
-static EARLIER: Condvar = Condvar::new();
+static QUEUE: PerProcess<Mutex<Queue>> = PerProcess::new(Mutex::default);
+static EARLIER: PerProcess<Condvar> = PerProcess::new(Condvar::new);
 
 /// Locks a mutex whose contents stay valid if a holder panics.
 pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
@@ -76,8 +74,9 @@ impl Alarm {
         // A failure was reported when the client or server began; here it is only retried.
         let _ = start();
         let mut queue = lock(&QUEUE);
-        queue.serial += 1;
-        let key = (time, queue.serial);
+        // It goes on counting in a forked child, so an inherited alarm clears no other.
+        static SERIAL: AtomicU64 = AtomicU64::new(0);
+        let key = (time, SERIAL.fetch_add(1, Ordering::Relaxed));
         queue.alarms.insert(key, waker);
         self.0 = Some(key);
         if queue.sleeps_until.is_none_or(|until| time < until) {

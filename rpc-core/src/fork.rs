@@ -1,0 +1,76 @@
+//! Tells what this process made from what it inherited through `fork`.
+//!
+//! A child has none of its parent's threads, and still shares its mappings, sockets and devices.
+
+use std::marker::PhantomData;
+use std::ops::Deref;
+use std::sync::Once;
+use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+
+static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// The process that made something. Comparing it takes no system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Generation(u32);
+
+impl Generation {
+    pub(crate) fn current() -> Self {
+        extern "C" fn in_child() {
+            FORKS.fetch_add(1, Ordering::Relaxed);
+        }
+        static COUNTING: Once = Once::new();
+        COUNTING.call_once(|| {
+            // SAFETY: the handler only changes an atomic, which is allowed after any fork.
+            let error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            assert_eq!(error, 0, "no memory for a fork handler");
+        });
+        Self(FORKS.load(Ordering::Relaxed))
+    }
+
+    /// Whether this is a child of that process, which must leave the thing alone.
+    #[inline]
+    pub(crate) fn is_inherited(self) -> bool {
+        self.0 != FORKS.load(Ordering::Relaxed)
+    }
+}
+
+/// A lazy static that a forked child makes anew. The parent's value is never dropped or touched
+/// there, so its locks may have been held at the fork.
+pub(crate) struct PerProcess<T: 'static> {
+    latest: AtomicPtr<(Generation, T)>,
+    make: fn() -> T,
+    shared: PhantomData<&'static T>,
+}
+
+impl<T> PerProcess<T> {
+    /// Threads that race may each call `make`, and all but one result is dropped.
+    pub(crate) const fn new(make: fn() -> T) -> Self {
+        Self {
+            latest: AtomicPtr::new(std::ptr::null_mut()),
+            make,
+            shared: PhantomData,
+        }
+    }
+}
+
+impl<T> Deref for PerProcess<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        loop {
+            let latest = self.latest.load(Ordering::Acquire);
+            // SAFETY: a pointer that has been stored is from a box that is never freed.
+            if let Some((made, value)) = unsafe { latest.as_ref() }
+                && !made.is_inherited()
+            {
+                return value;
+            }
+            let new = Box::into_raw(Box::new((Generation::current(), (self.make)())));
+            let (success, failure) = (Ordering::Release, Ordering::Relaxed);
+            if (self.latest.compare_exchange(latest, new, success, failure)).is_err() {
+                // SAFETY: the box was not stored, so nobody else has seen it.
+                drop(unsafe { Box::from_raw(new) });
+            }
+        }
+    }
+}
