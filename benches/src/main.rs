@@ -7,24 +7,15 @@
 //! take turns, and [`report`] prints.
 
 mod cells;
+mod command;
 mod contenders;
-mod documents;
 mod figures;
 mod job;
-mod lane;
-mod load;
-mod network;
-mod options;
-#[cfg(feature = "plots")]
-mod plots;
-mod report;
-mod rivals;
+mod process;
+mod reports;
 mod rounds;
 mod scenarios;
-mod selection;
-mod server;
 mod targets;
-mod verdicts;
 
 mod pb {
     ringcall::include_proto!("bench");
@@ -37,9 +28,10 @@ use anyhow::{Result, bail, ensure};
 use clap::Parser;
 use tokio::signal::unix::{SignalKind, signal};
 
+use crate::command::options::{Options, Role};
+use crate::command::selection;
 use crate::job::Side;
-use crate::options::{Options, Role};
-use crate::report::Report;
+use crate::reports::report::Report;
 
 fn main() -> ExitCode {
     let Err(error) = play(&Options::parse()) else {
@@ -93,7 +85,7 @@ fn present(report: &Report, options: &Options) -> Result<()> {
     }
     #[cfg(feature = "plots")]
     if let Some(folder) = &options.plots {
-        plots::draw(report, folder)?;
+        reports::plots::draw(report, folder)?;
     }
     ensure!(!report.has_failed_rows(), "some rows failed");
     Ok(())

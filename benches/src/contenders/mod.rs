@@ -1,24 +1,13 @@
 //! What is compared. Each file holds one contender's server and client, and lists its variants.
 
-mod floor_alone;
-mod floor_shm;
-mod floor_tcp;
-mod floor_wake;
+mod floors;
 #[cfg(feature = "peers")]
-mod iceoryx2;
-#[cfg(feature = "peers")]
-mod methods;
-mod perftest;
-mod remote_memory;
+mod peers;
 mod ringcall;
 mod sockets;
 #[cfg(feature = "peers")]
 mod store;
-#[cfg(feature = "peers")]
-mod tarpc;
 mod tls;
-#[cfg(feature = "peers")]
-mod tonic;
 
 use std::sync::LazyLock;
 use std::time::Duration;
@@ -30,34 +19,23 @@ use futures_util::stream::{BoxStream, Stream, StreamExt};
 pub(crate) use self::ringcall::name as ringcall_name;
 use crate::figures::{Figures, Round};
 use crate::job::Job;
-use crate::load::Load;
-use crate::network::Over;
+use crate::job::load::Load;
 use crate::pb::{Document, Payload};
+use crate::process::network::Over;
 
 static ALL: LazyLock<Vec<Contender>> = LazyLock::new(|| {
-    let files = [
+    let folders = [
         ringcall::contenders(),
+        floors::contenders(),
         #[cfg(feature = "peers")]
-        methods::contenders(),
-        remote_memory::contenders(),
-        floor_alone::contenders(),
-        floor_shm::contenders(),
-        floor_tcp::contenders(),
-        floor_wake::contenders(),
-        perftest::contenders(),
-        #[cfg(feature = "peers")]
-        iceoryx2::contenders(),
-        #[cfg(feature = "peers")]
-        tarpc::contenders(),
-        #[cfg(feature = "peers")]
-        tonic::contenders(),
+        peers::contenders(),
         #[cfg(feature = "peers")]
         store::contenders(),
     ];
-    files.into_iter().flatten().collect()
+    folders.into_iter().flatten().collect()
 });
 
-/// The metadata of a call, for [`Extra::Metadata`](crate::load::Extra). Handlers look up the first.
+/// The metadata of a call, for [`Extra::Metadata`](crate::job::load::Extra). Handlers look up the first.
 const METADATA: [(&str, &str); 2] = [
     ("tenant", "tenant-0042"),
     ("authorization", "Bearer 6f1d2c3b4a5968778695a4b3c2d1e0f0"),
@@ -66,7 +44,7 @@ const METADATA: [(&str, &str); 2] = [
 pub(crate) struct Contender {
     pub(crate) name: String,
     pub(crate) over: Over,
-    /// The server process: listens, calls [`announce`](crate::server::announce), and serves until
+    /// The server process: listens, calls [`announce`](crate::process::server::announce), and serves until
     /// it is killed.
     pub(crate) serve: fn(&Job) -> Result<()>,
     /// The client process: starts the server, and measures one round.

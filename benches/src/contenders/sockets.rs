@@ -5,8 +5,8 @@ use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 
 use crate::job::Job;
-use crate::network::Over;
-use crate::server;
+use crate::process::network::Over;
+use crate::process::server;
 
 pub(super) type Socket = Either<TcpStream, UnixStream>;
 

@@ -12,7 +12,7 @@ use tokio::sync::Notify;
 use crate::contenders::Client;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::{Lane, check, message};
+use crate::scenarios::lane::{Lane, check, message};
 
 const STREAMED_SIZE: usize = 8 << 20;
 

@@ -7,8 +7,8 @@ use anyhow::Result;
 use crate::contenders::Client;
 use crate::figures::{Figures, Round};
 use crate::job::Job;
-use crate::lane::{check, message};
-use crate::server::Server;
+use crate::process::server::Server;
+use crate::scenarios::lane::{check, message};
 
 /// A connection that has carried one call, so that nothing is left to be set up later.
 async fn used<C: Client>(job: &Job, server: &Server) -> Result<C> {

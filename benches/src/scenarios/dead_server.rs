@@ -9,10 +9,10 @@ use tokio::task::JoinSet;
 use crate::contenders::Client;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::message;
-use crate::load::Scenario;
-use crate::network;
-use crate::server::Server;
+use crate::job::load::Scenario;
+use crate::process::network;
+use crate::process::server::Server;
+use crate::scenarios::lane::message;
 
 /// The time runs from the start of the last call that was answered, which is before the blow
 /// however long that takes to deal.

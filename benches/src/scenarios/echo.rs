@@ -11,9 +11,9 @@ use tokio::task::JoinSet;
 use crate::contenders::{Client, Polled};
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::Lane;
-use crate::load::{Caller, Load, Scenario};
-use crate::server::{Server, Usage};
+use crate::job::load::{Caller, Load, Scenario};
+use crate::process::server::{Server, Usage};
+use crate::scenarios::lane::Lane;
 
 async fn caller(mut client: impl Client, mut lane: Lane) -> Result<Lane> {
     while let Some(request) = lane.begin() {

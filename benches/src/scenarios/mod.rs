@@ -3,7 +3,9 @@
 mod beside_stream;
 mod connections;
 mod dead_server;
+pub(crate) mod documents;
 mod echo;
+pub(crate) mod lane;
 mod neighbours;
 mod open_loop;
 mod overload;
@@ -12,6 +14,7 @@ mod streams;
 
 use anyhow::{Result, bail};
 
+use self::documents::Documents;
 #[cfg(feature = "peers")]
 pub(crate) use self::echo::only_echo;
 pub(crate) use self::echo::polled;
@@ -20,12 +23,11 @@ pub(crate) use self::overload::WORK;
 pub(crate) use self::pooled::{pooled, sum};
 pub(crate) use self::streams::total;
 use crate::contenders::Client;
-use crate::documents::Documents;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::load::Scenario;
-use crate::network;
-use crate::server::Server;
+use crate::job::load::Scenario;
+use crate::process::network;
+use crate::process::server::Server;
 
 /// Runs the job's scenario on an asynchronous client.
 pub(crate) fn run<C: Client>(job: &Job) -> Result<Round> {

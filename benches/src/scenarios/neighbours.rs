@@ -10,7 +10,7 @@ use anyhow::Result;
 use crate::contenders::Client;
 use crate::figures::{Figures, Round};
 use crate::job::{Job, pin};
-use crate::lane::{check, message};
+use crate::scenarios::lane::{check, message};
 
 /// Every deadline is a whole number of periods after this, so tokio rounds them all up alike.
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);

@@ -18,8 +18,8 @@ use tokio::task::JoinSet;
 use crate::contenders::Client;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::{check, message};
-use crate::server::Server;
+use crate::process::server::Server;
+use crate::scenarios::lane::{check, message};
 
 /// With this many calls in flight, those that are due wait in the generator. That wait is timed.
 const MOST_IN_FLIGHT: usize = 1024;

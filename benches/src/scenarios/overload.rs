@@ -9,8 +9,8 @@ use tokio::task::JoinSet;
 use crate::contenders::Client;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::{check, message};
-use crate::server::Server;
+use crate::process::server::Server;
+use crate::scenarios::lane::{check, message};
 
 /// What the server computes for each call: long enough that one client core can offer ten times
 /// what one server core can do.

@@ -8,9 +8,9 @@ use tokio::task::LocalSet;
 use crate::contenders::Lending;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::message;
-use crate::load::Scenario;
-use crate::server::Server;
+use crate::job::load::Scenario;
+use crate::process::server::Server;
+use crate::scenarios::lane::message;
 
 const WORD: usize = 8;
 

@@ -14,9 +14,9 @@ use super::{echo, sum};
 use crate::contenders::{Client, Replies};
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::{Lane, check, message};
-use crate::load::{Load, Scenario};
-use crate::server::Server;
+use crate::job::load::{Load, Scenario};
+use crate::process::server::Server;
+use crate::scenarios::lane::{Lane, check, message};
 
 /// The clock is read once for this many messages.
 const BATCH: u64 = 256;

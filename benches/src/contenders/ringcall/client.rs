@@ -12,11 +12,11 @@ use super::server::{ArchivesClient, PlainClient, figures};
 use crate::contenders::{Client, Lending, METADATA, Replies, Requests, payloads, tls};
 use crate::figures::Figures;
 use crate::job::Job;
-use crate::load::{Extra, Stub};
-use crate::network;
+use crate::job::load::{Extra, Stub};
 use crate::pb::bench_client::BenchClient;
 use crate::pb::sink_client::SinkClient;
 use crate::pb::{Document, Payload};
+use crate::process::network;
 
 const DEADLINE: Duration = Duration::from_secs(5);
 

@@ -1,7 +1,10 @@
 //! ringcall with its default settings, in each variant on each transport.
 
 mod client;
+#[cfg(feature = "peers")]
+mod methods;
 mod model;
+mod remote_memory;
 mod server;
 
 use tracing_subscriber::filter::{LevelFilter, Targets};
@@ -12,8 +15,8 @@ pub(super) use self::server::serve_grpc;
 use super::Contender;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::load::{BASE, Extra, Load, Stub};
-use crate::network::Over;
+use crate::job::load::{BASE, Extra, Load, Stub};
+use crate::process::network::Over;
 use crate::scenarios;
 
 const TRANSPORTS: &[Over] = &[
@@ -56,6 +59,9 @@ pub(super) fn contenders() -> Vec<Contender> {
         scenarios::pooled::<client::Pooled>,
     )];
     all.extend(model::contenders());
+    all.extend(remote_memory::contenders());
+    #[cfg(feature = "peers")]
+    all.extend(methods::contenders());
     for &over in TRANSPORTS {
         let variants = VARIANTS.iter();
         all.extend(variants.map(|&(variant, vary)| row(over, variant, run).varied(vary)));

@@ -13,11 +13,11 @@ use super::client::AnyStub;
 use super::server;
 use crate::contenders::{Client, Contender};
 use crate::figures::{Round, combine};
+use crate::job::load::Extra;
 use crate::job::{Job, Side};
-use crate::lane::{check, message};
-use crate::load::Extra;
-use crate::network::Over;
-use crate::server::serve_nothing;
+use crate::process::network::Over;
+use crate::process::server::serve_nothing;
+use crate::scenarios::lane::{check, message};
 
 /// The calls between two readings of the model's clock.
 const BATCH: u32 = 1000;

@@ -14,12 +14,12 @@ use super::configure;
 use crate::contenders::{METADATA, tls};
 use crate::figures::Figures;
 use crate::job::Job;
-use crate::load::{self, Extra, Load};
+use crate::job::load::{self, Extra, Load};
 use crate::pb::bench_server::{Bench, BenchServer};
 use crate::pb::sink_server::{Sink, SinkServer};
 use crate::pb::{Digest, Document, Payload};
+use crate::process::server;
 use crate::scenarios::{self, WORK};
-use crate::server;
 
 #[ringcall::service]
 pub(super) trait Plain {

@@ -15,9 +15,9 @@ use tokio::task::JoinSet;
 use super::Contender;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::load::{Extra, Load};
-use crate::network::Over;
-use crate::server::Server;
+use crate::job::load::{Extra, Load};
+use crate::process::network::Over;
+use crate::process::server::Server;
 
 /// How many keys the writers have between them.
 const KEYS: usize = 1024;

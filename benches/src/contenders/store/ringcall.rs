@@ -6,7 +6,7 @@ use ringcall::{Channel, Server};
 
 use super::{Writer, settings};
 use crate::job::Job;
-use crate::server;
+use crate::process::server;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {

@@ -1,4 +1,4 @@
-//! The same store over tonic, tuned as in [`tonic`](crate::contenders::tonic), with protobuf
+//! The same store over tonic, tuned as in [`tonic`](crate::contenders::peers::tonic), with protobuf
 //! messages and one connection between any two processes.
 //!
 //! The `-streamed` rows pipeline their appends in one lasting call, which spares HTTP/2 the headers
@@ -27,9 +27,9 @@ use super::protobuf::replica_client::ReplicaClient;
 use super::protobuf::replica_server::{self, ReplicaServer};
 use super::protobuf::{AppendReply, AppendRequest, Packed, Write, Written};
 use super::{Writer, settings};
-use crate::contenders::tonic::{Reply, listen, widen};
+use crate::contenders::peers::tonic::{Reply, listen, widen};
 use crate::job::Job;
-use crate::load::Extra;
+use crate::job::load::Extra;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {

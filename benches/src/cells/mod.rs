@@ -1,16 +1,17 @@
 //! What is measured. A cell is a load that departs from [`BASE`] in one thing, the contenders that
 //! take turns under it, and how long they get.
 
+pub(crate) mod rivals;
+
 use indexmap::IndexSet;
 
 use crate::contenders::ringcall_name;
-use crate::load::Scenario::{
+use crate::job::load::Scenario::{
     BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
     OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store, Upload, WriteAndRead,
 };
-use crate::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
-use crate::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
-use crate::rivals;
+use crate::job::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
+use crate::process::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

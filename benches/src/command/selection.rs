@@ -5,10 +5,10 @@ use std::io::Write;
 use anyhow::{Result, ensure};
 
 use crate::cells::{self, Cell};
+use crate::command::options::Options;
 use crate::contenders;
-use crate::load::{Load, Scenario};
-use crate::network::emulated;
-use crate::options::Options;
+use crate::job::load::{Load, Scenario};
+use crate::process::network::emulated;
 
 /// How much longer a round lasts in the Soft-RoCE guest, where everything is that much slower.
 const EMULATED: u64 = 10;

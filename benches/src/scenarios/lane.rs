@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use bytes::Bytes;
 
-use crate::load::Load;
+use crate::job::load::Load;
 
 /// With many calls in flight, reading the clock around each would be a large part of a fast
 /// contender's work, so one call in this many is timed.
@@ -91,7 +91,7 @@ impl Lane {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::load::BASE;
+    use crate::job::load::BASE;
 
     fn lanes(in_flight: usize, length: Duration) -> Vec<Lane> {
         Lane::all(Load { in_flight, ..BASE }, length)

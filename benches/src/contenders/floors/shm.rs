@@ -6,10 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::Result;
 use memmap2::MmapRaw;
 
-use super::{Contender, Polled};
+use crate::contenders::{Contender, Polled};
 use crate::job::Job;
-use crate::network::Over;
-use crate::{scenarios, server};
+use crate::process::network::Over;
+use crate::process::server;
+use crate::scenarios;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

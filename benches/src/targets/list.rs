@@ -1,11 +1,11 @@
 //! What ringcall aims for.
 
+use crate::cells::rivals;
 use crate::contenders::ringcall_name;
-use crate::load::{KEEPALIVE, Load, Stub};
-use crate::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
-use crate::rivals;
-use crate::verdicts::Bound::{About, AtLeast, AtMost};
-use crate::verdicts::{Target, target};
+use crate::job::load::{KEEPALIVE, Load, Stub};
+use crate::process::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
+use crate::targets::verdicts::Bound::{About, AtLeast, AtMost};
+use crate::targets::verdicts::{Target, target};
 
 const KIB: f64 = 1024.0;
 

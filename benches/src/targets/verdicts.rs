@@ -1,12 +1,12 @@
-//! Whether a run met its [`targets`], and by how much it missed.
+//! Whether a run met its targets, and by how much it missed.
 
 use serde::Serialize;
 
 use self::Bound::{About, AtLeast, AtMost};
+use super::list::{self, TRANSPORTS};
 use crate::figures::{self, Figures, heading, show};
-use crate::load::Stub;
+use crate::job::load::Stub;
 use crate::rounds::{Measured, Row};
-use crate::targets::{self, TRANSPORTS};
 
 pub(crate) struct Target {
     cell: String,
@@ -87,12 +87,12 @@ impl Verdict {
 
 /// A verdict for every target whose own row is in `cell`.
 pub(crate) fn judge(cell: &Measured) -> Vec<Verdict> {
-    let mut named = targets::named();
+    let mut named = list::named();
     named.retain(|target| target.cell == cell.cell && cell.row(&target.contender).is_some());
     let mut verdicts: Vec<_> = named.iter().map(|target| target.judge(cell)).collect();
     for over in TRANSPORTS {
         for stub in [Stub::Proto, Stub::Trait, Stub::Rkyv] {
-            let either = targets::general(&cell.cell, cell.load, over, stub);
+            let either = list::general(&cell.cell, cell.load, over, stub);
             let (contender, figure) = (&either[0].contender, &either[0].figure);
             let covers = |named: &Target| (&named.contender, &named.figure) == (contender, figure);
             if !named.iter().any(covers) && cell.load.is_a_race() {
@@ -227,7 +227,7 @@ mod tests {
     use super::*;
     use crate::cells;
     use crate::figures::Round;
-    use crate::load::BASE;
+    use crate::job::load::BASE;
 
     fn row(contender: &str, p50s: &[f64]) -> Row {
         let round = |&p50| Round::default().with("p50_ns", p50);
@@ -249,7 +249,7 @@ mod tests {
     #[test]
     fn every_target_compares_rows_of_its_cell() {
         let cells = [cells::all(false), cells::all(true)].concat();
-        for target in targets::named() {
+        for target in list::named() {
             let found = cells.iter().any(|cell| {
                 let mut names = target.rivals.iter().chain([&target.contender]);
                 cell.name == target.cell && names.all(|name| cell.contenders.contains(name))

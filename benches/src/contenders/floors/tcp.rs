@@ -8,10 +8,11 @@ use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Result, bail};
 
-use super::{Contender, Polled};
+use crate::contenders::{Contender, Polled};
 use crate::job::Job;
-use crate::network::Over;
-use crate::{scenarios, server};
+use crate::process::network::Over;
+use crate::process::server;
+use crate::scenarios;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

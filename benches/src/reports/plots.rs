@@ -9,8 +9,8 @@ use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
 use crate::figures::show;
-use crate::load::{BASE, Load, Scenario};
-use crate::report::Report;
+use crate::job::load::{BASE, Load, Scenario};
+use crate::reports::report::Report;
 use crate::rounds::{Measured, Row};
 
 const WIDTH: u32 = 900;

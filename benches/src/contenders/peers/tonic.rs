@@ -17,13 +17,13 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::stubs::bench_client::BenchClient;
 use self::stubs::bench_server::{Bench, BenchServer};
-use super::{Client, Contender, METADATA, Replies, Requests, payloads, ringcall, tls};
+use crate::contenders::{Client, Contender, METADATA, Replies, Requests, payloads, ringcall, tls};
 use crate::job::Job;
-use crate::load::{self, Extra, Load, Scenario};
-use crate::network::Over;
+use crate::job::load::{self, Extra, Load, Scenario};
 use crate::pb::{Digest, Document, Payload};
+use crate::process::network::Over;
+use crate::process::server;
 use crate::scenarios::{self, WORK, run};
-use crate::server;
 
 #[allow(unreachable_pub)]
 mod stubs {
@@ -54,10 +54,10 @@ macro_rules! widen {
     };
 }
 
-pub(super) use widen;
+pub(crate) use widen;
 
 type Interceptor = fn(Request<()>) -> Result<Request<()>, Status>;
-pub(super) type Reply<T> = Result<Response<T>, Status>;
+pub(crate) type Reply<T> = Result<Response<T>, Status>;
 
 struct Handler(Load);
 
@@ -128,7 +128,7 @@ fn serve(job: &Job) -> Result<()> {
 }
 
 /// Serves on the job's kind of socket.
-pub(super) async fn listen(job: &Job, router: Router) -> Result<()> {
+pub(crate) async fn listen(job: &Job, router: Router) -> Result<()> {
     if job.over == Over::Unix {
         let path = job.scratch.join(format!("socket-{}", job.replica));
         let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);

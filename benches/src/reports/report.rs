@@ -11,9 +11,9 @@ use serde::{Deserialize, Serialize};
 
 use crate::figures::{heading, show};
 use crate::job::{Cores, tunables};
-use crate::network::emulated;
+use crate::process::network::emulated;
 use crate::rounds::{Measured, Row};
-use crate::verdicts::{self, Verdict};
+use crate::targets::verdicts::{self, Verdict};
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Report {

@@ -11,12 +11,12 @@ use tarpc::server::Channel;
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::tokio_util::codec::LengthDelimitedCodec;
 
-use super::sockets::{self, Socket};
-use super::{Client, Contender};
+use crate::contenders::sockets::{self, Socket};
+use crate::contenders::{Client, Contender};
 use crate::job::Job;
-use crate::load;
-use crate::network::Over;
+use crate::job::load;
 use crate::pb::Document;
+use crate::process::network::Over;
 use crate::scenarios;
 
 #[rustfmt::skip]

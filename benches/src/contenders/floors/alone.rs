@@ -7,14 +7,14 @@ use ringcall::codec::{Decode, Encode, MessagePack};
 use ringcall::prost::Message;
 use ringcall::rkyv::{self, rancor};
 
-use super::{Contender, Polled};
-use crate::documents::Documents;
+use crate::contenders::{Contender, Polled};
 use crate::figures::Round;
 use crate::job::Job;
-use crate::network::Over;
 use crate::pb::Document;
+use crate::process::network::Over;
+use crate::process::server::serve_nothing;
+use crate::scenarios::documents::Documents;
 use crate::scenarios::polled;
-use crate::server::serve_nothing;
 
 pub(super) fn contenders() -> Vec<Contender> {
     let floor = |name, run| Contender::new(name, Over::Shm, serve_nothing, run);

@@ -9,11 +9,12 @@ use iceoryx2::port::client;
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::request_response;
 
-use super::{Contender, Lending, Polled};
+use crate::contenders::{Contender, Lending, Polled};
 use crate::job::Job;
-use crate::load::Scenario;
-use crate::network::Over;
-use crate::{scenarios, server};
+use crate::job::load::Scenario;
+use crate::process::network::Over;
+use crate::process::server;
+use crate::scenarios;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -11,12 +11,12 @@ use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 use tokio_util::either::Either;
 
-use super::sockets::{self, Socket};
-use super::{Client, Contender};
+use crate::contenders::sockets::{self, Socket};
+use crate::contenders::{Client, Contender};
 use crate::job::Job;
-use crate::network::Over;
+use crate::process::network::Over;
+use crate::process::server::{self, serve_nothing};
 use crate::scenarios::run;
-use crate::server::{self, serve_nothing};
 
 pub(super) fn contenders() -> Vec<Contender> {
     vec![

@@ -11,11 +11,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use super::Contender;
+use crate::contenders::Contender;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::network::{Over, emulated};
-use crate::server::{self, Server};
+use crate::process::network::{Over, emulated};
+use crate::process::server::{self, Server};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -4,11 +4,11 @@ use anyhow::Result;
 use bytes::Bytes;
 use ringcall::{Server, Service, Status, Transport};
 
-use super::{Client, Contender};
+use crate::contenders::{Client, Contender};
 use crate::job::Job;
-use crate::network::Over;
+use crate::process::network::Over;
+use crate::process::server;
 use crate::scenarios::only_echo;
-use crate::server;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -9,7 +9,7 @@ use clap::{Parser, Subcommand};
 use rustix::thread::{CpuSet, sched_getaffinity};
 
 use crate::job::{Cores, Job};
-use crate::network::guest;
+use crate::process::network::guest;
 
 /// Runs ringcall beside other RPC frameworks and the bare floors, in interleaved rounds.
 #[derive(Parser)]

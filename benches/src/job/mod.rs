@@ -1,5 +1,7 @@
 //! One round of one row, as it is handed to the client and server processes.
 
+pub(crate) mod load;
+
 use std::net::{IpAddr, SocketAddr};
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,8 +14,8 @@ use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
 
-use crate::load::{Load, Placement};
-use crate::network::{self, Over};
+use self::load::{Load, Placement};
+use crate::process::network::{self, Over};
 
 const TUNABLES: &str = "GLIBC_TUNABLES";
 

@@ -9,12 +9,12 @@ use bytes::Bytes;
 use ringcall::{Access, Channel, Context, Pool, Region, RegionHandle, Status, Transport};
 use tokio::task::JoinSet;
 
-use super::Contender;
+use crate::contenders::Contender;
 use crate::figures::Round;
 use crate::job::Job;
-use crate::lane::{check, message};
-use crate::network::Over;
-use crate::server::{self, Server};
+use crate::process::network::Over;
+use crate::process::server::{self, Server};
+use crate::scenarios::lane::{check, message};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -13,8 +13,8 @@ use tempfile::TempDir;
 use crate::cells::Cell;
 use crate::contenders;
 use crate::figures::{self, Figures, Round};
+use crate::job::load::Load;
 use crate::job::{Cores, Job, Side};
-use crate::load::Load;
 
 const SHARED_MEMORY: &str = "/dev/shm";
 

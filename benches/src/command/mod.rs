@@ -1,0 +1,4 @@
+//! What the command line asks for.
+
+pub(crate) mod options;
+pub(crate) mod selection;

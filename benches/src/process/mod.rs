@@ -1,0 +1,4 @@
+//! The two processes of a round, and the network between them.
+
+pub(crate) mod network;
+pub(crate) mod server;
