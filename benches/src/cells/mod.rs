@@ -6,12 +6,12 @@ pub(crate) mod rivals;
 use indexmap::IndexSet;
 
 use crate::contenders::ringcall_name;
+use crate::job::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::load::Scenario::{
     BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
     OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store, Upload, WriteAndRead,
 };
 use crate::job::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
-use crate::process::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;

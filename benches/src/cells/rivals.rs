@@ -1,7 +1,7 @@
 //! The peers and the floors that a row of ringcall is held against.
 
+use crate::job::Over;
 use crate::job::load::{Extra, Load, Placement, Scenario, Stub};
-use crate::process::network::Over;
 
 /// The end of the name of ringcall's row for this stub.
 pub(crate) fn variant(stub: Stub) -> &'static str {

@@ -4,8 +4,8 @@ use std::io::Write;
 
 use anyhow::{Result, ensure};
 
+use super::options::Options;
 use crate::cells::{self, Cell};
-use crate::command::options::Options;
 use crate::contenders;
 use crate::job::load::{Load, Scenario};
 use crate::process::network::emulated;

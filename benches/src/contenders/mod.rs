@@ -1,5 +1,6 @@
 //! What is compared. Each file holds one contender's server and client, and lists its variants.
 
+mod contender;
 mod floors;
 #[cfg(feature = "peers")]
 mod peers;
@@ -10,18 +11,11 @@ mod store;
 mod tls;
 
 use std::sync::LazyLock;
-use std::time::Duration;
 
-use anyhow::{Context, Result, bail};
-use bytes::Bytes;
-use futures_util::stream::{BoxStream, Stream, StreamExt};
+use anyhow::{Context, Result};
 
+use self::contender::Contender;
 pub(crate) use self::ringcall::name as ringcall_name;
-use crate::figures::{Figures, Round};
-use crate::job::Job;
-use crate::job::load::Load;
-use crate::pb::{Document, Payload};
-use crate::process::network::Over;
 
 static ALL: LazyLock<Vec<Contender>> = LazyLock::new(|| {
     let folders = [
@@ -35,128 +29,7 @@ static ALL: LazyLock<Vec<Contender>> = LazyLock::new(|| {
     folders.into_iter().flatten().collect()
 });
 
-/// The metadata of a call, for [`Extra::Metadata`](crate::job::load::Extra). Handlers look up the first.
-const METADATA: [(&str, &str); 2] = [
-    ("tenant", "tenant-0042"),
-    ("authorization", "Bearer 6f1d2c3b4a5968778695a4b3c2d1e0f0"),
-];
-
-pub(crate) struct Contender {
-    pub(crate) name: String,
-    pub(crate) over: Over,
-    /// The server process: listens, calls [`announce`](crate::process::server::announce), and serves until
-    /// it is killed.
-    pub(crate) serve: fn(&Job) -> Result<()>,
-    /// The client process: starts the server, and measures one round.
-    pub(crate) run: fn(&Job) -> Result<Round>,
-    vary: fn(&mut Load),
-}
-
-impl Contender {
-    fn new(
-        name: impl Into<String>,
-        over: Over,
-        serve: fn(&Job) -> Result<()>,
-        run: fn(&Job) -> Result<Round>,
-    ) -> Self {
-        Self {
-            name: name.into(),
-            over,
-            serve,
-            run,
-            vary: |_| {},
-        }
-    }
-
-    /// Makes it a variant that departs from the load of whichever cell it is in.
-    fn varied(self, vary: fn(&mut Load)) -> Self {
-        Self { vary, ..self }
-    }
-
-    /// What it does in a cell that has this load.
-    pub(crate) fn load(&self, mut load: Load) -> Load {
-        (self.vary)(&mut load);
-        load
-    }
-}
-
 pub(crate) fn find(name: &str) -> Result<&'static Contender> {
     let found = ALL.iter().find(|contender| contender.name == name);
     found.with_context(|| format!("this build has no contender named {name}"))
-}
-
-/// An asynchronous stub for the methods of `proto/bench.proto`. Clones share one connection.
-pub(crate) trait Client: Clone + Send + 'static {
-    async fn connect(job: &Job, address: &str) -> Result<Self>;
-
-    fn echo(&mut self, data: Bytes) -> impl Future<Output = Result<Bytes>> + Send;
-
-    /// Gives `None` if the server was too busy.
-    fn work(&mut self, _: Bytes) -> impl Future<Output = Result<Option<Bytes>>> + Send {
-        lacking()
-    }
-
-    fn hang(&mut self, _: Bytes) -> impl Future<Output = Result<Bytes>> + Send {
-        lacking()
-    }
-
-    fn repeat(&mut self, _: Bytes) -> impl Future<Output = Result<Replies>> + Send {
-        lacking()
-    }
-
-    fn total(&mut self, _: Requests) -> impl Future<Output = Result<u64>> + Send {
-        lacking()
-    }
-
-    fn chat(&mut self, _: Requests) -> impl Future<Output = Result<Replies>> + Send {
-        lacking()
-    }
-
-    fn mirror(&mut self, _: Document) -> impl Future<Output = Result<Document>> + Send {
-        lacking()
-    }
-
-    /// Has the server run [`lateness`](crate::scenarios::lateness).
-    async fn lateness(&mut self, _length: Duration, _other_core: usize) -> Result<Figures> {
-        lacking().await
-    }
-
-    /// The connection's counters, with names that begin with `client_` or `server_`.
-    async fn counters(&mut self) -> Result<Figures> {
-        Ok(Figures::new())
-    }
-}
-
-pub(crate) type Requests = BoxStream<'static, Bytes>;
-pub(crate) type Replies = BoxStream<'static, Result<Bytes>>;
-
-fn payloads(requests: Requests) -> impl Stream<Item = Payload> + Send + 'static {
-    requests.map(|data| Payload { data })
-}
-
-async fn lacking<T>() -> Result<T> {
-    bail!("this contender lacks that method")
-}
-
-/// A client that builds each request in memory that its server reads in place.
-pub(crate) trait Lending: Sized + 'static {
-    async fn connect(job: &Job, address: &str) -> Result<Self>;
-
-    /// Sends a new buffer of `size` bytes untouched, and returns the length that the server saw.
-    async fn hand_over(&mut self, _size: usize) -> Result<u64> {
-        bail!("this contender sends only what it has written")
-    }
-
-    /// Copies `source` into a new buffer, and returns the server's [`sum`](crate::scenarios::sum).
-    async fn sum(&mut self, source: &[u8]) -> Result<u64>;
-}
-
-/// An echo client that needs no runtime: it spins for its replies, which come in order.
-pub(crate) trait Polled: Sized {
-    fn connect(job: &Job, address: &str) -> Result<Self>;
-
-    fn send(&mut self, request: &[u8]) -> Result<()>;
-
-    /// Waits for the oldest call's reply, and lends it to `read`.
-    fn receive(&mut self, read: impl FnOnce(&[u8]) -> Result<()>) -> Result<()>;
 }

@@ -4,9 +4,8 @@ use anyhow::Result;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 
-use crate::job::Job;
-use crate::process::network::Over;
-use crate::process::server;
+use crate::job::{Job, Over};
+use crate::process::{network, server};
 
 pub(super) type Socket = Either<TcpStream, UnixStream>;
 
@@ -36,7 +35,7 @@ where
                 tokio::spawn(task(Either::Right(listener.accept().await?.0)));
             }
         }
-        let listener = TcpListener::bind(job.any_port()?).await?;
+        let listener = TcpListener::bind(network::any_port(job)?).await?;
         server::announce(listener.local_addr()?);
         loop {
             tokio::spawn(task(without_delay(listener.accept().await?.0)?));

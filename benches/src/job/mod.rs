@@ -1,33 +1,19 @@
 //! One round of one row, as it is handed to the client and server processes.
 
 pub(crate) mod load;
+mod over;
 
-use std::net::{IpAddr, SocketAddr};
+use std::net::IpAddr;
 use std::path::PathBuf;
-use std::process::Command;
 use std::str::FromStr;
 use std::time::Duration;
 
 use anyhow::Result;
-use rustix::process::{Resource, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
-use rustix::thread::{CpuSet, sched_setaffinity};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
 
 use self::load::{Load, Placement};
-use crate::process::network::{self, Over};
-
-const TUNABLES: &str = "GLIBC_TUNABLES";
-
-/// The allocator's settings, which are the same for every contender.
-///
-/// Left alone, glibc hands large buffers back to the kernel between calls, and the page faults make
-/// tonic's 1 MiB echo several times slower. An empty `GLIBC_TUNABLES` brings that behaviour back.
-pub(crate) fn tunables() -> String {
-    let keep_memory =
-        "glibc.malloc.trim_threshold=0x40000000:glibc.malloc.mmap_threshold=0x2000000";
-    std::env::var(TUNABLES).unwrap_or_else(|_| keep_memory.to_owned())
-}
+pub(crate) use self::over::Over;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cores {
@@ -64,37 +50,6 @@ impl Job {
         self.length / 4
     }
 
-    /// What a server binds.
-    pub(crate) fn any_port(&self) -> Result<SocketAddr> {
-        Ok((network::server_address(self)?, 0).into())
-    }
-
-    /// The command that plays one side of this job.
-    pub(crate) fn command(&self, side: Side) -> Result<Command> {
-        let mut command = network::command(self, side)?;
-        command.arg(match side {
-            Side::Client => "client",
-            Side::Server => "server",
-        });
-        command.arg(serde_json::to_string(self)?);
-        command.env(TUNABLES, tunables());
-        Ok(command)
-    }
-
-    /// Gives this process its place, lets it open many connections, and ties its life to its
-    /// parent's.
-    pub(crate) fn enter(&self, side: Side) -> Result<()> {
-        set_parent_process_death_signal(Some(Signal::KILL))?;
-        let mut files = getrlimit(Resource::Nofile);
-        files.current = files.maximum;
-        setrlimit(Resource::Nofile, files)?;
-        match (self.load.placement, side) {
-            (Placement::Unpinned | Placement::Floating, _) => Ok(()),
-            (Placement::Pinned, Side::Server) => pin(self.cores.server),
-            _ => pin(self.cores.client),
-        }
-    }
-
     /// Runs `main` on the runtime that suits the placement. A process that is pinned to one core
     /// is fastest on the current-thread runtime, so every contender gets that.
     pub(crate) fn block_on<T>(&self, main: impl Future<Output = Result<T>>) -> Result<T> {
@@ -104,13 +59,6 @@ impl Job {
         };
         runtime.block_on(main)
     }
-}
-
-/// Pins this thread, and those that it starts.
-pub(crate) fn pin(core: usize) -> Result<()> {
-    let mut cores = CpuSet::new();
-    cores.set(core);
-    Ok(sched_setaffinity(None, &cores)?)
 }
 
 impl FromStr for Job {

@@ -1,4 +1,5 @@
 //! The two processes of a round, and the network between them.
 
+pub(crate) mod launch;
 pub(crate) mod network;
 pub(crate) mod server;

@@ -1,56 +1,12 @@
-//! What a contender's bytes travel over, and the networks that some rows are given.
+//! The addresses of a round, and the networks that some rows are given.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 
 use crate::job::load::Scenario;
-use crate::job::{Job, Side};
-
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Over {
-    Shm,
-    Unix,
-    Tcp,
-    Rdma,
-    UcxShm,
-    UcxTcp,
-}
-
-impl Over {
-    /// As it stands in a contender's name.
-    pub(crate) fn name(self) -> &'static str {
-        match self {
-            Self::Shm => "shm",
-            Self::Unix => "unix",
-            Self::Tcp => "tcp",
-            Self::Rdma => "rdma",
-            Self::UcxShm => "ucx-shm",
-            Self::UcxTcp => "ucx-tcp",
-        }
-    }
-
-    /// The scheme of ringcall's address.
-    pub(crate) fn scheme(self) -> &'static str {
-        self.ucx_lanes().map_or(self.name(), |_| "ucx")
-    }
-
-    /// Whether it works only within one host.
-    pub(crate) fn is_local(self) -> bool {
-        matches!(self, Self::Shm | Self::Unix | Self::UcxShm)
-    }
-
-    /// The value of `UCX_TLS`.
-    pub(crate) fn ucx_lanes(self) -> Option<&'static str> {
-        match self {
-            Self::UcxShm => Some("shm"),
-            Self::UcxTcp => Some("tcp"),
-            _ => None,
-        }
-    }
-}
+use crate::job::{Job, Over, Side};
 
 /// The two ends of the veth pair that [`Scenario::Cut`] gives TCP, each in a namespace of its own.
 const NEAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
@@ -63,7 +19,7 @@ fn cuts(job: &Job, over: Over) -> bool {
 /// The command that starts this program as one side of `job`.
 ///
 /// UCX gets a network namespace because `ucx_perftest` listens on every address.
-pub(crate) fn command(job: &Job, side: Side) -> Result<Command> {
+pub(super) fn command(job: &Job, side: Side) -> Result<Command> {
     let program = std::env::current_exe()?;
     let lanes = job.over.ucx_lanes();
     let (namespaces, set_up) = match side {
@@ -87,14 +43,15 @@ pub(crate) fn command(job: &Job, side: Side) -> Result<Command> {
     Ok(command)
 }
 
-/// The address that the server of `job` binds.
-pub(crate) fn server_address(job: &Job) -> Result<IpAddr> {
-    Ok(match job.rdma {
+/// What the server of `job` binds.
+pub(crate) fn any_port(job: &Job) -> Result<SocketAddr> {
+    let address = match job.rdma {
         _ if cuts(job, Over::Tcp) => FAR.into(),
         _ if cuts(job, Over::Rdma) => guest("RDMA_VM_ADDR_B")?.parse()?,
         Some(device) if job.over == Over::Rdma => device,
         _ => Ipv4Addr::LOCALHOST.into(),
-    })
+    };
+    Ok((address, 0).into())
 }
 
 /// The address of the client's RDMA device, where the route alone would not cross the guest's pair.

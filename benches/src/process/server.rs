@@ -10,6 +10,7 @@ use procfs::process::Process;
 use rustix::process::{Pid, Signal, kill_process};
 use rustix::time::{ClockId, clock_gettime};
 
+use super::launch;
 use crate::job::{Job, Side};
 
 /// Called in the server once it listens: tells the client where, and starts answering the pipe.
@@ -71,8 +72,7 @@ pub(crate) struct Usage {
 
 impl Server {
     pub(crate) fn start(job: &Job) -> Result<Self> {
-        let mut process = job
-            .command(Side::Server)?
+        let mut process = launch::command(job, Side::Server)?
             .stdin(Stdio::piped())
             .stdout(Stdio::piped())
             .spawn()?;

@@ -3,3 +3,4 @@
 #[cfg(feature = "plots")]
 pub(crate) mod plots;
 pub(crate) mod report;
+pub(crate) mod tables;

@@ -8,9 +8,9 @@ use plotters::coord::Shift;
 use plotters::element::DashedPathElement;
 use plotters::prelude::*;
 
+use super::report::Report;
 use crate::figures::show;
 use crate::job::load::{BASE, Load, Scenario};
-use crate::reports::report::Report;
 use crate::rounds::{Measured, Row};
 
 const WIDTH: u32 = 900;

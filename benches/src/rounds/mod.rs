@@ -1,5 +1,7 @@
 //! Giving the contenders their turns.
 
+mod measured;
+
 use std::fs;
 use std::net::IpAddr;
 use std::path::Path;
@@ -7,61 +9,19 @@ use std::process::Stdio;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use serde::{Deserialize, Serialize};
 use tempfile::TempDir;
 
+pub(crate) use self::measured::{Measured, Row};
 use crate::cells::Cell;
 use crate::contenders;
-use crate::figures::{self, Figures, Round};
-use crate::job::load::Load;
+use crate::figures::Round;
 use crate::job::{Cores, Job, Side};
+use crate::process::launch;
 
 const SHARED_MEMORY: &str = "/dev/shm";
 
 /// How far a round may overrun before it is taken to hang.
 const PATIENCE: Duration = Duration::from_secs(20);
-
-/// The rows of one cell, which were measured in turns.
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Measured {
-    pub(crate) suite: String,
-    pub(crate) cell: String,
-    pub(crate) load: Load,
-    pub(crate) rounds: usize,
-    pub(crate) round_millis: u64,
-    pub(crate) rows: Vec<Row>,
-}
-
-#[derive(Serialize, Deserialize)]
-pub(crate) struct Row {
-    pub(crate) contender: String,
-    pub(crate) overall: Figures,
-    /// Quantiles of the timed calls, each with its nanoseconds.
-    pub(crate) quantiles: Vec<(f64, u64)>,
-    pub(crate) rounds: Vec<Figures>,
-    /// Why the row has no figures.
-    pub(crate) error: Option<String>,
-}
-
-impl Measured {
-    pub(crate) fn row(&self, contender: &str) -> Option<&Row> {
-        self.rows.iter().find(|row| row.contender == contender)
-    }
-}
-
-impl Row {
-    pub(crate) fn new(contender: &str, rounds: Result<Vec<Round>>) -> Self {
-        let error = rounds.as_ref().err().map(|error| format!("{error:#}"));
-        let rounds = rounds.unwrap_or_default();
-        Self {
-            contender: contender.to_owned(),
-            overall: figures::overall(&rounds),
-            quantiles: figures::quantiles(&rounds),
-            rounds: rounds.into_iter().map(|round| round.figures).collect(),
-            error,
-        }
-    }
-}
 
 pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Result<Measured> {
     eprintln!("measuring {}: {}", cell.name, cell.load);
@@ -104,7 +64,7 @@ pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Resul
 }
 
 async fn turn(job: &Job) -> Result<Round> {
-    let mut client = tokio::process::Command::from(job.command(Side::Client)?);
+    let mut client = tokio::process::Command::from(launch::command(job, Side::Client)?);
     let client = client
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())

@@ -9,10 +9,11 @@ use anyhow::{Result, bail, ensure};
 use futures_util::TryStreamExt;
 use tokio::sync::Notify;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::lane::Lane;
+use super::payload::{check, message};
 use crate::figures::Round;
 use crate::job::Job;
-use crate::scenarios::lane::{Lane, check, message};
 
 const STREAMED_SIZE: usize = 8 << 20;
 

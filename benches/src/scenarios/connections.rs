@@ -4,11 +4,11 @@ use std::time::Instant;
 
 use anyhow::Result;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::payload::{check, message};
 use crate::figures::{Figures, Round};
 use crate::job::Job;
 use crate::process::server::Server;
-use crate::scenarios::lane::{check, message};
 
 /// A connection that has carried one call, so that nothing is left to be set up later.
 async fn used<C: Client>(job: &Job, server: &Server) -> Result<C> {

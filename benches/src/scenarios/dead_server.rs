@@ -6,13 +6,13 @@ use anyhow::{Context, Result, ensure};
 use rustix::process::Signal;
 use tokio::task::JoinSet;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::payload::message;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::Scenario;
 use crate::process::network;
 use crate::process::server::Server;
-use crate::scenarios::lane::message;
 
 /// The time runs from the start of the last call that was answered, which is before the blow
 /// however long that takes to deal.

@@ -4,9 +4,9 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 
+use super::payload::message;
 use crate::job::load::Scenario;
 use crate::pb::{Customer, Document, Entry, Item, Order, Place, State};
-use crate::scenarios::lane::message;
 
 fn order(id: u64) -> Order {
     let item = |count| Item {

@@ -8,12 +8,12 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::task::JoinSet;
 
-use crate::contenders::{Client, Polled};
+use super::clients::{Client, Polled};
+use super::lane::Lane;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::{Caller, Load, Scenario};
 use crate::process::server::{Server, Usage};
-use crate::scenarios::lane::Lane;
 
 async fn caller(mut client: impl Client, mut lane: Lane) -> Result<Lane> {
     while let Some(request) = lane.begin() {
@@ -44,7 +44,7 @@ pub(super) async fn callers<C: Client>(
     }
 }
 
-/// Runs the echo and no other scenario, which is quicker to compile than [`run`](super::run).
+/// Runs the echo and no other scenario, which is quicker to compile than `scenarios::run`.
 #[cfg(feature = "peers")]
 pub(crate) fn only_echo<C: Client>(job: &Job) -> Result<Round> {
     job.block_on(async {

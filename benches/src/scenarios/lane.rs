@@ -2,9 +2,10 @@
 
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use bytes::Bytes;
 
+use super::payload::{check, message};
 use crate::job::load::Load;
 
 /// With many calls in flight, reading the clock around each would be a large part of a fast
@@ -12,18 +13,6 @@ use crate::job::load::Load;
 const SAMPLE_EVERY: u64 = 7;
 
 const CACHE_LINE: usize = 64;
-
-/// `size` random bytes on the heap.
-pub(crate) fn message(size: usize) -> Bytes {
-    let mut bytes = vec![0; size];
-    fastrand::Rng::with_seed(0).fill(&mut bytes);
-    bytes.into()
-}
-
-pub(crate) fn check(request: &[u8], reply: &[u8]) -> Result<()> {
-    ensure!(request == reply, "a reply differs from its request");
-    Ok(())
-}
 
 /// One caller, which makes one call after another until its time is up.
 pub(crate) struct Lane {

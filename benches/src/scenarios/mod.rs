@@ -1,19 +1,24 @@
 //! What a client does in a round. Each scenario is written once, for every contender.
 
 mod beside_stream;
+pub(crate) mod clients;
 mod connections;
 mod dead_server;
 pub(crate) mod documents;
 mod echo;
-pub(crate) mod lane;
+mod lane;
 mod neighbours;
 mod open_loop;
 mod overload;
+pub(crate) mod payload;
 mod pooled;
+#[cfg(feature = "peers")]
+pub(crate) mod store;
 mod streams;
 
 use anyhow::{Result, bail};
 
+use self::clients::Client;
 use self::documents::Documents;
 #[cfg(feature = "peers")]
 pub(crate) use self::echo::only_echo;
@@ -22,7 +27,6 @@ pub(crate) use self::neighbours::lateness;
 pub(crate) use self::overload::WORK;
 pub(crate) use self::pooled::{pooled, sum};
 pub(crate) use self::streams::total;
-use crate::contenders::Client;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::Scenario;

@@ -7,10 +7,11 @@ use std::time::{Duration, Instant};
 
 use anyhow::Result;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::payload::{check, message};
 use crate::figures::{Figures, Round};
-use crate::job::{Job, pin};
-use crate::scenarios::lane::{check, message};
+use crate::job::Job;
+use crate::process::launch::pin;
 
 /// Every deadline is a whole number of periods after this, so tokio rounds them all up alike.
 static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);

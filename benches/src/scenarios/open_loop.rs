@@ -15,11 +15,11 @@ use rustix::time::{
 use tokio::io::unix::AsyncFd;
 use tokio::task::JoinSet;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::payload::{check, message};
 use crate::figures::Round;
 use crate::job::Job;
 use crate::process::server::Server;
-use crate::scenarios::lane::{check, message};
 
 /// With this many calls in flight, those that are due wait in the generator. That wait is timed.
 const MOST_IN_FLIGHT: usize = 1024;

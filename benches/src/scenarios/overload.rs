@@ -6,11 +6,11 @@ use anyhow::{Result, ensure};
 use bytes::Bytes;
 use tokio::task::JoinSet;
 
-use crate::contenders::Client;
+use super::clients::Client;
+use super::payload::{check, message};
 use crate::figures::Round;
 use crate::job::Job;
 use crate::process::server::Server;
-use crate::scenarios::lane::{check, message};
 
 /// What the server computes for each call: long enough that one client core can offer ten times
 /// what one server core can do.

@@ -5,12 +5,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tokio::task::LocalSet;
 
-use crate::contenders::Lending;
+use super::clients::Lending;
+use super::payload::message;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::Scenario;
 use crate::process::server::Server;
-use crate::scenarios::lane::message;
 
 const WORD: usize = 8;
 

@@ -10,13 +10,15 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, future, stream};
 use tokio::sync::mpsc;
 
-use super::{echo, sum};
-use crate::contenders::{Client, Replies};
+use super::clients::{Client, Replies};
+use super::echo;
+use super::lane::Lane;
+use super::payload::{check, message};
+use super::pooled::sum;
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::{Load, Scenario};
 use crate::process::server::Server;
-use crate::scenarios::lane::{Lane, check, message};
 
 /// The clock is read once for this many messages.
 const BATCH: u64 = 256;

@@ -1,19 +1,19 @@
 //! What ringcall aims for.
 
+use super::target::Bound::{About, AtLeast, AtMost};
+use super::target::{Target, target};
 use crate::cells::rivals;
 use crate::contenders::ringcall_name;
+use crate::job::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::load::{KEEPALIVE, Load, Stub};
-use crate::process::network::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
-use crate::targets::verdicts::Bound::{About, AtLeast, AtMost};
-use crate::targets::verdicts::{Target, target};
 
 const KIB: f64 = 1024.0;
 
-pub(crate) const TRANSPORTS: [Over; 5] = [Shm, Tcp, Rdma, UcxShm, UcxTcp];
+pub(super) const TRANSPORTS: [Over; 5] = [Shm, Tcp, Rdma, UcxShm, UcxTcp];
 
 /// The targets that name their cell.
 #[rustfmt::skip]
-pub(crate) fn named() -> Vec<Target> {
+pub(super) fn named() -> Vec<Target> {
     let mut targets = vec![
         target("lone", "ringcall-shm", "p50_ns", AtMost(0.5)).times(&["iceoryx2-shm"]),
         target("lone", "ringcall-shm", "p99_ns", AtMost(0.5)).times(&["iceoryx2-shm"]),
@@ -103,7 +103,7 @@ pub(crate) fn named() -> Vec<Target> {
 
 /// For a row that no target names: it is twice as fast as the best peer, or it is within 1.2 times
 /// its floor. Meeting one of the two is enough.
-pub(crate) fn general(cell: &str, load: Load, over: Over, stub: Stub) -> [Target; 2] {
+pub(super) fn general(cell: &str, load: Load, over: Over, stub: Stub) -> [Target; 2] {
     let (own, figure) = (ringcall_name(over, rivals::variant(stub)), load.figure());
     let within = |factor: f64| match figure.ends_with("_per_s") {
         true => target(cell, &own, figure, AtLeast(factor.recip())),

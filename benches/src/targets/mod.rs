@@ -1,4 +1,8 @@
 //! What ringcall aims for, and whether a run met it.
 
 mod list;
-pub(crate) mod verdicts;
+mod target;
+mod verdicts;
+
+pub(crate) use self::target::Verdict;
+pub(crate) use self::verdicts::judge;

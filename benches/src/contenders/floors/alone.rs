@@ -7,12 +7,12 @@ use ringcall::codec::{Decode, Encode, MessagePack};
 use ringcall::prost::Message;
 use ringcall::rkyv::{self, rancor};
 
-use crate::contenders::{Contender, Polled};
+use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::Job;
+use crate::job::{Job, Over};
 use crate::pb::Document;
-use crate::process::network::Over;
 use crate::process::server::serve_nothing;
+use crate::scenarios::clients::Polled;
 use crate::scenarios::documents::Documents;
 use crate::scenarios::polled;
 

@@ -6,7 +6,7 @@ mod shm;
 mod tcp;
 mod wake;
 
-use crate::contenders::Contender;
+use super::contender::Contender;
 
 pub(super) fn contenders() -> Vec<Contender> {
     let files = [

@@ -11,10 +11,10 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail, ensure};
 
-use crate::contenders::Contender;
+use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::Job;
-use crate::process::network::{Over, emulated};
+use crate::job::{Job, Over};
+use crate::process::network::{self, emulated};
 use crate::process::server::{self, Server};
 
 #[rustfmt::skip]
@@ -77,7 +77,7 @@ fn command(job: &Job, port: &str) -> Command {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    let port = TcpListener::bind(job.any_port()?)?
+    let port = TcpListener::bind(network::any_port(job)?)?
         .local_addr()?
         .port()
         .to_string();
@@ -89,7 +89,7 @@ fn serve(job: &Job) -> Result<()> {
 fn results(job: &Job) -> Result<Vec<f64>> {
     let server = Server::start(job)?;
     let mut client = command(job, &server.address);
-    client.arg(job.any_port()?.ip().to_string());
+    client.arg(network::any_port(job)?.ip().to_string());
     let start = Instant::now();
     let output = loop {
         std::thread::sleep(Duration::from_millis(if emulated() { 200 } else { 20 }));

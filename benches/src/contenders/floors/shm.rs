@@ -6,11 +6,11 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use anyhow::Result;
 use memmap2::MmapRaw;
 
-use crate::contenders::{Contender, Polled};
-use crate::job::Job;
-use crate::process::network::Over;
+use crate::contenders::contender::Contender;
+use crate::job::{Job, Over};
 use crate::process::server;
 use crate::scenarios;
+use crate::scenarios::clients::Polled;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -8,11 +8,11 @@ use std::net::{TcpListener, TcpStream};
 
 use anyhow::{Result, bail};
 
-use crate::contenders::{Contender, Polled};
-use crate::job::Job;
-use crate::process::network::Over;
-use crate::process::server;
+use crate::contenders::contender::Contender;
+use crate::job::{Job, Over};
+use crate::process::{network, server};
 use crate::scenarios;
+use crate::scenarios::clients::Polled;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
@@ -80,7 +80,7 @@ fn moved(result: io::Result<usize>) -> Result<usize> {
 }
 
 fn serve(job: &Job) -> Result<()> {
-    let listener = TcpListener::bind(job.any_port()?)?;
+    let listener = TcpListener::bind(network::any_port(job)?)?;
     server::announce(listener.local_addr()?);
     let mut socket = Socket::new(job, listener.accept()?.0)?;
     loop {

@@ -11,11 +11,11 @@ use tokio::net::unix::pipe;
 use tokio::sync::Mutex;
 use tokio_util::either::Either;
 
+use crate::contenders::contender::Contender;
 use crate::contenders::sockets::{self, Socket};
-use crate::contenders::{Client, Contender};
-use crate::job::Job;
-use crate::process::network::Over;
+use crate::job::{Job, Over};
 use crate::process::server::{self, serve_nothing};
+use crate::scenarios::clients::Client;
 use crate::scenarios::run;
 
 pub(super) fn contenders() -> Vec<Contender> {

@@ -9,12 +9,12 @@ use iceoryx2::port::client;
 use iceoryx2::prelude::*;
 use iceoryx2::service::port_factory::request_response;
 
-use crate::contenders::{Contender, Lending, Polled};
-use crate::job::Job;
+use crate::contenders::contender::Contender;
 use crate::job::load::Scenario;
-use crate::process::network::Over;
+use crate::job::{Job, Over};
 use crate::process::server;
 use crate::scenarios;
+use crate::scenarios::clients::{Lending, Polled};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

@@ -4,7 +4,7 @@ mod iceoryx2;
 mod tarpc;
 pub(super) mod tonic;
 
-use crate::contenders::Contender;
+use super::contender::Contender;
 
 pub(super) fn contenders() -> Vec<Contender> {
     let files = [

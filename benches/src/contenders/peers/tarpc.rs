@@ -11,13 +11,12 @@ use tarpc::server::Channel;
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::tokio_util::codec::LengthDelimitedCodec;
 
+use crate::contenders::contender::Contender;
 use crate::contenders::sockets::{self, Socket};
-use crate::contenders::{Client, Contender};
-use crate::job::Job;
-use crate::job::load;
+use crate::job::{Job, Over, load};
 use crate::pb::Document;
-use crate::process::network::Over;
 use crate::scenarios;
+use crate::scenarios::clients::Client;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {

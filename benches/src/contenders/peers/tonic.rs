@@ -17,12 +17,13 @@ use tonic::{Request, Response, Status, Streaming};
 
 use self::stubs::bench_client::BenchClient;
 use self::stubs::bench_server::{Bench, BenchServer};
-use crate::contenders::{Client, Contender, METADATA, Replies, Requests, payloads, ringcall, tls};
-use crate::job::Job;
+use crate::contenders::contender::Contender;
+use crate::contenders::{ringcall, tls};
 use crate::job::load::{self, Extra, Load, Scenario};
+use crate::job::{Job, Over};
 use crate::pb::{Digest, Document, Payload};
-use crate::process::network::Over;
-use crate::process::server;
+use crate::process::{network, server};
+use crate::scenarios::clients::{Client, METADATA, Replies, Requests, payloads};
 use crate::scenarios::{self, WORK, run};
 
 #[allow(unreachable_pub)]
@@ -136,7 +137,7 @@ pub(crate) async fn listen(job: &Job, router: Router) -> Result<()> {
         return Ok(router.serve_with_incoming(incoming).await?);
     }
     let bind = || {
-        let incoming = TcpIncoming::bind(job.any_port()?)?.with_nodelay(Some(true));
+        let incoming = TcpIncoming::bind(network::any_port(job)?)?.with_nodelay(Some(true));
         let scheme = if job.load.extra == Extra::Tls {
             "https"
         } else {

@@ -7,9 +7,9 @@ use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use ringcall::{Certificate, Channel, ClientTlsConfig, Code, RdmaOptions, Response, Streaming};
 
-use super::configure;
 use super::server::{ArchivesClient, PlainClient, figures};
-use crate::contenders::{Client, Lending, METADATA, Replies, Requests, payloads, tls};
+use super::settings::configure;
+use crate::contenders::tls;
 use crate::figures::Figures;
 use crate::job::Job;
 use crate::job::load::{Extra, Stub};
@@ -17,6 +17,7 @@ use crate::pb::bench_client::BenchClient;
 use crate::pb::sink_client::SinkClient;
 use crate::pb::{Document, Payload};
 use crate::process::network;
+use crate::scenarios::clients::{Client, Lending, METADATA, Replies, Requests, payloads};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 

@@ -4,10 +4,10 @@ use anyhow::Result;
 use bytes::Bytes;
 use ringcall::{Server, Service, Status, Transport};
 
-use crate::contenders::{Client, Contender};
-use crate::job::Job;
-use crate::process::network::Over;
-use crate::process::server;
+use crate::contenders::contender::Contender;
+use crate::job::{Job, Over};
+use crate::process::{network, server};
+use crate::scenarios::clients::Client;
 use crate::scenarios::only_echo;
 
 #[rustfmt::skip]
@@ -58,7 +58,7 @@ include!(concat!(env!("OUT_DIR"), "/peers/wide.rs"));
 async fn serve(job: &Job, service: impl Service) -> Result<()> {
     let server = Server::builder()
         .add_service(service)
-        .bind(job.any_port()?)
+        .bind(network::any_port(job)?)
         .await?;
     server::announce(server.local_addr().over(Transport::SharedMemory));
     Ok(server.serve().await?)

@@ -6,17 +6,14 @@ mod methods;
 mod model;
 mod remote_memory;
 mod server;
-
-use tracing_subscriber::filter::{LevelFilter, Targets};
-use tracing_subscriber::prelude::*;
+mod settings;
 
 #[cfg(feature = "peers")]
 pub(super) use self::server::serve_grpc;
-use super::Contender;
+use super::contender::Contender;
 use crate::figures::Round;
-use crate::job::Job;
 use crate::job::load::{BASE, Extra, Load, Stub};
-use crate::process::network::Over;
+use crate::job::{Job, Over};
 use crate::scenarios;
 
 const TRANSPORTS: &[Over] = &[
@@ -72,27 +69,3 @@ pub(super) fn contenders() -> Vec<Contender> {
 pub(super) fn run(job: &Job) -> anyhow::Result<Round> {
     scenarios::run::<client::AnyStub>(job)
 }
-
-fn subscribe() -> anyhow::Result<()> {
-    let own = Targets::new().with_target("bench", LevelFilter::INFO);
-    Ok(tracing_subscriber::registry().with(own).try_init()?)
-}
-
-/// Applies the settings that both builders have.
-macro_rules! configure {
-    ($builder:expr, $load:expr) => {{
-        let builder = match $load.keepalive() {
-            Some(keepalive) => $builder.keepalive(keepalive),
-            None => $builder,
-        };
-        match $load.extra {
-            Extra::NoSpin => builder.spin(ringcall::Spin::Never),
-            Extra::Interceptor => builder.interceptor(Ok),
-            Extra::Metrics => ringcall::telemetry::enable_metrics().map(|()| builder)?,
-            Extra::Subscriber => super::subscribe().map(|()| builder)?,
-            _ => builder,
-        }
-    }};
-}
-
-use configure;

@@ -11,13 +11,14 @@ use ringcall::{Channel, RdmaModel};
 
 use super::client::AnyStub;
 use super::server;
-use crate::contenders::{Client, Contender};
+use crate::contenders::contender::Contender;
 use crate::figures::{Round, combine};
 use crate::job::load::Extra;
-use crate::job::{Job, Side};
-use crate::process::network::Over;
+use crate::job::{Job, Over, Side};
+use crate::process::launch;
 use crate::process::server::serve_nothing;
-use crate::scenarios::lane::{check, message};
+use crate::scenarios::clients::Client;
+use crate::scenarios::payload::{check, message};
 
 /// The calls between two readings of the model's clock.
 const BATCH: u32 = 1000;
@@ -36,7 +37,7 @@ fn run(job: &Job) -> Result<Round> {
     let serving = job.clone();
     // It ends with the process.
     std::thread::spawn(move || {
-        serving.enter(Side::Server)?;
+        launch::enter(&serving, Side::Server)?;
         serving.block_on(async {
             let server = builder.bind("rdma://127.0.0.1:0").await;
             bound.send(

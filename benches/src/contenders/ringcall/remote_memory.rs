@@ -9,12 +9,12 @@ use bytes::Bytes;
 use ringcall::{Access, Channel, Context, Pool, Region, RegionHandle, Status, Transport};
 use tokio::task::JoinSet;
 
-use crate::contenders::Contender;
+use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::Job;
-use crate::process::network::Over;
+use crate::job::{Job, Over};
+use crate::process::network;
 use crate::process::server::{self, Server};
-use crate::scenarios::lane::{check, message};
+use crate::scenarios::payload::{check, message};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
@@ -71,7 +71,7 @@ async fn serve(job: &Job) -> Result<()> {
         region: Mutex::default(),
     };
     let builder = ringcall::Server::builder().add_service(CacheServer::new(blocks));
-    let server = builder.bind(job.any_port()?).await?;
+    let server = builder.bind(network::any_port(job)?).await?;
     server::announce(server.local_addr().over(Transport::Rdma));
     Ok(server.serve().await?)
 }

@@ -10,15 +10,16 @@ use ringcall::{
     Streaming,
 };
 
-use super::configure;
-use crate::contenders::{METADATA, tls};
+use super::settings::configure;
+use crate::contenders::tls;
 use crate::figures::Figures;
 use crate::job::Job;
 use crate::job::load::{self, Extra, Load};
 use crate::pb::bench_server::{Bench, BenchServer};
 use crate::pb::sink_server::{Sink, SinkServer};
 use crate::pb::{Digest, Document, Payload};
-use crate::process::server;
+use crate::process::{network, server};
+use crate::scenarios::clients::METADATA;
 use crate::scenarios::{self, WORK};
 
 #[ringcall::service]
@@ -167,7 +168,7 @@ pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
-        let address = format!("{}://{}", job.over.scheme(), job.any_port()?);
+        let address = format!("{}://{}", job.over.scheme(), network::any_port(job)?);
         let server = builder(job)?.bind(&address).await?;
         let mut addresses = server.local_addr().to_string();
         if job.load.extra == Extra::Balanced {
@@ -184,7 +185,7 @@ pub(super) fn serve(job: &Job) -> Result<()> {
 pub(crate) fn serve_grpc(job: &Job) -> Result<()> {
     job.block_on(async {
         let builder = builder(job)?.accept_grpc(true);
-        let server = builder.bind(job.any_port()?).await?;
+        let server = builder.bind(network::any_port(job)?).await?;
         server::announce(format_args!("http://{}", server.local_addr()));
         Ok(server.serve().await?)
     })

@@ -4,23 +4,13 @@
 
 mod protobuf;
 mod ringcall;
+mod settings;
 mod tonic;
 
-use std::time::{Duration, Instant};
-
-use anyhow::{Result, ensure};
-use replicated_store::{HEARTBEAT, config};
-use tokio::task::JoinSet;
-
-use super::Contender;
-use crate::figures::Round;
-use crate::job::Job;
+use super::contender::Contender;
+use crate::job::Over;
 use crate::job::load::{Extra, Load};
-use crate::process::network::Over;
-use crate::process::server::Server;
-
-/// How many keys the writers have between them.
-const KEYS: usize = 1024;
+use crate::scenarios::store::run;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
@@ -33,99 +23,4 @@ pub(super) fn contenders() -> Vec<Contender> {
         Contender::new("tonic-unix-store-streamed", Over::Unix, tonic::serve, run::<tonic::Client>).varied(streamed),
         Contender::new("tonic-tcp-store-streamed", Over::Tcp, tonic::serve, run::<tonic::Client>).varied(streamed),
     ]
-}
-
-fn settings() -> openraft::Config {
-    config(HEARTBEAT)
-}
-
-/// A client of the store.
-trait Writer: Sized + Send + 'static {
-    /// Forms a cluster of these nodes, and gives clients that share their connections.
-    async fn form(addresses: Vec<String>, clients: usize) -> Result<Vec<Self>>;
-
-    fn put(&mut self, key: &str, value: &str) -> impl Future<Output = Result<()>> + Send;
-
-    async fn get(&mut self, key: &str) -> Result<Option<String>>;
-}
-
-/// One writer, which waits for each write to be committed.
-struct Lane<W> {
-    writer: W,
-    keys: Vec<String>,
-    size: usize,
-    writes: usize,
-    latencies: Vec<Duration>,
-}
-
-impl<W: Writer> Lane<W> {
-    /// The key and the value of the latest write.
-    fn latest(&self) -> (String, String) {
-        let key = self.keys[self.writes % self.keys.len()].clone();
-        (key, format!("{:01$}", self.writes, self.size))
-    }
-
-    async fn write_until(mut self, end: Instant) -> Result<Self> {
-        self.latencies.clear();
-        loop {
-            self.writes += 1;
-            let (key, value) = self.latest();
-            let began = Instant::now();
-            self.writer.put(&key, &value).await?;
-            let now = Instant::now();
-            self.latencies.push(now - began);
-            if now >= end {
-                return Ok(self);
-            }
-        }
-    }
-}
-
-async fn write<W: Writer>(lanes: Vec<Lane<W>>, length: Duration) -> Result<Vec<Lane<W>>> {
-    let end = Instant::now() + length;
-    let tasks = JoinSet::from_iter(lanes.into_iter().map(|lane| lane.write_until(end)));
-    tasks.join_all().await.into_iter().collect()
-}
-
-fn run<W: Writer>(job: &Job) -> Result<Round> {
-    job.block_on(async {
-        let start = |replica| {
-            Server::start(&Job {
-                replica,
-                ..job.clone()
-            })
-        };
-        let [mut a, mut b, mut c] = [start(0)?, start(1)?, start(2)?];
-        let addresses = Vec::from([&a, &b, &c].map(|node| node.address.clone()));
-        let Load {
-            in_flight, size, ..
-        } = job.load;
-        let writers = W::form(addresses, in_flight).await?;
-        let lane = |(index, writer)| Lane {
-            writer,
-            keys: Vec::from_iter(
-                (index..KEYS)
-                    .step_by(in_flight)
-                    .map(|key| format!("key {key}")),
-            ),
-            size,
-            writes: 0,
-            latencies: Vec::new(),
-        };
-        let lanes = Vec::from_iter(writers.into_iter().enumerate().map(lane));
-        let lanes = write(lanes, job.warm_up()).await?;
-
-        let watched = a.watch(b.watch(c.watch(write(lanes, job.length))));
-        let (((mut lanes, c), b), a) = watched.await?;
-        for lane in &mut lanes {
-            let (key, value) = lane.latest();
-            let found = lane.writer.get(&key).await?;
-            ensure!(found == Some(value), "a write to {key} was lost");
-        }
-        let latencies = lanes.iter().flat_map(|lane| &lane.latencies);
-        let rate = latencies.clone().count() as f64 / c.seconds;
-        let cores = c.client + a.server + b.server + c.server;
-        let round = Round::timed(latencies).with("calls_per_s", rate);
-        Ok(round.with("cpu_per_call_ns", 1e9 * cores / rate))
-    })
 }

@@ -4,14 +4,15 @@ use anyhow::Result;
 use replicated_store::{Client, Network, Node, ReplicaClient, ReplicaServer};
 use ringcall::{Channel, Server};
 
-use super::{Writer, settings};
+use super::settings::settings;
 use crate::job::Job;
-use crate::process::server;
+use crate::process::{network, server};
+use crate::scenarios::store::Writer;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
         let node = Node::start(job.replica, settings(), Network::new(job.replica)).await?;
-        let address = format!("{}://{}", job.over.scheme(), job.any_port()?);
+        let address = format!("{}://{}", job.over.scheme(), network::any_port(job)?);
         let builder = Server::builder().add_service(ReplicaServer::new(node));
         let server = builder.bind(address).await?;
         server::announce(server.local_addr());

@@ -26,10 +26,11 @@ use tonic::{Request, Response, Status, Streaming};
 use super::protobuf::replica_client::ReplicaClient;
 use super::protobuf::replica_server::{self, ReplicaServer};
 use super::protobuf::{AppendReply, AppendRequest, Packed, Write, Written};
-use super::{Writer, settings};
+use super::settings::settings;
 use crate::contenders::peers::tonic::{Reply, listen, widen};
 use crate::job::Job;
 use crate::job::load::Extra;
+use crate::scenarios::store::Writer;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {

@@ -1,0 +1,46 @@
+//! What a row runs: a server, a client, and any departure from the cell's load.
+
+use anyhow::Result;
+
+use crate::figures::Round;
+use crate::job::load::Load;
+use crate::job::{Job, Over};
+
+pub(crate) struct Contender {
+    pub(crate) name: String,
+    pub(crate) over: Over,
+    /// The server process: listens, calls [`announce`](crate::process::server::announce), and serves until
+    /// it is killed.
+    pub(crate) serve: fn(&Job) -> Result<()>,
+    /// The client process: starts the server, and measures one round.
+    pub(crate) run: fn(&Job) -> Result<Round>,
+    vary: fn(&mut Load),
+}
+
+impl Contender {
+    pub(super) fn new(
+        name: impl Into<String>,
+        over: Over,
+        serve: fn(&Job) -> Result<()>,
+        run: fn(&Job) -> Result<Round>,
+    ) -> Self {
+        Self {
+            name: name.into(),
+            over,
+            serve,
+            run,
+            vary: |_| {},
+        }
+    }
+
+    /// Makes it a variant that departs from the load of whichever cell it is in.
+    pub(super) fn varied(self, vary: fn(&mut Load)) -> Self {
+        Self { vary, ..self }
+    }
+
+    /// What it does in a cell that has this load.
+    pub(crate) fn load(&self, mut load: Load) -> Load {
+        (self.vary)(&mut load);
+        load
+    }
+}
