@@ -52,7 +52,7 @@ pub(crate) fn overall(rounds: &[Round]) -> Figures {
         .into_iter()
         .map(|(name, values)| (name.clone(), combine(name, values)))
         .collect();
-    let all = pooled(rounds);
+    let all = merged(rounds);
     if !all.is_empty() {
         figures.extend(percentiles(&all));
     }
@@ -61,7 +61,7 @@ pub(crate) fn overall(rounds: &[Round]) -> Figures {
 
 /// The latency at quantiles from 1% to 99.99%, as far as ten calls or more lie above.
 pub(crate) fn quantiles(rounds: &[Round]) -> Vec<(f64, u64)> {
-    let all = pooled(rounds);
+    let all = merged(rounds);
     let tails = (0..=32).map(|step| 0.99 * 10_f64.powf(-f64::from(step) / 8.0));
     tails
         .filter(|tail| tail * all.len() as f64 >= 10.0)
@@ -69,7 +69,7 @@ pub(crate) fn quantiles(rounds: &[Round]) -> Vec<(f64, u64)> {
         .collect()
 }
 
-fn pooled(rounds: &[Round]) -> Histogram<u64> {
+fn merged(rounds: &[Round]) -> Histogram<u64> {
     histogram(rounds.iter().flat_map(|round| &round.latencies).copied())
 }
 
@@ -137,7 +137,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn rounds_add_up_to_pooled_percentiles_medians_and_maxima() {
+    fn rounds_add_up_to_merged_percentiles_medians_and_maxima() {
         let round = |nanos, calls, value| {
             Round::timed(&vec![Duration::from_nanos(nanos); calls])
                 .with("calls_per_s", value)

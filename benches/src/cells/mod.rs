@@ -1,17 +1,17 @@
 //! What is measured. A cell is a load that departs from [`BASE`] in one thing, the contenders that
 //! take turns under it, and how long they get.
 
-pub(crate) mod rivals;
+pub(crate) mod baselines;
 
 use indexmap::IndexSet;
 
 use crate::contenders::ringcall_name;
-use crate::job::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
+use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::load::Scenario::{
     BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
     OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store, Upload, WriteAndRead,
 };
-use crate::job::load::{BASE, Caller, Extra, Handler, Load, Placement, Stub};
+use crate::job::load::{BASE, CallerKind, Extra, Handler, Load, Placement, Stub};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -38,8 +38,8 @@ pub(crate) struct Cell {
 /// Every cell, for this host's transports or for RDMA. Some name contenders that a build lacks.
 #[rustfmt::skip]
 pub(crate) fn all(rdma: bool) -> Vec<Cell> {
-    let every: &[Over] = if rdma { &[Rdma] } else { &[Shm, UcxShm, Tcp, UcxTcp] };
-    let plain: &[Over] = if rdma { &[Rdma] } else { &[Shm, Tcp] };
+    let every: &[Transport] = if rdma { &[Rdma] } else { &[Shm, UcxShm, Tcp, UcxTcp] };
+    let plain: &[Transport] = if rdma { &[Rdma] } else { &[Shm, Tcp] };
     let [shm, tcp] = [&[Shm], &[Tcp]].map(|native: &[_; 1]| if rdma { &[][..] } else { native });
     let (proto, both) = (&[Stub::Proto], &[Stub::Proto, Stub::Trait]);
     let codecs = &[Stub::Proto, Stub::Trait, Stub::Rkyv];
@@ -86,12 +86,12 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("chat-many", of(Chat, MANY), 3, 30).compare(plain, both).compare(every, proto),
         ]),
         ("runtimes", vec![
-            cell("plain-main", Load { caller: Caller::Main, ..unpinned }, 5, 60)
+            cell("plain-main", Load { caller: CallerKind::Main, ..unpinned }, 5, 60)
                 .rows(plain, "-trait-pinned").compare(every, &[Stub::Trait]),
             cell("unpinned", unpinned, 3, 40).compare(every, proto),
             cell("unpinned-many", Load { in_flight: 64, ..unpinned }, 3, 40).compare(every, proto),
-            cell("main", Load { caller: Caller::Main, ..BASE }, 3, 30).compare(every, proto),
-            cell("unordered", Load { caller: Caller::Unordered, ..MANY }, 3, 30).compare(every, proto),
+            cell("main", Load { caller: CallerKind::Main, ..BASE }, 3, 30).compare(every, proto),
+            cell("unordered", Load { caller: CallerKind::Unordered, ..MANY }, 3, 30).compare(every, proto),
             cell("one-core", Load { placement: Placement::OneCore, ..BASE }, 3, 60).compare(every, proto),
             cell("no-spin", with(Extra::NoSpin), 5, 30).compare(every, proto),
             cell("awaits", Load { handler: Handler::Awaits, ..BASE }, 3, 30).compare(every, proto),
@@ -170,21 +170,23 @@ impl Cell {
     }
 
     /// Adds one variant of ringcall on each of these transports.
-    fn rows(mut self, transports: &[Over], variant: &str) -> Self {
-        let names = transports.iter().map(|&over| ringcall_name(over, variant));
+    fn rows(mut self, transports: &[Transport], variant: &str) -> Self {
+        let names = transports
+            .iter()
+            .map(|&transport| ringcall_name(transport, variant));
         self.contenders.extend(names);
         self
     }
 
     /// Adds these stubs of ringcall on each of these transports, with their floors and peers.
-    fn compare(mut self, transports: &[Over], stubs: &[Stub]) -> Self {
+    fn compare(mut self, transports: &[Transport], stubs: &[Stub]) -> Self {
         let load = self.load;
-        for &over in transports {
+        for &transport in transports {
             for &stub in stubs {
-                self = self.beside(rivals::floors(load, over, stub));
-                self = self.rows(&[over], rivals::variant(stub));
+                self = self.beside(baselines::floors(load, transport, stub));
+                self = self.rows(&[transport], baselines::variant(stub));
             }
-            self = self.beside(rivals::peers(load, over));
+            self = self.beside(baselines::peers(load, transport));
         }
         self
     }

@@ -4,11 +4,11 @@ use anyhow::Result;
 
 use crate::figures::Round;
 use crate::job::load::Load;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 
 pub(crate) struct Contender {
     pub(crate) name: String,
-    pub(crate) over: Over,
+    pub(crate) transport: Transport,
     /// The server process: listens, calls [`announce`](crate::process::server::announce), and serves until
     /// it is killed.
     pub(crate) serve: fn(&Job) -> Result<()>,
@@ -20,13 +20,13 @@ pub(crate) struct Contender {
 impl Contender {
     pub(super) fn new(
         name: impl Into<String>,
-        over: Over,
+        transport: Transport,
         serve: fn(&Job) -> Result<()>,
         run: fn(&Job) -> Result<Round>,
     ) -> Self {
         Self {
             name: name.into(),
-            over,
+            transport,
             serve,
             run,
             vary: |_| {},

@@ -4,7 +4,7 @@ use anyhow::Result;
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 use tokio_util::either::Either;
 
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::{network, server};
 
 pub(super) type Socket = Either<TcpStream, UnixStream>;
@@ -15,8 +15,8 @@ fn without_delay(socket: TcpStream) -> Result<Socket> {
 }
 
 pub(super) async fn connect(job: &Job, address: &str) -> Result<Socket> {
-    match job.over {
-        Over::Unix => Ok(Either::Right(UnixStream::connect(address).await?)),
+    match job.transport {
+        Transport::Unix => Ok(Either::Right(UnixStream::connect(address).await?)),
         _ => without_delay(TcpStream::connect(address).await?),
     }
 }
@@ -27,7 +27,7 @@ where
     F: Future<Output: Send> + Send + 'static,
 {
     job.block_on(async {
-        if job.over == Over::Unix {
+        if job.transport == Transport::Unix {
             let path = job.scratch.join("socket");
             let listener = UnixListener::bind(&path)?;
             server::announce(path.display());

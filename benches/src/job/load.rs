@@ -19,7 +19,7 @@ pub(crate) const BASE: Load = Load {
     connections: 1,
     rate: 0,
     stub: Stub::Proto,
-    caller: Caller::Spawned,
+    caller: CallerKind::Spawned,
     handler: Handler::Returns,
     placement: Placement::Pinned,
     extra: Extra::Nothing,
@@ -36,7 +36,7 @@ pub(crate) struct Load {
     /// The calls that are due each second, in [`Scenario::OpenLoop`].
     pub(crate) rate: u32,
     pub(crate) stub: Stub,
-    pub(crate) caller: Caller,
+    pub(crate) caller: CallerKind,
     pub(crate) handler: Handler,
     pub(crate) placement: Placement,
     pub(crate) extra: Extra,
@@ -101,7 +101,7 @@ pub(crate) enum Stub {
 
 /// Where calls are made from.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Caller {
+pub(crate) enum CallerKind {
     /// A task for each call in flight.
     Spawned,
     /// The body of `main`, for one call in flight.
@@ -242,9 +242,9 @@ impl fmt::Display for Load {
         }
         let departures = [
             match self.caller {
-                Caller::Spawned => None,
-                Caller::Main => Some("from the body of main"),
-                Caller::Unordered => Some("in FuturesUnordered"),
+                CallerKind::Spawned => None,
+                CallerKind::Main => Some("from the body of main"),
+                CallerKind::Unordered => Some("in FuturesUnordered"),
             },
             match self.handler {
                 Handler::Returns => None,

@@ -1,7 +1,7 @@
 //! One round of one row, as it is handed to the client and server processes.
 
 pub(crate) mod load;
-mod over;
+mod transport;
 
 use std::net::IpAddr;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
 
 use self::load::{Load, Placement};
-pub(crate) use self::over::Over;
+pub(crate) use self::transport::Transport;
 
 #[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Cores {
@@ -30,7 +30,7 @@ pub(crate) enum Side {
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct Job {
     pub(crate) contender: String,
-    pub(crate) over: Over,
+    pub(crate) transport: Transport,
     pub(crate) load: Load,
     /// How long to measure for.
     pub(crate) length: Duration,

@@ -6,14 +6,14 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 
 use crate::job::load::Scenario;
-use crate::job::{Job, Over, Side};
+use crate::job::{Job, Side, Transport};
 
 /// The two ends of the veth pair that [`Scenario::Cut`] gives TCP, each in a namespace of its own.
 const NEAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 1);
 const FAR: Ipv4Addr = Ipv4Addr::new(192, 0, 2, 2);
 
-fn cuts(job: &Job, over: Over) -> bool {
-    job.load.scenario == Scenario::Cut && job.over == over
+fn cuts(job: &Job, transport: Transport) -> bool {
+    job.load.scenario == Scenario::Cut && job.transport == transport
 }
 
 /// The command that starts this program as one side of `job`.
@@ -21,12 +21,12 @@ fn cuts(job: &Job, over: Over) -> bool {
 /// UCX gets a network namespace because `ucx_perftest` listens on every address.
 pub(super) fn command(job: &Job, side: Side) -> Result<Command> {
     let program = std::env::current_exe()?;
-    let lanes = job.over.ucx_lanes();
+    let lanes = job.transport.ucx_lanes();
     let (namespaces, set_up) = match side {
-        Side::Client if lanes.is_some() || cuts(job, Over::Tcp) => {
+        Side::Client if lanes.is_some() || cuts(job, Transport::Tcp) => {
             ("-rn", "ip link set lo up".to_owned())
         }
-        Side::Server if cuts(job, Over::Tcp) => {
+        Side::Server if cuts(job, Transport::Tcp) => {
             let pair = "ip link add far type veth peer name near netns $PPID";
             let up = format!("ip address add {FAR}/24 dev far; ip link set far up");
             ("-n", format!("{pair}; {up}"))
@@ -46,9 +46,9 @@ pub(super) fn command(job: &Job, side: Side) -> Result<Command> {
 /// What the server of `job` binds.
 pub(crate) fn any_port(job: &Job) -> Result<SocketAddr> {
     let address = match job.rdma {
-        _ if cuts(job, Over::Tcp) => FAR.into(),
-        _ if cuts(job, Over::Rdma) => guest("RDMA_VM_ADDR_B")?.parse()?,
-        Some(device) if job.over == Over::Rdma => device,
+        _ if cuts(job, Transport::Tcp) => FAR.into(),
+        _ if cuts(job, Transport::Rdma) => guest("RDMA_VM_ADDR_B")?.parse()?,
+        Some(device) if job.transport == Transport::Rdma => device,
         _ => Ipv4Addr::LOCALHOST.into(),
     };
     Ok((address, 0).into())
@@ -56,18 +56,18 @@ pub(crate) fn any_port(job: &Job) -> Result<SocketAddr> {
 
 /// The address of the client's RDMA device, where the route alone would not cross the guest's pair.
 pub(crate) fn client_device(job: &Job) -> Result<Option<IpAddr>> {
-    let address = cuts(job, Over::Rdma).then(|| Ok(guest("RDMA_VM_ADDR_A")?.parse()?));
+    let address = cuts(job, Transport::Rdma).then(|| Ok(guest("RDMA_VM_ADDR_A")?.parse()?));
     address.transpose()
 }
 
 /// Brings up the link that [`Scenario::Cut`] takes down, once the server has started.
 pub(crate) async fn join(job: &Job) -> Result<()> {
-    if cuts(job, Over::Tcp) {
+    if cuts(job, Transport::Tcp) {
         shell(format!(
             "ip address add {NEAR}/24 dev near; ip link set near up"
         ))
         .await?;
-    } else if cuts(job, Over::Rdma) {
+    } else if cuts(job, Transport::Rdma) {
         lose("0%").await?;
     }
     Ok(())
@@ -76,8 +76,8 @@ pub(crate) async fn join(job: &Job) -> Result<()> {
 /// Takes the server's end of the link down, or has the guest's pair drop every packet: taking an
 /// interface down under a busy Soft-RoCE device hangs the guest.
 pub(crate) async fn cut(job: &Job, server: u32) -> Result<()> {
-    match job.over {
-        Over::Rdma => lose("100%").await,
+    match job.transport {
+        Transport::Rdma => lose("100%").await,
         _ => {
             shell(format!(
                 "nsenter --net --target {server} ip link set far down"

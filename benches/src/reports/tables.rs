@@ -62,7 +62,7 @@ fn names(rows: &[Row], prefix: &str) -> IndexSet<String> {
         .collect()
 }
 
-fn cell(row: &Row, name: &str) -> String {
+fn shown(row: &Row, name: &str) -> String {
     row.overall
         .get(name)
         .map_or_else(String::new, |&value| show(name, value))
@@ -73,7 +73,7 @@ fn print_figures(out: &mut dyn Write, rows: &[Row]) -> Result<()> {
     names.retain(|name| !name.starts_with("client_") && !name.starts_with("server_"));
     let lines = rows
         .iter()
-        .map(|row| line(&row.contender, names.iter().map(|name| cell(row, name))));
+        .map(|row| line(&row.contender, names.iter().map(|name| shown(row, name))));
     print_table(
         out,
         1,
@@ -90,7 +90,7 @@ fn print_counters(out: &mut dyn Write, rows: &[Row]) -> Result<()> {
     let lines = sides.filter_map(|(row, side)| {
         let cells: Vec<_> = names
             .iter()
-            .map(|name| cell(row, &format!("{side}_{name}")))
+            .map(|name| shown(row, &format!("{side}_{name}")))
             .collect();
         let counted = cells.iter().any(|cell| !cell.is_empty());
         counted.then(|| line(&format!("{} {side}", row.contender), cells))
@@ -120,14 +120,17 @@ fn print_rounds(out: &mut dyn Write, measured: &Measured) -> Result<()> {
 fn print_verdicts(out: &mut dyn Write, verdicts: &[&Verdict]) -> Result<()> {
     let lines = verdicts.iter().map(|verdict| {
         let mut line = vec![verdict.cell.clone(), verdict.target.clone()];
-        match &verdict.outcome {
-            Some(outcome) => {
-                line.push(match outcome.met {
+        match &verdict.comparison {
+            Some(comparison) => {
+                line.push(match comparison.met {
                     true => "met".into(),
-                    false => format!("MISSED by {:.2} x", outcome.gap),
+                    false => format!("MISSED by {:.2} x", comparison.gap),
                 });
-                line.extend(outcome.shown.clone());
-                line.push(format!("{} of {}", outcome.rounds_met, outcome.rounds));
+                line.extend(comparison.shown.clone());
+                line.push(format!(
+                    "{} of {}",
+                    comparison.rounds_met, comparison.rounds
+                ));
             }
             None => line.push("not measured".into()),
         }

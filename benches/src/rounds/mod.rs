@@ -21,7 +21,7 @@ use crate::process::launch;
 const SHARED_MEMORY: &str = "/dev/shm";
 
 /// How far a round may overrun before it is taken to hang.
-const PATIENCE: Duration = Duration::from_secs(20);
+const MAX_OVERRUN: Duration = Duration::from_secs(20);
 
 pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Result<Measured> {
     eprintln!("measuring {}: {}", cell.name, cell.load);
@@ -38,7 +38,7 @@ pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Resul
             let (contender, scratch) = (contenders::find(name)?, Scratch::new()?);
             let job = Job {
                 contender: contender.name.clone(),
-                over: contender.over,
+                transport: contender.transport,
                 load: contender.load(cell.load),
                 length: Duration::from_millis(cell.millis),
                 cores,
@@ -70,7 +70,7 @@ async fn turn(job: &Job) -> Result<Round> {
         .stderr(Stdio::piped())
         .kill_on_drop(true)
         .spawn()?;
-    let limit = 3 * job.length + PATIENCE;
+    let limit = 3 * job.length + MAX_OVERRUN;
     let output = tokio::time::timeout(limit, client.wait_with_output())
         .await
         .with_context(|| format!("a round did not end within {limit:?}"))??;

@@ -9,8 +9,8 @@ use anyhow::{Result, bail, ensure};
 use futures_util::TryStreamExt;
 use tokio::sync::Notify;
 
+use super::caller::Caller;
 use super::clients::Client;
-use super::lane::Lane;
 use super::payload::{check, message};
 use crate::figures::Round;
 use crate::job::Job;
@@ -59,15 +59,15 @@ async fn heartbeat(job: Job, mut client: impl Client, progress: Arc<Progress>) -
     tokio::time::sleep(job.warm_up()).await;
     progress.messages.store(0, Ordering::Relaxed);
     let start = Instant::now();
-    let mut lane = Lane::all(job.load, job.length).remove(0);
-    while let Some(request) = lane.begin() {
+    let mut caller = Caller::all(job.load, job.length).remove(0);
+    while let Some(request) = caller.begin() {
         let reply = client.echo(request.clone()).await?;
-        lane.end(&reply)?;
+        caller.end(&reply)?;
         tokio::time::sleep(PAUSE).await;
     }
     let seconds = start.elapsed().as_secs_f64();
     let streamed = progress.messages.load(Ordering::Relaxed) * STREAMED_SIZE as u64;
-    Ok(Round::timed(&lane.latencies)
-        .with("calls_per_s", lane.calls as f64 / seconds)
+    Ok(Round::timed(&caller.latencies)
+        .with("calls_per_s", caller.calls as f64 / seconds)
         .with("streamed_per_s_bytes", streamed as f64 / seconds))
 }

@@ -70,7 +70,7 @@ async fn lacking<T>() -> Result<T> {
 }
 
 /// A client that builds each request in memory that its server reads in place.
-pub(crate) trait Lending: Sized + 'static {
+pub(crate) trait ZeroCopyClient: Sized + 'static {
     async fn connect(job: &Job, address: &str) -> Result<Self>;
 
     /// Sends a new buffer of `size` bytes untouched, and returns the length that the server saw.
@@ -83,11 +83,11 @@ pub(crate) trait Lending: Sized + 'static {
 }
 
 /// An echo client that needs no runtime: it spins for its replies, which come in order.
-pub(crate) trait Polled: Sized {
+pub(crate) trait PollingClient: Sized {
     fn connect(job: &Job, address: &str) -> Result<Self>;
 
     fn send(&mut self, request: &[u8]) -> Result<()>;
 
-    /// Waits for the oldest call's reply, and lends it to `read`.
+    /// Waits for the oldest call's reply, and passes it to `read`.
     fn receive(&mut self, read: impl FnOnce(&[u8]) -> Result<()>) -> Result<()>;
 }

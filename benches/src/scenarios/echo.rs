@@ -8,38 +8,38 @@ use futures_util::stream::FuturesUnordered;
 use futures_util::{FutureExt, TryStreamExt};
 use tokio::task::JoinSet;
 
-use super::clients::{Client, Polled};
-use super::lane::Lane;
+use super::caller::Caller;
+use super::clients::{Client, PollingClient};
 use crate::figures::Round;
 use crate::job::Job;
-use crate::job::load::{Caller, Load, Scenario};
+use crate::job::load::{CallerKind, Load, Scenario};
 use crate::process::server::{Server, Usage};
 
-async fn caller(mut client: impl Client, mut lane: Lane) -> Result<Lane> {
-    while let Some(request) = lane.begin() {
+async fn echo(mut client: impl Client, mut caller: Caller) -> Result<Caller> {
+    while let Some(request) = caller.begin() {
         let reply = client.echo(request.clone()).await?;
-        lane.end(&reply)?;
+        caller.end(&reply)?;
     }
-    Ok(lane)
+    Ok(caller)
 }
 
 /// Echoes from one caller for each call in flight, for `length`.
-pub(super) async fn callers<C: Client>(
+pub(super) async fn closed_loop<C: Client>(
     clients: &[C],
     load: Load,
     length: Duration,
-) -> Result<Vec<Lane>> {
-    let lanes = clients.iter().cycle().zip(Lane::all(load, length));
-    let mut callers = lanes.map(|(client, lane)| caller(client.clone(), lane));
+) -> Result<Vec<Caller>> {
+    let callers = clients.iter().cycle().zip(Caller::all(load, length));
+    let mut loops = callers.map(|(client, caller)| echo(client.clone(), caller));
     match load.caller {
-        Caller::Spawned => JoinSet::from_iter(callers)
+        CallerKind::Spawned => JoinSet::from_iter(loops)
             .join_all()
             .await
             .into_iter()
             .collect(),
-        Caller::Main if load.in_flight == 1 => Ok(vec![callers.next().expect("a lane").await?]),
-        Caller::Main | Caller::Unordered => {
-            FuturesUnordered::from_iter(callers).try_collect().await
+        CallerKind::Main if load.in_flight == 1 => Ok(vec![loops.next().expect("a caller").await?]),
+        CallerKind::Main | CallerKind::Unordered => {
+            FuturesUnordered::from_iter(loops).try_collect().await
         }
     }
 }
@@ -50,7 +50,7 @@ pub(crate) fn only_echo<C: Client>(job: &Job) -> Result<Round> {
     job.block_on(async {
         let server = &mut Server::start(job)?;
         let clients = &mut [C::connect(job, &server.address).await?];
-        callers(clients, job.load, job.warm_up()).await?;
+        closed_loop(clients, job.load, job.warm_up()).await?;
         busy(job, server, clients).await
     })
 }
@@ -61,10 +61,12 @@ pub(super) async fn busy(
     clients: &mut [impl Client],
 ) -> Result<Round> {
     let before = clients[0].counters().await?;
-    let (lanes, usage) = server.watch(callers(clients, job.load, job.length)).await?;
-    let first_connection = lanes.iter().step_by(clients.len());
-    let calls = first_connection.map(|lane| lane.calls).sum::<u64>() as f64;
-    let mut round = summarise(&lanes, &usage);
+    let (callers, usage) = server
+        .watch(closed_loop(clients, job.load, job.length))
+        .await?;
+    let first_connection = callers.iter().step_by(clients.len());
+    let calls = first_connection.map(|caller| caller.calls).sum::<u64>() as f64;
+    let mut round = summarise(&callers, &usage);
     for (name, after) in clients[0].counters().await? {
         // A count of bytes held is a level. The others are running totals.
         round = if name.ends_with("_bytes") {
@@ -84,7 +86,7 @@ pub(super) async fn idle(job: &Job, server: &mut Server) -> Result<Round> {
 
 /// Runs the echo on a client that polls for its replies.
 #[tokio::main(flavor = "current_thread")]
-pub(crate) async fn polled<C: Polled>(job: &Job) -> Result<Round> {
+pub(crate) async fn polled<C: PollingClient>(job: &Job) -> Result<Round> {
     ensure!(
         job.load.scenario == Scenario::Echo,
         "this contender can only echo"
@@ -92,37 +94,37 @@ pub(crate) async fn polled<C: Polled>(job: &Job) -> Result<Round> {
     let mut server = Server::start(job)?;
     let mut client = C::connect(job, &server.address)?;
     pipeline(&mut client, job.load, job.warm_up())?;
-    let (lanes, usage) = server
+    let (callers, usage) = server
         .watch(async { pipeline(&mut client, job.load, job.length) })
         .await?;
-    Ok(summarise(&lanes, &usage))
+    Ok(summarise(&callers, &usage))
 }
 
-/// Keeps every lane's call in flight, for `length`.
-fn pipeline(client: &mut impl Polled, load: Load, length: Duration) -> Result<Vec<Lane>> {
-    let mut lanes = Lane::all(load, length);
+/// Keeps every caller's call in flight, for `length`.
+fn pipeline(client: &mut impl PollingClient, load: Load, length: Duration) -> Result<Vec<Caller>> {
+    let mut callers = Caller::all(load, length);
     let mut waiting = VecDeque::new();
     for next in 0.. {
-        let index = if next < lanes.len() {
+        let index = if next < callers.len() {
             next
         } else if let Some(oldest) = waiting.pop_front() {
-            let lane: &mut Lane = &mut lanes[oldest];
-            client.receive(|reply| lane.end(reply))?;
+            let caller: &mut Caller = &mut callers[oldest];
+            client.receive(|reply| caller.end(reply))?;
             oldest
         } else {
             break;
         };
-        if let Some(request) = lanes[index].begin() {
+        if let Some(request) = callers[index].begin() {
             client.send(request)?;
             waiting.push_back(index);
         }
     }
-    Ok(lanes)
+    Ok(callers)
 }
 
-pub(super) fn summarise(lanes: &[Lane], usage: &Usage) -> Round {
-    let rate = lanes.iter().map(|lane| lane.calls).sum::<u64>() as f64 / usage.seconds;
-    Round::timed(lanes.iter().flat_map(|lane| &lane.latencies))
+pub(super) fn summarise(callers: &[Caller], usage: &Usage) -> Round {
+    let rate = callers.iter().map(|caller| caller.calls).sum::<u64>() as f64 / usage.seconds;
+    Round::timed(callers.iter().flat_map(|caller| &caller.latencies))
         .with("calls_per_s", rate)
         .with(
             "cpu_per_call_ns",

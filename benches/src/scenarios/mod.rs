@@ -1,12 +1,12 @@
 //! What a client does in a round. Each scenario is written once, for every contender.
 
 mod beside_stream;
+mod caller;
 pub(crate) mod clients;
 mod connections;
 mod dead_server;
 pub(crate) mod documents;
 mod echo;
-mod lane;
 mod neighbours;
 mod open_loop;
 mod overload;
@@ -42,7 +42,7 @@ pub(crate) fn run<C: Client>(job: &Job) -> Result<Round> {
             return connections::time::<C>(job, server).await;
         }
         let (mut clients, memory) = connections::open::<C>(job, server).await?;
-        echo::callers(&clients, job.load, job.warm_up()).await?;
+        echo::closed_loop(&clients, job.load, job.warm_up()).await?;
         let client = clients[0].clone();
         let mut round = match job.load.scenario {
             Scenario::Echo => echo::busy(job, server, &mut clients).await,

@@ -22,7 +22,7 @@ const TIMER_PERIOD: Duration = Duration::from_millis(1);
 const SOCKET_PAUSE: Duration = Duration::from_micros(370);
 
 pub(super) async fn run(job: &Job, mut client: impl Client) -> Result<Round> {
-    let (length, cores, mut caller) = (job.length, job.cores, client.clone());
+    let (length, cores, mut busy_client) = (job.length, job.cores, client.clone());
     let mut both_sides = async || {
         let ours = tokio::spawn(lateness(length, cores.server)).await??;
         anyhow::Ok([ours, client.lateness(length, cores.client).await?])
@@ -32,7 +32,7 @@ pub(super) async fn run(job: &Job, mut client: impl Client) -> Result<Round> {
     let request = message(job.load.size);
     let calls = tokio::spawn(async move {
         loop {
-            check(&request, &caller.echo(request.clone()).await?)?;
+            check(&request, &busy_client.echo(request.clone()).await?)?;
         }
     });
     let busy = tokio::select! {

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, ensure};
 use tokio::task::LocalSet;
 
-use super::clients::Lending;
+use super::clients::ZeroCopyClient;
 use super::payload::message;
 use crate::figures::Round;
 use crate::job::Job;
@@ -22,7 +22,7 @@ pub(crate) fn sum(bytes: &[u8]) -> u64 {
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub(crate) async fn pooled<C: Lending>(job: &Job) -> Result<Round> {
+pub(crate) async fn pooled<C: ZeroCopyClient>(job: &Job) -> Result<Round> {
     let server = Server::start(job)?;
     let mut client = C::connect(job, &server.address).await?;
     let job = job.clone();
@@ -35,7 +35,11 @@ pub(crate) async fn pooled<C: Lending>(job: &Job) -> Result<Round> {
 }
 
 /// The time of each call, from taking the buffer to having the digest.
-async fn calls(client: &mut impl Lending, job: &Job, length: Duration) -> Result<Vec<Duration>> {
+async fn calls(
+    client: &mut impl ZeroCopyClient,
+    job: &Job,
+    length: Duration,
+) -> Result<Vec<Duration>> {
     let size = job.load.size;
     let mut source = Vec::from(message(size));
     let (rest, stop_at) = (sum(&source[WORD..]), Instant::now() + length);

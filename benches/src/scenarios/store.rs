@@ -14,7 +14,7 @@ use crate::process::server::Server;
 const KEYS: usize = 1024;
 
 /// A client of the store.
-pub(crate) trait Writer: Sized + Send + 'static {
+pub(crate) trait StoreClient: Sized + Send + 'static {
     /// Forms a cluster of these nodes, and gives clients that share their connections.
     async fn form(addresses: Vec<String>, clients: usize) -> Result<Vec<Self>>;
 
@@ -24,15 +24,15 @@ pub(crate) trait Writer: Sized + Send + 'static {
 }
 
 /// One writer, which waits for each write to be committed.
-struct Lane<W> {
-    writer: W,
+struct Writer<C> {
+    client: C,
     keys: Vec<String>,
     size: usize,
     writes: usize,
     latencies: Vec<Duration>,
 }
 
-impl<W: Writer> Lane<W> {
+impl<C: StoreClient> Writer<C> {
     /// The key and the value of the latest write.
     fn latest(&self) -> (String, String) {
         let key = self.keys[self.writes % self.keys.len()].clone();
@@ -45,7 +45,7 @@ impl<W: Writer> Lane<W> {
             self.writes += 1;
             let (key, value) = self.latest();
             let began = Instant::now();
-            self.writer.put(&key, &value).await?;
+            self.client.put(&key, &value).await?;
             let now = Instant::now();
             self.latencies.push(now - began);
             if now >= end {
@@ -55,13 +55,16 @@ impl<W: Writer> Lane<W> {
     }
 }
 
-async fn write<W: Writer>(lanes: Vec<Lane<W>>, length: Duration) -> Result<Vec<Lane<W>>> {
+async fn write<C: StoreClient>(
+    writers: Vec<Writer<C>>,
+    length: Duration,
+) -> Result<Vec<Writer<C>>> {
     let end = Instant::now() + length;
-    let tasks = JoinSet::from_iter(lanes.into_iter().map(|lane| lane.write_until(end)));
+    let tasks = JoinSet::from_iter(writers.into_iter().map(|writer| writer.write_until(end)));
     tasks.join_all().await.into_iter().collect()
 }
 
-pub(crate) fn run<W: Writer>(job: &Job) -> Result<Round> {
+pub(crate) fn run<C: StoreClient>(job: &Job) -> Result<Round> {
     job.block_on(async {
         let start = |replica| {
             Server::start(&Job {
@@ -74,9 +77,9 @@ pub(crate) fn run<W: Writer>(job: &Job) -> Result<Round> {
         let Load {
             in_flight, size, ..
         } = job.load;
-        let writers = W::form(addresses, in_flight).await?;
-        let lane = |(index, writer)| Lane {
-            writer,
+        let clients = C::form(addresses, in_flight).await?;
+        let writer = |(index, client)| Writer {
+            client,
             keys: Vec::from_iter(
                 (index..KEYS)
                     .step_by(in_flight)
@@ -86,17 +89,17 @@ pub(crate) fn run<W: Writer>(job: &Job) -> Result<Round> {
             writes: 0,
             latencies: Vec::new(),
         };
-        let lanes = Vec::from_iter(writers.into_iter().enumerate().map(lane));
-        let lanes = write(lanes, job.warm_up()).await?;
+        let writers = Vec::from_iter(clients.into_iter().enumerate().map(writer));
+        let writers = write(writers, job.warm_up()).await?;
 
-        let watched = a.watch(b.watch(c.watch(write(lanes, job.length))));
-        let (((mut lanes, c), b), a) = watched.await?;
-        for lane in &mut lanes {
-            let (key, value) = lane.latest();
-            let found = lane.writer.get(&key).await?;
+        let watched = a.watch(b.watch(c.watch(write(writers, job.length))));
+        let (((mut writers, c), b), a) = watched.await?;
+        for writer in &mut writers {
+            let (key, value) = writer.latest();
+            let found = writer.client.get(&key).await?;
             ensure!(found == Some(value), "a write to {key} was lost");
         }
-        let latencies = lanes.iter().flat_map(|lane| &lane.latencies);
+        let latencies = writers.iter().flat_map(|writer| &writer.latencies);
         let rate = latencies.clone().count() as f64 / c.seconds;
         let cores = c.client + a.server + b.server + c.server;
         let round = Round::timed(latencies).with("calls_per_s", rate);

@@ -10,9 +10,9 @@ use bytes::Bytes;
 use futures_util::{Stream, StreamExt, TryStreamExt, future, stream};
 use tokio::sync::mpsc;
 
+use super::caller::Caller;
 use super::clients::{Client, Replies};
 use super::echo;
-use super::lane::Lane;
 use super::payload::{check, message};
 use super::pooled::sum;
 use crate::figures::Round;
@@ -26,14 +26,14 @@ const BATCH: u64 = 256;
 pub(super) async fn one_way(job: &Job, server: &mut Server, client: impl Client) -> Result<Round> {
     let request = message(job.load.size);
     let (messages, usage) = if job.load.scenario == Scenario::Download {
-        // A second call would wait behind whatever the first one left in its window.
+        // A second call would wait behind whatever the first one left in its flow-control window.
         let replies = client.clone().repeat(request.clone()).await?;
         let read = |replies, length| tokio::spawn(download(replies, request.clone(), length));
         let (_, replies) = read(replies, job.warm_up()).await??;
         let measured = async { Ok(read(replies, job.length).await??.0) };
         server.watch(measured).await?
     } else {
-        // A whole call is timed, so messages that wait in a window count only once they arrive.
+        // A whole call is timed, so messages in transit count only once they arrive.
         let call = |length| tokio::spawn(upload(client.clone(), request.clone(), length));
         call(job.warm_up()).await??;
         server.watch(async { call(job.length).await? }).await?
@@ -89,33 +89,33 @@ pub(crate) async fn total<E>(requests: impl Stream<Item = Result<Bytes, E>>) -> 
 pub(super) async fn chat(job: &Job, server: &mut Server, client: impl Client) -> Result<Round> {
     let call = async |length| tokio::spawn(converse(client.clone(), job.load, length)).await?;
     call(job.warm_up()).await?;
-    let (lanes, usage) = server.watch(call(job.length)).await?;
-    Ok(echo::summarise(&lanes, &usage))
+    let (callers, usage) = server.watch(call(job.length)).await?;
+    Ok(echo::summarise(&callers, &usage))
 }
 
-/// Keeps every lane's message in flight, for `length`.
-async fn converse(mut client: impl Client, load: Load, length: Duration) -> Result<Vec<Lane>> {
+/// Keeps every caller's message in flight, for `length`.
+async fn converse(mut client: impl Client, load: Load, length: Duration) -> Result<Vec<Caller>> {
     let (sender, mut receiver) = mpsc::unbounded_channel();
     let requests = stream::poll_fn(move |cx| receiver.poll_recv(cx));
     let mut replies = client.chat(requests.boxed()).await?;
     let (mut waiting, mut done) = (VecDeque::new(), Vec::new());
-    let mut fresh = Lane::all(load, length).into_iter();
+    let mut fresh = Caller::all(load, length).into_iter();
     loop {
-        let mut lane = if let Some(lane) = fresh.next() {
-            lane
+        let mut caller = if let Some(caller) = fresh.next() {
+            caller
         } else if let Some(oldest) = waiting.pop_front() {
-            let mut lane: Lane = oldest;
-            lane.end(&replies.try_next().await?.context("the stream ended")?)?;
-            lane
+            let mut caller: Caller = oldest;
+            caller.end(&replies.try_next().await?.context("the stream ended")?)?;
+            caller
         } else {
             return Ok(done);
         };
-        match lane.begin() {
+        match caller.begin() {
             Some(request) => {
                 sender.send(request.clone())?;
-                waiting.push_back(lane);
+                waiting.push_back(caller);
             }
-            None => done.push(lane),
+            None => done.push(caller),
         }
     }
 }

@@ -2,14 +2,14 @@
 
 use super::target::Bound::{About, AtLeast, AtMost};
 use super::target::{Target, target};
-use crate::cells::rivals;
+use crate::cells::baselines;
 use crate::contenders::ringcall_name;
-use crate::job::Over::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
+use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::load::{KEEPALIVE, Load, Stub};
 
 const KIB: f64 = 1024.0;
 
-pub(super) const TRANSPORTS: [Over; 5] = [Shm, Tcp, Rdma, UcxShm, UcxTcp];
+pub(super) const TRANSPORTS: [Transport; 5] = [Shm, Tcp, Rdma, UcxShm, UcxTcp];
 
 /// The targets that name their cell.
 #[rustfmt::skip]
@@ -67,8 +67,8 @@ pub(super) fn named() -> Vec<Target> {
             target("many", "ringcall-rdma", &format!("{side}_pinned_bytes"), AtMost(KIB * KIB)),
         ]);
     }
-    for over in TRANSPORTS {
-        let row = |variant| ringcall_name(over, variant);
+    for transport in TRANSPORTS {
+        let row = |variant| ringcall_name(transport, variant);
         let own = &row("");
         targets.extend([
             target("idle", own, "cpu_of_both_percent", AtMost(1.0)),
@@ -81,16 +81,16 @@ pub(super) fn named() -> Vec<Target> {
         for figure in ["timer_p50_ns", "timer_p99_ns", "socket_p50_ns", "socket_p99_ns"] {
             targets.push(target("neighbours", own, figure, AtMost(100e3)));
         }
-        if matches!(over, Shm | Tcp | Rdma) {
+        if matches!(transport, Shm | Tcp | Rdma) {
             targets.extend([
                 target("plain-main", &row("-trait"), "p50_ns", AtMost(2.0)).times(&[&row("-trait-pinned")]),
                 target("idle-1000", own, "p50_ns", AtMost(1.1)).times(&[&row("-one-connection")]),
             ]);
         }
-        if matches!(over, Tcp | Rdma) {
+        if matches!(transport, Tcp | Rdma) {
             targets.push(target("cut", own, "max_time_to_fail_ns", AtMost(KEEPALIVE.as_nanos() as f64)));
         }
-        if matches!(over, Shm | Tcp) {
+        if matches!(transport, Shm | Tcp) {
             targets.extend([
                 target("one-core", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
                 target("no-spin", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
@@ -103,14 +103,17 @@ pub(super) fn named() -> Vec<Target> {
 
 /// For a row that no target names: it is twice as fast as the best peer, or it is within 1.2 times
 /// its floor. Meeting one of the two is enough.
-pub(super) fn general(cell: &str, load: Load, over: Over, stub: Stub) -> [Target; 2] {
-    let (own, figure) = (ringcall_name(over, rivals::variant(stub)), load.figure());
+pub(super) fn general(cell: &str, load: Load, transport: Transport, stub: Stub) -> [Target; 2] {
+    let (own, figure) = (
+        ringcall_name(transport, baselines::variant(stub)),
+        load.figure(),
+    );
     let within = |factor: f64| match figure.ends_with("_per_s") {
         true => target(cell, &own, figure, AtLeast(factor.recip())),
         false => target(cell, &own, figure, AtMost(factor)),
     };
     [
-        within(0.5).times(rivals::peers(load, over)),
-        within(1.2).times(rivals::floors(load, over, stub)),
+        within(0.5).times(baselines::peers(load, transport)),
+        within(1.2).times(baselines::floors(load, transport, stub)),
     ]
 }

@@ -13,7 +13,7 @@ pub(super) struct Target {
     bound: Bound,
     relation: Relation,
     /// The figure is compared with the best of these.
-    pub(super) rivals: Vec<String>,
+    pub(super) baselines: Vec<String>,
     /// Whether it is something to push toward, once the others are met.
     stretch: bool,
 }
@@ -40,7 +40,7 @@ pub(super) fn target(cell: &str, contender: &str, figure: &str, bound: Bound) ->
         figure: figure.to_owned(),
         bound,
         relation: Relation::Alone,
-        rivals: Vec::new(),
+        baselines: Vec::new(),
         stretch: false,
     }
 }
@@ -51,11 +51,12 @@ pub(crate) struct Verdict {
     pub(crate) cell: String,
     pub(crate) target: String,
     /// `None` if a row that the target needs was left out or failed.
-    pub(crate) outcome: Option<Outcome>,
+    #[serde(rename = "outcome")]
+    pub(crate) comparison: Option<Comparison>,
 }
 
 #[derive(Serialize)]
-pub(crate) struct Outcome {
+pub(crate) struct Comparison {
     /// Whether `by_round` is within the bound.
     pub(crate) met: bool,
     /// How many times better the row's figure would have to be, to be on the bound.
@@ -73,25 +74,27 @@ pub(crate) struct Outcome {
 
 impl Verdict {
     pub(crate) fn is_missed(&self) -> bool {
-        self.outcome.as_ref().is_some_and(|outcome| !outcome.met)
+        self.comparison
+            .as_ref()
+            .is_some_and(|comparison| !comparison.met)
     }
 
     /// Infinite if it was not measured.
     pub(crate) fn gap(&self) -> f64 {
-        let outcome = self.outcome.as_ref();
-        outcome.map_or(f64::INFINITY, |outcome| outcome.gap)
+        let comparison = self.comparison.as_ref();
+        comparison.map_or(f64::INFINITY, |comparison| comparison.gap)
     }
 }
 
 impl Target {
-    /// Makes the bound one on the figure divided by the rival's.
-    pub(super) fn times(self, rivals: &[&str]) -> Self {
-        self.against(Relation::Ratio, rivals)
+    /// Makes the bound one on the figure divided by the baseline's.
+    pub(super) fn times(self, baselines: &[&str]) -> Self {
+        self.against(Relation::Ratio, baselines)
     }
 
-    /// Makes the bound one on the figure less the rival's.
-    pub(super) fn above(self, rivals: &[&str]) -> Self {
-        self.against(Relation::Difference, rivals)
+    /// Makes the bound one on the figure less the baseline's.
+    pub(super) fn above(self, baselines: &[&str]) -> Self {
+        self.against(Relation::Difference, baselines)
     }
 
     pub(super) fn stretch(mut self) -> Self {
@@ -99,9 +102,9 @@ impl Target {
         self
     }
 
-    fn against(mut self, relation: Relation, rivals: &[&str]) -> Self {
+    fn against(mut self, relation: Relation, baselines: &[&str]) -> Self {
         self.relation = relation;
-        self.rivals = rivals.iter().map(ToString::to_string).collect();
+        self.baselines = baselines.iter().map(ToString::to_string).collect();
         self
     }
 
@@ -109,18 +112,18 @@ impl Target {
         Verdict {
             cell: self.cell.clone(),
             target: self.describe(),
-            outcome: self.outcome(cell),
+            comparison: self.compare(cell),
         }
     }
 
-    fn outcome(&self, cell: &Measured) -> Option<Outcome> {
-        let overall = self.compare(cell, |row| Some(&row.overall))?.0;
+    fn compare(&self, cell: &Measured) -> Option<Comparison> {
+        let overall = self.value_and_gap(cell, |row| Some(&row.overall))?.0;
         let rounds = 0..cell.row(&self.contender)?.rounds.len();
         let (values, gaps): (Vec<_>, Vec<_>) = rounds
-            .map(|round| self.compare(cell, |row| row.rounds.get(round)))
+            .map(|round| self.value_and_gap(cell, |row| row.rounds.get(round)))
             .collect::<Option<_>>()?;
         let by_round = figures::combine(&self.figure, values.clone());
-        Some(Outcome {
+        Some(Comparison {
             met: self.allows(by_round),
             gap: figures::combine(&self.figure, gaps),
             by_round,
@@ -132,15 +135,15 @@ impl Target {
     }
 
     /// The value that the bound is on, and the gap.
-    fn compare(
+    fn value_and_gap(
         &self,
         cell: &Measured,
         figures: impl Fn(&Row) -> Option<&Figures>,
     ) -> Option<(f64, f64)> {
         let value = |name: &String| figures(cell.row(name)?)?.get(&self.figure).copied();
         let own = value(&self.contender)?;
-        let rivals: Vec<_> = self.rivals.iter().map(value).collect::<Option<_>>()?;
-        let best = rivals.into_iter().reduce(match self.bound {
+        let baselines: Vec<_> = self.baselines.iter().map(value).collect::<Option<_>>()?;
+        let best = baselines.into_iter().reduce(match self.bound {
             AtLeast(_) => f64::max,
             AtMost(_) | About(_) => f64::min,
         });
@@ -179,11 +182,11 @@ impl Target {
             AtLeast(bound) => format!("at least {}", self.show(bound)),
             About(bound) => format!("within 1% of {}", self.show(bound)),
         };
-        let rivals = self.rivals.join(" and ");
+        let baselines = self.baselines.join(" and ");
         let against = match self.relation {
-            Relation::Alone => rivals,
-            Relation::Ratio => format!(" {rivals}"),
-            Relation::Difference => format!(" above {rivals}"),
+            Relation::Alone => baselines,
+            Relation::Ratio => format!(" {baselines}"),
+            Relation::Difference => format!(" above {baselines}"),
         };
         let stretch = if self.stretch { " (stretch)" } else { "" };
         let (contender, figure) = (&self.contender, heading(&self.figure));

@@ -9,15 +9,15 @@ use ringcall::rkyv::{self, rancor};
 
 use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::pb::Document;
 use crate::process::server::serve_nothing;
-use crate::scenarios::clients::Polled;
+use crate::scenarios::clients::PollingClient;
 use crate::scenarios::documents::Documents;
 use crate::scenarios::polled;
 
 pub(super) fn contenders() -> Vec<Contender> {
-    let floor = |name, run| Contender::new(name, Over::Shm, serve_nothing, run);
+    let floor = |name, run| Contender::new(name, Transport::Shm, serve_nothing, run);
     vec![
         floor("floor-copy", polled::<Copier>),
         floor("floor-prost", prost),
@@ -29,7 +29,7 @@ pub(super) fn contenders() -> Vec<Contender> {
 
 struct Copier(Vec<u8>);
 
-impl Polled for Copier {
+impl PollingClient for Copier {
     fn connect(job: &Job, _: &str) -> Result<Self> {
         anyhow::ensure!(job.load.in_flight == 1, "it copies one call at a time");
         Ok(Self(vec![0; job.load.size]))

@@ -13,22 +13,22 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::network::{self, emulated};
 use crate::process::server::{self, Server};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("ib_send_lat", Over::Rdma, serve, |job| latency(job, 2.0)),
-        Contender::new("ib_read_lat", Over::Rdma, serve, |job| latency(job, 1.0)),
-        Contender::new("ib_send_bw", Over::Rdma, serve, rate),
-        Contender::new("ib_read_bw", Over::Rdma, serve, rate),
-        Contender::new("ucp_am_bw-shm", Over::UcxShm, serve, ucx),
+        Contender::new("ib_send_lat", Transport::Rdma, serve, |job| latency(job, 2.0)),
+        Contender::new("ib_read_lat", Transport::Rdma, serve, |job| latency(job, 1.0)),
+        Contender::new("ib_send_bw", Transport::Rdma, serve, rate),
+        Contender::new("ib_read_bw", Transport::Rdma, serve, rate),
+        Contender::new("ucp_am_bw-shm", Transport::UcxShm, serve, ucx),
         #[cfg(feature = "ucx")]
-        Contender::new("ucp_am_lat-shm", Over::UcxShm, serve, ucx),
+        Contender::new("ucp_am_lat-shm", Transport::UcxShm, serve, ucx),
         #[cfg(feature = "ucx")]
-        Contender::new("ucp_am_lat-tcp", Over::UcxTcp, serve, ucx),
+        Contender::new("ucp_am_lat-tcp", Transport::UcxTcp, serve, ucx),
     ]
 }
 
@@ -37,10 +37,10 @@ const START_UP: Duration = Duration::from_secs(10);
 
 /// About as many as fit into the job's time.
 fn messages(job: &Job) -> u64 {
-    let (call_ns, byte_ns) = match job.over {
-        Over::UcxShm if job.load.figure() == "messages_per_s" => (50.0, 0.1),
-        Over::UcxShm => (200.0, 0.1),
-        Over::UcxTcp => (8e3, 0.3),
+    let (call_ns, byte_ns) = match job.transport {
+        Transport::UcxShm if job.load.figure() == "messages_per_s" => (50.0, 0.1),
+        Transport::UcxShm => (200.0, 0.1),
+        Transport::UcxTcp => (8e3, 0.3),
         _ if emulated() => (20e3, 6.0),
         _ => (1e3, 0.1),
     };

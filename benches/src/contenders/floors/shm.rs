@@ -7,14 +7,14 @@ use anyhow::Result;
 use memmap2::MmapRaw;
 
 use crate::contenders::contender::Contender;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::server;
 use crate::scenarios;
-use crate::scenarios::clients::Polled;
+use crate::scenarios::clients::PollingClient;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
-    vec![Contender::new("floor-shm", Over::Shm, serve, scenarios::polled::<Client>)]
+    vec![Contender::new("floor-shm", Transport::Shm, serve, scenarios::polled::<Client>)]
 }
 
 const WORD: usize = size_of::<u64>();
@@ -106,7 +106,7 @@ struct Client {
     size: usize,
 }
 
-impl Polled for Client {
+impl PollingClient for Client {
     fn connect(job: &Job, _: &str) -> Result<Self> {
         let [requests, replies] = Ring::map(job)?;
         Ok(Self {

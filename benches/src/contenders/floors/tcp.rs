@@ -9,14 +9,14 @@ use std::net::{TcpListener, TcpStream};
 use anyhow::{Result, bail};
 
 use crate::contenders::contender::Contender;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::{network, server};
 use crate::scenarios;
-use crate::scenarios::clients::Polled;
+use crate::scenarios::clients::PollingClient;
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
-    let floor = Contender::new("floor-tcp", Over::Tcp, serve, scenarios::polled::<Client>);
+    let floor = Contender::new("floor-tcp", Transport::Tcp, serve, scenarios::polled::<Client>);
     // With no framing, the least that can be noticed is a byte.
     vec![floor.varied(|load| load.size = load.size.max(1))]
 }
@@ -97,7 +97,7 @@ struct Client {
     output: Vec<u8>,
 }
 
-impl Polled for Client {
+impl PollingClient for Client {
     fn connect(job: &Job, address: &str) -> Result<Self> {
         Ok(Self {
             socket: Socket::new(job, TcpStream::connect(address)?)?,

@@ -13,17 +13,17 @@ use tokio_util::either::Either;
 
 use crate::contenders::contender::Contender;
 use crate::contenders::sockets::{self, Socket};
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::server::{self, serve_nothing};
 use crate::scenarios::clients::Client;
 use crate::scenarios::run;
 
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("floor-wake-pipe", Over::Shm, serve_pipes, run::<Bare>),
-        Contender::new("floor-wake-unix", Over::Unix, serve, run::<Bare>),
-        Contender::new("floor-wake-tcp", Over::Tcp, serve, run::<Bare>),
-        Contender::new("floor-pacer", Over::Shm, serve_nothing, run::<Bare>),
+        Contender::new("floor-wake-pipe", Transport::Shm, serve_pipes, run::<Bare>),
+        Contender::new("floor-wake-unix", Transport::Unix, serve, run::<Bare>),
+        Contender::new("floor-wake-tcp", Transport::Tcp, serve, run::<Bare>),
+        Contender::new("floor-pacer", Transport::Shm, serve_nothing, run::<Bare>),
     ]
 }
 

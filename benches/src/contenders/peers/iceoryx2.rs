@@ -11,16 +11,16 @@ use iceoryx2::service::port_factory::request_response;
 
 use crate::contenders::contender::Contender;
 use crate::job::load::Scenario;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::server;
 use crate::scenarios;
-use crate::scenarios::clients::{Lending, Polled};
+use crate::scenarios::clients::{PollingClient, ZeroCopyClient};
 
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("iceoryx2-shm", Over::Shm, serve, scenarios::polled::<Client>),
-        Contender::new("iceoryx2-shm-loaned", Over::Shm, serve, scenarios::pooled::<Client>),
+        Contender::new("iceoryx2-shm", Transport::Shm, serve, scenarios::polled::<Client>),
+        Contender::new("iceoryx2-shm-loaned", Transport::Shm, serve, scenarios::pooled::<Client>),
     ]
 }
 
@@ -79,9 +79,9 @@ struct Client {
     port: Port,
 }
 
-impl Lending for Client {
+impl ZeroCopyClient for Client {
     async fn connect(job: &Job, address: &str) -> Result<Self> {
-        Polled::connect(job, address)
+        PollingClient::connect(job, address)
     }
 
     async fn sum(&mut self, source: &[u8]) -> Result<u64> {
@@ -95,7 +95,7 @@ impl Lending for Client {
     }
 }
 
-impl Polled for Client {
+impl PollingClient for Client {
     fn connect(job: &Job, _: &str) -> Result<Self> {
         let port = open(job)?
             .client_builder()

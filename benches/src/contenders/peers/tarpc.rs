@@ -6,14 +6,14 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures_util::StreamExt;
 use tarpc::context::Context;
-use tarpc::serde_transport::Transport;
+use tarpc::serde_transport;
 use tarpc::server::Channel;
 use tarpc::tokio_serde::formats::Bincode;
 use tarpc::tokio_util::codec::LengthDelimitedCodec;
 
 use crate::contenders::contender::Contender;
 use crate::contenders::sockets::{self, Socket};
-use crate::job::{Job, Over, load};
+use crate::job::{Job, Transport, load};
 use crate::pb::Document;
 use crate::scenarios;
 use crate::scenarios::clients::Client;
@@ -21,8 +21,8 @@ use crate::scenarios::clients::Client;
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("tarpc-tcp", Over::Tcp, serve, scenarios::run::<Stub>),
-        Contender::new("tarpc-unix", Over::Unix, serve, scenarios::run::<Stub>),
+        Contender::new("tarpc-tcp", Transport::Tcp, serve, scenarios::run::<Stub>),
+        Contender::new("tarpc-unix", Transport::Unix, serve, scenarios::run::<Stub>),
     ]
 }
 
@@ -48,7 +48,9 @@ impl Bench for Handler {
     }
 }
 
-fn transport<In, Out>(socket: Socket) -> Transport<Socket, In, Out, Bincode<In, Out>>
+fn transport<In, Out>(
+    socket: Socket,
+) -> serde_transport::Transport<Socket, In, Out, Bincode<In, Out>>
 where
     In: serde::de::DeserializeOwned,
     Out: serde::Serialize,
@@ -56,7 +58,7 @@ where
     let framed = LengthDelimitedCodec::builder()
         .max_frame_length(usize::MAX)
         .new_framed(socket);
-    tarpc::serde_transport::new(framed, Bincode::default())
+    serde_transport::new(framed, Bincode::default())
 }
 
 fn serve(job: &Job) -> Result<()> {

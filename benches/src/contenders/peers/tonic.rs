@@ -20,7 +20,7 @@ use self::stubs::bench_server::{Bench, BenchServer};
 use crate::contenders::contender::Contender;
 use crate::contenders::{ringcall, tls};
 use crate::job::load::{self, Extra, Load, Scenario};
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::pb::{Digest, Document, Payload};
 use crate::process::{network, server};
 use crate::scenarios::clients::{Client, METADATA, Replies, Requests, payloads};
@@ -35,12 +35,12 @@ mod stubs {
 pub(super) fn contenders() -> Vec<Contender> {
     let stock = |load: &mut Load| load.extra = Extra::StockWindows;
     vec![
-        Contender::new("tonic-tcp", Over::Tcp, serve, run::<Stub>),
-        Contender::new("tonic-unix", Over::Unix, serve, run::<Stub>),
-        Contender::new("tonic-tcp-stock", Over::Tcp, serve, run::<Stub>).varied(stock),
-        Contender::new("tonic-unix-stock", Over::Unix, serve, run::<Stub>).varied(stock),
-        Contender::new("tonic-into-ringcall", Over::Tcp, ringcall::serve_grpc, run::<Stub>).varied(stock),
-        Contender::new("ringcall-into-tonic", Over::Tcp, serve, ringcall::run).varied(stock),
+        Contender::new("tonic-tcp", Transport::Tcp, serve, run::<Stub>),
+        Contender::new("tonic-unix", Transport::Unix, serve, run::<Stub>),
+        Contender::new("tonic-tcp-stock", Transport::Tcp, serve, run::<Stub>).varied(stock),
+        Contender::new("tonic-unix-stock", Transport::Unix, serve, run::<Stub>).varied(stock),
+        Contender::new("tonic-into-ringcall", Transport::Tcp, ringcall::serve_grpc, run::<Stub>).varied(stock),
+        Contender::new("ringcall-into-tonic", Transport::Tcp, serve, ringcall::run).varied(stock),
     ]
 }
 
@@ -130,7 +130,7 @@ fn serve(job: &Job) -> Result<()> {
 
 /// Serves on the job's kind of socket.
 pub(crate) async fn listen(job: &Job, router: Router) -> Result<()> {
-    if job.over == Over::Unix {
+    if job.transport == Transport::Unix {
         let path = job.scratch.join(format!("socket-{}", job.replica));
         let incoming = UnixListenerStream::new(UnixListener::bind(&path)?);
         server::announce(format_args!("unix://{}", path.display()));

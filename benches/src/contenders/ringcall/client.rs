@@ -17,7 +17,7 @@ use crate::pb::bench_client::BenchClient;
 use crate::pb::sink_client::SinkClient;
 use crate::pb::{Document, Payload};
 use crate::process::network;
-use crate::scenarios::clients::{Client, Lending, METADATA, Replies, Requests, payloads};
+use crate::scenarios::clients::{Client, METADATA, Replies, Requests, ZeroCopyClient, payloads};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
@@ -170,7 +170,7 @@ fn streaming(requests: Requests) -> Streaming<Bytes> {
 
 pub(super) struct Pooled(SinkClient);
 
-impl Lending for Pooled {
+impl ZeroCopyClient for Pooled {
     async fn connect(job: &Job, address: &str) -> Result<Self> {
         Ok(Self(connect(job, address).await?.into()))
     }

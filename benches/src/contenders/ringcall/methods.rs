@@ -2,10 +2,10 @@
 
 use anyhow::Result;
 use bytes::Bytes;
-use ringcall::{Server, Service, Status, Transport};
+use ringcall::{Server, Service, Status};
 
 use crate::contenders::contender::Contender;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::{network, server};
 use crate::scenarios::clients::Client;
 use crate::scenarios::only_echo;
@@ -13,8 +13,8 @@ use crate::scenarios::only_echo;
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("ringcall-shm-1-method", Over::Shm, |job| serve(job, NarrowServer::new(())), only_echo::<NarrowClient>),
-        Contender::new("ringcall-shm-200-methods", Over::Shm, |job| serve(job, WideServer::new(())), only_echo::<WideClient>),
+        Contender::new("ringcall-shm-1-method", Transport::Shm, |job| serve(job, NarrowServer::new(())), only_echo::<NarrowClient>),
+        Contender::new("ringcall-shm-200-methods", Transport::Shm, |job| serve(job, WideServer::new(())), only_echo::<WideClient>),
     ]
 }
 
@@ -60,6 +60,6 @@ async fn serve(job: &Job, service: impl Service) -> Result<()> {
         .add_service(service)
         .bind(network::any_port(job)?)
         .await?;
-    server::announce(server.local_addr().over(Transport::SharedMemory));
+    server::announce(server.local_addr().over(ringcall::Transport::SharedMemory));
     Ok(server.serve().await?)
 }

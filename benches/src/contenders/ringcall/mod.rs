@@ -13,17 +13,17 @@ pub(super) use self::server::serve_grpc;
 use super::contender::Contender;
 use crate::figures::Round;
 use crate::job::load::{BASE, Extra, Load, Stub};
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::scenarios;
 
-const TRANSPORTS: &[Over] = &[
-    Over::Shm,
-    Over::Tcp,
-    Over::Rdma,
+const TRANSPORTS: &[Transport] = &[
+    Transport::Shm,
+    Transport::Tcp,
+    Transport::Rdma,
     #[cfg(feature = "ucx")]
-    Over::UcxShm,
+    Transport::UcxShm,
     #[cfg(feature = "ucx")]
-    Over::UcxTcp,
+    Transport::UcxTcp,
 ];
 
 /// The end of a name, and how that row departs from its cell.
@@ -38,20 +38,22 @@ const VARIANTS: &[Variant] = &[
     ("-interceptors", |load| load.extra = Extra::Interceptor),
     ("-metrics", |load| load.extra = Extra::Metrics),
     ("-subscriber", |load| load.extra = Extra::Subscriber),
-    // The yardsticks of targets that hold ringcall against itself.
+    // The baselines of targets that hold ringcall against itself.
     ("-32-bytes", |load| *load = BASE),
     ("-trait-pinned", |load| *load = Load { stub: Stub::Trait, ..BASE }),
     ("-one-connection", |load| load.connections = 1),
 ];
 
-pub(crate) fn name(over: Over, variant: &str) -> String {
-    format!("ringcall-{}{variant}", over.name())
+pub(crate) fn name(transport: Transport, variant: &str) -> String {
+    format!("ringcall-{}{variant}", transport.name())
 }
 
 pub(super) fn contenders() -> Vec<Contender> {
-    let row = |over, variant, run| Contender::new(name(over, variant), over, server::serve, run);
+    let row = |transport, variant, run| {
+        Contender::new(name(transport, variant), transport, server::serve, run)
+    };
     let mut all = vec![row(
-        Over::Shm,
+        Transport::Shm,
         "-pooled",
         scenarios::pooled::<client::Pooled>,
     )];
@@ -59,9 +61,9 @@ pub(super) fn contenders() -> Vec<Contender> {
     all.extend(remote_memory::contenders());
     #[cfg(feature = "peers")]
     all.extend(methods::contenders());
-    for &over in TRANSPORTS {
+    for &transport in TRANSPORTS {
         let variants = VARIANTS.iter();
-        all.extend(variants.map(|&(variant, vary)| row(over, variant, run).varied(vary)));
+        all.extend(variants.map(|&(variant, vary)| row(transport, variant, run).varied(vary)));
     }
     all
 }

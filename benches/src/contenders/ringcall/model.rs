@@ -14,7 +14,7 @@ use super::server;
 use crate::contenders::contender::Contender;
 use crate::figures::{Round, combine};
 use crate::job::load::Extra;
-use crate::job::{Job, Over, Side};
+use crate::job::{Job, Side, Transport};
 use crate::process::launch;
 use crate::process::server::serve_nothing;
 use crate::scenarios::clients::Client;
@@ -25,8 +25,8 @@ const BATCH: u32 = 1000;
 
 pub(super) fn contenders() -> [Contender; 2] {
     [
-        Contender::new("ringcall-rdma-model", Over::Rdma, serve_nothing, run),
-        Contender::new("floor-rdma-model", Over::Rdma, serve_nothing, floor),
+        Contender::new("ringcall-rdma-model", Transport::Rdma, serve_nothing, run),
+        Contender::new("floor-rdma-model", Transport::Rdma, serve_nothing, floor),
     ]
 }
 

@@ -6,12 +6,12 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
 use bytes::Bytes;
-use ringcall::{Access, Channel, Context, Pool, Region, RegionHandle, Status, Transport};
+use ringcall::{Access, Channel, Context, Pool, Region, RegionHandle, Status};
 use tokio::task::JoinSet;
 
 use crate::contenders::contender::Contender;
 use crate::figures::Round;
-use crate::job::{Job, Over};
+use crate::job::{Job, Transport};
 use crate::process::network;
 use crate::process::server::{self, Server};
 use crate::scenarios::payload::{check, message};
@@ -19,8 +19,8 @@ use crate::scenarios::payload::{check, message};
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("ringcall-rdma-blocks", Over::Rdma, serve, blocks),
-        Contender::new("ringcall-rdma-region", Over::Rdma, serve, region_reads),
+        Contender::new("ringcall-rdma-blocks", Transport::Rdma, serve, blocks),
+        Contender::new("ringcall-rdma-region", Transport::Rdma, serve, region_reads),
     ]
 }
 
@@ -72,7 +72,7 @@ async fn serve(job: &Job) -> Result<()> {
     };
     let builder = ringcall::Server::builder().add_service(CacheServer::new(blocks));
     let server = builder.bind(network::any_port(job)?).await?;
-    server::announce(server.local_addr().over(Transport::Rdma));
+    server::announce(server.local_addr().over(ringcall::Transport::Rdma));
     Ok(server.serve().await?)
 }
 

@@ -168,7 +168,7 @@ pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
-        let address = format!("{}://{}", job.over.scheme(), network::any_port(job)?);
+        let address = format!("{}://{}", job.transport.scheme(), network::any_port(job)?);
         let server = builder(job)?.bind(&address).await?;
         let mut addresses = server.local_addr().to_string();
         if job.load.extra == Extra::Balanced {

@@ -8,7 +8,7 @@ mod settings;
 mod tonic;
 
 use super::contender::Contender;
-use crate::job::Over;
+use crate::job::Transport;
 use crate::job::load::{Extra, Load};
 use crate::scenarios::store::run;
 
@@ -16,11 +16,11 @@ use crate::scenarios::store::run;
 pub(super) fn contenders() -> Vec<Contender> {
     let streamed = |load: &mut Load| load.extra = Extra::StreamedAppends;
     vec![
-        Contender::new("ringcall-shm-store", Over::Shm, ringcall::serve, run::<replicated_store::Client>),
-        Contender::new("ringcall-tcp-store", Over::Tcp, ringcall::serve, run::<replicated_store::Client>),
-        Contender::new("tonic-unix-store", Over::Unix, tonic::serve, run::<tonic::Client>),
-        Contender::new("tonic-tcp-store", Over::Tcp, tonic::serve, run::<tonic::Client>),
-        Contender::new("tonic-unix-store-streamed", Over::Unix, tonic::serve, run::<tonic::Client>).varied(streamed),
-        Contender::new("tonic-tcp-store-streamed", Over::Tcp, tonic::serve, run::<tonic::Client>).varied(streamed),
+        Contender::new("ringcall-shm-store", Transport::Shm, ringcall::serve, run::<replicated_store::Client>),
+        Contender::new("ringcall-tcp-store", Transport::Tcp, ringcall::serve, run::<replicated_store::Client>),
+        Contender::new("tonic-unix-store", Transport::Unix, tonic::serve, run::<tonic::Client>),
+        Contender::new("tonic-tcp-store", Transport::Tcp, tonic::serve, run::<tonic::Client>),
+        Contender::new("tonic-unix-store-streamed", Transport::Unix, tonic::serve, run::<tonic::Client>).varied(streamed),
+        Contender::new("tonic-tcp-store-streamed", Transport::Tcp, tonic::serve, run::<tonic::Client>).varied(streamed),
     ]
 }

@@ -7,12 +7,12 @@ use ringcall::{Channel, Server};
 use super::settings::settings;
 use crate::job::Job;
 use crate::process::{network, server};
-use crate::scenarios::store::Writer;
+use crate::scenarios::store::StoreClient;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
         let node = Node::start(job.replica, settings(), Network::new(job.replica)).await?;
-        let address = format!("{}://{}", job.over.scheme(), network::any_port(job)?);
+        let address = format!("{}://{}", job.transport.scheme(), network::any_port(job)?);
         let builder = Server::builder().add_service(ReplicaServer::new(node));
         let server = builder.bind(address).await?;
         server::announce(server.local_addr());
@@ -20,7 +20,7 @@ pub(super) fn serve(job: &Job) -> Result<()> {
     })
 }
 
-impl Writer for Client {
+impl StoreClient for Client {
     async fn form(addresses: Vec<String>, clients: usize) -> Result<Vec<Self>> {
         let stub = |address| ReplicaClient::from(Channel::lazy(address));
         let nodes = Vec::from_iter(addresses.iter().map(stub));

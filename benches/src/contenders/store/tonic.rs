@@ -30,7 +30,7 @@ use super::settings::settings;
 use crate::contenders::peers::tonic::{Reply, listen, widen};
 use crate::job::Job;
 use crate::job::load::Extra;
-use crate::scenarios::store::Writer;
+use crate::scenarios::store::StoreClient;
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
@@ -55,8 +55,8 @@ fn failed(error: impl ToString) -> Status {
     Status::unavailable(error.to_string())
 }
 
-fn packed(outcome: Result<impl serde::Serialize, ringcall::Status>) -> Reply<Packed> {
-    Ok(Response::new(Packed::new(&outcome.map_err(failed)?)))
+fn packed(result: Result<impl serde::Serialize, ringcall::Status>) -> Reply<Packed> {
+    Ok(Response::new(Packed::new(&result.map_err(failed)?)))
 }
 
 #[tonic::async_trait]
@@ -206,7 +206,7 @@ pub(super) struct Client {
     serial: u64,
 }
 
-impl Writer for Client {
+impl StoreClient for Client {
     async fn form(addresses: Vec<String>, clients: usize) -> Result<Vec<Self>> {
         let mut leader = stub(&addresses[0]);
         leader.initialize(Packed::new(&addresses)).await?;

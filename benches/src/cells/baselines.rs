@@ -1,6 +1,6 @@
 //! The peers and the floors that a row of ringcall is held against.
 
-use crate::job::Over;
+use crate::job::Transport;
 use crate::job::load::{Extra, Load, Placement, Scenario, Stub};
 
 /// The end of the name of ringcall's row for this stub.
@@ -12,15 +12,15 @@ pub(crate) fn variant(stub: Stub) -> &'static str {
     }
 }
 
-/// tonic, and tarpc if it can take the load, on the best socket that reaches as far as `over`.
-pub(crate) fn peers(load: Load, over: Over) -> &'static [&'static str] {
+/// tonic, and tarpc if it can take the load, on the best socket that reaches as far as `transport`.
+pub(crate) fn peers(load: Load, transport: Transport) -> &'static [&'static str] {
     use Scenario::{Chat, Download, Upload};
     let only_tonic = matches!(load.scenario, Download | Upload | Chat)
         || matches!(
             load.extra,
             Extra::Metadata | Extra::Interceptor | Extra::Tls
         );
-    let both: &[_] = match over.is_local() {
+    let both: &[_] = match transport.is_local() {
         // tonic balances only over TCP. tarpc has one connection, which spares it the choice.
         _ if load.extra == Extra::Balanced => &["tonic-tcp", "tarpc-tcp"],
         true => &["tonic-unix", "tarpc-unix"],
@@ -30,7 +30,7 @@ pub(crate) fn peers(load: Load, over: Over) -> &'static [&'static str] {
 }
 
 /// The measures of the one cost that no framework can avoid under this load. The lowest counts.
-pub(crate) fn floors(load: Load, over: Over, stub: Stub) -> &'static [&'static str] {
+pub(crate) fn floors(load: Load, transport: Transport, stub: Stub) -> &'static [&'static str] {
     let sleeps = load.placement == Placement::OneCore
         || load.extra == Extra::NoSpin
         || load.scenario == Scenario::Connect
@@ -44,12 +44,12 @@ pub(crate) fn floors(load: Load, over: Over, stub: Stub) -> &'static [&'static s
         }
         // The floors of sleeping carry one call at a time, and could not keep up.
         (Scenario::OpenLoop, _) if load.rate > 1000 => &["floor-pacer"],
-        _ if over == Over::Rdma || load.extra == Extra::Tls => &[],
-        (Scenario::Connect, _) if over.is_local() => &["floor-wake-unix"],
-        _ if sleeps && over.is_local() => &["floor-wake-pipe"],
+        _ if transport == Transport::Rdma || load.extra == Extra::Tls => &[],
+        (Scenario::Connect, _) if transport.is_local() => &["floor-wake-unix"],
+        _ if sleeps && transport.is_local() => &["floor-wake-pipe"],
         _ if sleeps => &["floor-wake-tcp"],
         _ if !bare || load.placement == Placement::Unpinned => &[],
-        _ if !over.is_local() => &["floor-tcp"],
+        _ if !transport.is_local() => &["floor-tcp"],
         // From here up, shared memory can do with one copy, where the ring of `floor-shm` makes six.
         _ if load.size >= 64 << 10 => &["floor-copy"],
         _ => &["floor-shm"],

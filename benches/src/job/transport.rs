@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Over {
+pub(crate) enum Transport {
     Shm,
     Unix,
     Tcp,
@@ -12,7 +12,7 @@ pub(crate) enum Over {
     UcxTcp,
 }
 
-impl Over {
+impl Transport {
     /// As it stands in a contender's name.
     pub(crate) fn name(self) -> &'static str {
         match self {

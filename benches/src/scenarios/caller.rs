@@ -15,8 +15,8 @@ const SAMPLE_EVERY: u64 = 7;
 const CACHE_LINE: usize = 64;
 
 /// One caller, which makes one call after another until its time is up.
-pub(crate) struct Lane {
-    /// Sent in turn, and by no other lane, so that a stale or misdelivered reply is noticed.
+pub(crate) struct Caller {
+    /// Sent in turn, and by no other caller, so that a stale or misdelivered reply is noticed.
     requests: [Bytes; 2],
     sample_every: u64,
     until_sample: u64,
@@ -28,14 +28,14 @@ pub(crate) struct Lane {
     pub(crate) latencies: Vec<Duration>,
 }
 
-impl Lane {
-    /// One lane for each call in flight, with `length` to run from now.
+impl Caller {
+    /// One caller for each call in flight, with `length` to run from now.
     pub(crate) fn all(load: Load, length: Duration) -> Vec<Self> {
         let bytes = message(load.size + 2 * load.in_flight * CACHE_LINE);
         let request = |index| bytes.slice(index * CACHE_LINE..).slice(..load.size);
         let sample_every = if load.in_flight == 1 { 1 } else { SAMPLE_EVERY };
         let stop_at = Some(Instant::now() + length);
-        let lane = |index| Self {
+        let caller = |index| Self {
             requests: [request(2 * index), request(2 * index + 1)],
             sample_every,
             until_sample: 1 + index as u64 % sample_every,
@@ -44,7 +44,7 @@ impl Lane {
             calls: 0,
             latencies: Vec::new(),
         };
-        (0..load.in_flight).map(lane).collect()
+        (0..load.in_flight).map(caller).collect()
     }
 
     /// Begins a call and gives its request, unless the time is up.
@@ -82,28 +82,28 @@ mod tests {
     use super::*;
     use crate::job::load::BASE;
 
-    fn lanes(in_flight: usize, length: Duration) -> Vec<Lane> {
-        Lane::all(Load { in_flight, ..BASE }, length)
+    fn callers(in_flight: usize, length: Duration) -> Vec<Caller> {
+        Caller::all(Load { in_flight, ..BASE }, length)
     }
 
     #[test]
-    fn a_reply_to_another_lane_or_to_the_previous_call_is_refused() {
-        let mut lanes = lanes(2, Duration::from_secs(3600));
-        let first = lanes[0].begin().unwrap().clone();
-        lanes[1].begin().unwrap();
-        assert!(lanes[1].end(&first).is_err());
-        lanes[0].end(&first).unwrap();
-        lanes[0].begin().unwrap();
-        assert!(lanes[0].end(&first).is_err());
+    fn a_reply_to_another_caller_or_to_the_previous_call_is_refused() {
+        let mut callers = callers(2, Duration::from_secs(3600));
+        let first = callers[0].begin().unwrap().clone();
+        callers[1].begin().unwrap();
+        assert!(callers[1].end(&first).is_err());
+        callers[0].end(&first).unwrap();
+        callers[0].begin().unwrap();
+        assert!(callers[0].end(&first).is_err());
     }
 
     #[test]
-    fn a_lane_with_no_time_still_times_one_call() {
-        for mut lane in lanes(64, Duration::ZERO) {
-            while let Some(request) = lane.begin().cloned() {
-                lane.end(&request).unwrap();
+    fn a_caller_with_no_time_still_times_one_call() {
+        for mut caller in callers(64, Duration::ZERO) {
+            while let Some(request) = caller.begin().cloned() {
+                caller.end(&request).unwrap();
             }
-            assert_eq!(lane.latencies.len(), 1);
+            assert_eq!(caller.latencies.len(), 1);
         }
     }
 }
