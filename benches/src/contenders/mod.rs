@@ -1,4 +1,4 @@
-//! What is compared. Each file holds one contender's server and client, and lists its variants.
+//! What is compared. Each contender has a server and a client, and lists its variants.
 
 mod contender;
 mod floors;
