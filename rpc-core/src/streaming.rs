@@ -2,12 +2,14 @@
 
 use std::future::poll_fn;
 use std::pin::Pin;
+use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
 use futures_util::{StreamExt, stream};
 use sync_wrapper::SyncWrapper;
 use tokio::sync::mpsc;
+use tokio::task::JoinSet;
 
 use crate::metadata::MetadataMap;
 use crate::status::{Code, Status};
@@ -40,15 +42,70 @@ impl<T> Streaming<T> {
         Self::new(stream::iter(items.into_iter().map(Ok)))
     }
 
-    /// A stream of what the [`Sender`] sends, which buffers `capacity` messages (at least one)
-    /// and ends when every sender is dropped.
+    /// A stream of what `producer` sends, which buffers `capacity` messages (at least one).
+    ///
+    /// It ends well only if the producer returns `Ok`. An error, a panic or a stopped runtime fails
+    /// it, after the messages already sent. The producer gets a task when the stream is first
+    /// polled, and is cancelled when the stream is dropped.
+    ///
+    /// ```
+    /// # #[tokio::main] async fn main() {
+    /// let mut numbers = ringcall::Streaming::produce(16, |sender| async move {
+    ///     for word in ["1", "two"] {
+    ///         let number: u8 = word.parse().map_err(std::io::Error::other)?;
+    ///         sender.send(number).await?;
+    ///     }
+    ///     Ok(())
+    /// });
+    /// assert_eq!(numbers.message().await.unwrap(), Some(1));
+    /// assert!(numbers.message().await.is_err());
+    /// # }
+    /// ```
+    pub fn produce<F>(capacity: usize, producer: impl FnOnce(Sender<T>) -> F) -> Self
+    where
+        T: Send + 'static,
+        F: Future<Output = Result<(), Status>> + Send + 'static,
+    {
+        let (sender, mut messages) = Self::channel(capacity);
+        let mut unfinished = Unfinished(Some(sender.clone()));
+        let producer = producer(sender);
+        let mut unstarted = Some(async move {
+            let outcome = producer.await;
+            if let (Some(sender), Err(status)) = (unfinished.take(), outcome) {
+                sender.end(status);
+            }
+        });
+        let mut task = JoinSet::new();
+        Self::new(stream::poll_fn(move |cx| {
+            if let Some(producer) = unstarted.take() {
+                task.spawn(producer);
+            }
+            messages.poll_with_trailers(cx)
+        }))
+    }
+
+    /// A stream of what the [`Sender`] sends, which buffers `capacity` messages (at least one).
+    ///
+    /// Dropping the last sender ends it well, unless a panic drops one. So prefer
+    /// [`produce`](Self::produce) for a producer that can return early or be aborted.
     pub fn channel(capacity: usize) -> (Sender<T>, Self)
     where
         T: Send + 'static,
     {
-        let (sender, mut receiver) = mpsc::channel(capacity.max(1));
-        let stream = stream::poll_fn(move |cx| receiver.poll_recv(cx));
-        (Sender(sender), Self::new(stream))
+        let (messages, mut receiver) = mpsc::channel(capacity.max(1));
+        let failure = Arc::<OnceLock<Status>>::default();
+        let sender = Sender {
+            messages,
+            failure: failure.clone(),
+        };
+        let stream = stream::poll_fn(move |cx| {
+            if failure.get().is_some() {
+                receiver.close();
+            }
+            let message = ready!(receiver.poll_recv(cx)).flatten();
+            Poll::Ready(message.map(Ok).or_else(|| failure.get().cloned().map(Err)))
+        });
+        (sender, Self::new(stream))
     }
 
     /// The next message, or `None` at the end. Cancel safe: dropping the future loses nothing.
@@ -131,32 +188,71 @@ impl<T> std::fmt::Debug for Streaming<T> {
     }
 }
 
-/// The sending half of [`Streaming::channel`].
+/// The sending half of [`Streaming::produce`] and [`Streaming::channel`].
 #[derive(Debug)]
-pub struct Sender<T>(mpsc::Sender<Result<T, Status>>);
+pub struct Sender<T> {
+    /// `None` wakes the stream for its failure.
+    messages: mpsc::Sender<Option<T>>,
+    failure: Arc<OnceLock<Status>>,
+}
 
 impl<T> Sender<T> {
     /// Waits for room and sends. Fails with `Cancelled` once the stream has been dropped.
     /// If the future is dropped, the message is not sent.
     pub async fn send(&self, message: T) -> Result<(), Status> {
-        let sent = self.0.send(Ok(message)).await;
+        let sent = self.messages.send(Some(message)).await;
         sent.map_err(|_| Status::cancelled("the stream's call has ended"))
     }
 
-    /// Ends the stream with an error, after the messages already sent.
-    pub async fn fail(self, status: Status) {
-        // If the stream is gone, nobody is left to tell.
-        let _ = self.0.send(Err(status)).await;
+    /// Ends the stream with an error, after the messages already sent. It never waits.
+    pub fn fail(self, status: Status) -> impl Future<Output = ()> {
+        self.end(status);
+        std::future::ready(())
     }
 
     /// Waits until the stream has been dropped.
     pub async fn closed(&self) {
-        self.0.closed().await;
+        self.messages.closed().await;
+    }
+
+    fn end(&self, status: Status) {
+        self.failure.get_or_init(|| status);
+        // A stream that is full needs no waking, and one that is gone has nobody to tell.
+        let _ = self.messages.try_send(None);
     }
 }
 
 impl<T> Clone for Sender<T> {
     fn clone(&self) -> Self {
-        Self(self.0.clone())
+        Self {
+            messages: self.messages.clone(),
+            failure: self.failure.clone(),
+        }
+    }
+}
+
+impl<T> Drop for Sender<T> {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.end(Status::internal("the stream's producer panicked"));
+        }
+    }
+}
+
+/// Fails its stream if it is dropped with its sender.
+struct Unfinished<T>(Option<Sender<T>>);
+
+impl<T> Unfinished<T> {
+    fn take(&mut self) -> Option<Sender<T>> {
+        self.0.take()
+    }
+}
+
+impl<T> Drop for Unfinished<T> {
+    fn drop(&mut self) {
+        // A panic is reported by the sender itself.
+        if let Some(sender) = self.take().filter(|_| !std::thread::panicking()) {
+            sender.end(Status::aborted("the stream's producer was stopped"));
+        }
     }
 }

@@ -30,6 +30,7 @@ mod mismatch;
 mod mock;
 mod outside;
 mod panics;
+mod producers;
 mod reconnection;
 mod regions;
 mod resources;
