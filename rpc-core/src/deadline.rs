@@ -16,14 +16,21 @@ pub(crate) fn inherited() -> Option<Instant> {
 /// Runs one poll of a handler. Tasks that it spawns are polled outside, and inherit nothing.
 #[inline]
 pub(crate) fn scope<T>(deadline: Option<Instant>, poll: impl FnOnce() -> T) -> T {
-    struct Restore(Option<Instant>);
-
-    impl Drop for Restore {
-        fn drop(&mut self) {
-            CURRENT.set(self.0);
-        }
-    }
-
     let _restore = deadline.map(|deadline| Restore(CURRENT.replace(Some(deadline))));
     poll()
+}
+
+/// Runs one poll of a handler whose calls inherit nothing.
+pub(crate) fn without<T>(poll: impl FnOnce() -> T) -> T {
+    let _restore = Restore(CURRENT.take());
+    poll()
+}
+
+struct Restore(Option<Instant>);
+
+impl Drop for Restore {
+    #[inline]
+    fn drop(&mut self) {
+        CURRENT.set(self.0);
+    }
 }

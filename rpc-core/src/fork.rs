@@ -34,6 +34,29 @@ impl Generation {
     }
 }
 
+/// A value that a forked child leaks, because dropping it would act on what the parent still uses.
+pub(crate) struct LeakInChild<T>(Option<T>, Generation);
+
+impl<T> LeakInChild<T> {
+    pub(crate) fn new(value: T) -> Self {
+        Self(Some(value), Generation::current())
+    }
+}
+
+impl<T> Deref for LeakInChild<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        self.0.as_ref().expect("it is taken only on drop")
+    }
+}
+
+impl<T> Drop for LeakInChild<T> {
+    fn drop(&mut self) {
+        std::mem::forget(self.0.take_if(|_| self.1.is_inherited()));
+    }
+}
+
 /// A lazy static that a forked child makes anew. The parent's value is never dropped or touched
 /// there, so its locks may have been held at the fork.
 pub(crate) struct PerProcess<T: 'static> {

@@ -74,9 +74,9 @@ macro_rules! shared_setters {
             self
         }
 
-        /// Uses the buffers that a shared-memory peer lends in place, even if it has another user
-        /// or PID namespace. Such a peer could change them after they have been checked, so by
-        /// default they are copied.
+        /// Trusts a shared-memory peer even if it has another user or PID namespace: its buffers
+        /// are used in place, and it can read all that the connection's `alloc` gives. By default
+        /// bytes are copied to and from such a peer.
         pub fn trust_shared_memory(mut self, trust: bool) -> Self {
             self.settings.transports.trust_shared_memory = trust;
             self

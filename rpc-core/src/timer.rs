@@ -40,6 +40,7 @@ pub(crate) fn start() -> std::io::Result<()> {
 }
 
 fn run() {
+    crate::buffer::postpone::forbid_user_code();
     let mut queue = lock(&QUEUE);
     loop {
         let now = Instant::now();

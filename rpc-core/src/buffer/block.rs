@@ -4,11 +4,16 @@ use std::fmt;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 
-use bytes::Bytes;
+use bytes::buf::UninitSlice;
+use bytes::{BufMut, Bytes};
 
+use super::Pool;
 use super::slab::Slab;
 
 /// Writable pooled memory. Fill it, [`freeze`](Self::freeze) it, and put it in any message.
+///
+/// One from [`Pool::alloc`] is a slice of zeros. One from [`Pool::alloc_empty`] grows as it is
+/// written through [`BufMut`].
 ///
 /// It is aligned to 64 bytes, and from 4 KiB up to 4 KiB, as `O_DIRECT` needs. It stays valid after
 /// its pool or connection is gone.
@@ -16,6 +21,8 @@ pub struct Buffer {
     slab: Arc<Slab>,
     offset: usize,
     len: usize,
+    /// The bytes past `len` can be written, and never read.
+    capacity: usize,
     /// It may hold an earlier buffer's bytes.
     reused: bool,
 }
@@ -29,6 +36,7 @@ impl Buffer {
             slab: slab.clone(),
             offset,
             len,
+            capacity: len,
             reused,
         })
     }
@@ -41,9 +49,27 @@ impl Buffer {
         }
     }
 
-    /// The first byte. The buffer owns its length rounded up to 8 from there.
+    /// The first byte. The buffer owns its capacity rounded up to 8 from there.
     pub(crate) fn start(&self) -> *mut u8 {
         self.slab.as_ptr().wrapping_add(self.offset)
+    }
+
+    /// The same, for writing.
+    #[inline]
+    fn start_mut(&mut self) -> *mut u8 {
+        if self.slab.is_inherited() {
+            self.copy_on_write();
+        }
+        self.start()
+    }
+
+    /// Leaves pages that a forked child may share with its parent.
+    #[cold]
+    fn copy_on_write(&mut self) {
+        let own = Pool::private(usize::MAX, None, |_| Ok(())).alloc_empty(self.capacity);
+        let mut own = own.expect("no memory for a child's copy of its parent's buffer");
+        own.put_slice(self);
+        *self = own;
     }
 
     /// Its slab, and its offset there.
@@ -75,7 +101,31 @@ impl Deref for Buffer {
 impl DerefMut for Buffer {
     fn deref_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `deref`.
-        unsafe { std::slice::from_raw_parts_mut(self.start(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.start_mut(), self.len) }
+    }
+}
+
+// SAFETY: `chunk_mut` is the rest of the capacity, which `advance_mut` adds to the length.
+unsafe impl BufMut for Buffer {
+    #[inline]
+    fn remaining_mut(&self) -> usize {
+        self.capacity - self.len
+    }
+
+    #[inline]
+    unsafe fn advance_mut(&mut self, count: usize) {
+        assert!(
+            count <= self.remaining_mut(),
+            "advanced past a buffer's end"
+        );
+        self.len += count;
+    }
+
+    #[inline]
+    fn chunk_mut(&mut self) -> &mut UninitSlice {
+        let rest = self.start_mut().wrapping_add(self.len);
+        // SAFETY: the block is mapped and this buffer's alone, up to its capacity.
+        unsafe { UninitSlice::from_raw_parts_mut(rest, self.remaining_mut()) }
     }
 }
 

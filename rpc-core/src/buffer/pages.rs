@@ -6,6 +6,7 @@ use std::ptr::{self, NonNull};
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::process::{Resource, getrlimit};
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
@@ -42,10 +43,12 @@ impl Pages {
     }
 
     /// Zeroed memory, and a descriptor through which others can read it and never write it.
-    /// Unless it is to be `populated`, its page faults come when it is first written.
-    pub(super) fn lendable(len: usize, populated: bool) -> Result<(Self, OwnedFd)> {
+    /// Unless it is to be `populated`, its page faults come when it is first written. With
+    /// `reserved` it takes the host's reserved huge pages, if enough are free.
+    pub(super) fn lendable(len: usize, populated: bool, reserved: bool) -> Result<(Self, OwnedFd)> {
         let create = |flags| Self::create(len, flags, SealFlags::FUTURE_WRITE, populated);
-        if len.is_multiple_of(HUGE_PAGE)
+        if reserved
+            && len.is_multiple_of(HUGE_PAGE)
             && let Ok(huge) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
         {
             return Ok(huge);
@@ -64,6 +67,11 @@ impl Pages {
         seals: SealFlags,
         populated: bool,
     ) -> Result<(Self, OwnedFd)> {
+        // Past this limit `ftruncate` does not just fail: its signal kills the process.
+        let largest = getrlimit(Resource::Fsize).current;
+        if largest.is_some_and(|largest| len as u64 > largest) {
+            return Err(Errno::FBIG);
+        }
         let flags = flags | MemfdFlags::CLOEXEC | MemfdFlags::ALLOW_SEALING;
         let fd = fs::memfd_create("ringcall", flags)?;
         fs::ftruncate(&fd, len as u64)?;

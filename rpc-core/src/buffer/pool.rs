@@ -3,10 +3,13 @@
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, LazyLock, Mutex};
+use std::sync::{Arc, Mutex};
+
+use rustix::io::Errno;
 
 use super::pages::{HUGE_PAGE, Pages};
 use super::{Buffer, Slab};
+use crate::fork::{Generation, PerProcess};
 use crate::status::Status;
 use crate::timer::lock;
 
@@ -22,9 +25,9 @@ const PROCESS_LIMIT: usize = 1 << 30;
 
 /// Memory for large messages, which shared memory and RDMA send with no copy.
 ///
-/// Clones are the same pool. It maps nothing until it is used, and then grows in steps, on huge
-/// pages where the host offers them. Shared-memory peers read it in place once it has been given
-/// to a builder's `share_pool`.
+/// Clones are the same pool. It maps nothing until it is used, and then grows in steps, on
+/// transparent huge pages where the host offers them. Shared-memory peers read it in place once it
+/// has been given to a builder's `share_pool`.
 ///
 /// ```
 /// let pool = ringcall::Pool::new(64 << 20);
@@ -54,11 +57,12 @@ type Register = Box<dyn Fn(&Slab) -> Result<(), Status> + Send + Sync>;
 
 enum Kind {
     /// The user's own.
-    Shareable,
-    /// One peer can read all of it at any time, so clearing a buffer would hide nothing.
+    Shareable { reserved_pages: bool },
+    /// A shared-memory connection's.
     OnePeer,
     Private {
         node: Option<u32>,
+        generation: Generation,
         register: Register,
     },
 }
@@ -83,7 +87,15 @@ pub(crate) trait Lender: Send + Sync {
 impl Pool {
     /// A pool that maps at most `limit` bytes.
     pub fn new(limit: usize) -> Self {
-        Self::of_kind(Kind::Shareable, limit)
+        let reserved_pages = false;
+        Self::of_kind(Kind::Shareable { reserved_pages }, limit)
+    }
+
+    /// The same, whose large slabs take the 2 MiB pages that the host has reserved
+    /// (`vm.nr_hugepages`) while any are free.
+    pub fn with_huge_pages(limit: usize) -> Self {
+        let reserved_pages = true;
+        Self::of_kind(Kind::Shareable { reserved_pages }, limit)
     }
 
     /// The pool of one shared-memory connection.
@@ -98,14 +110,18 @@ impl Pool {
         node: Option<u32>,
         register: impl Fn(&Slab) -> Result<(), Status> + Send + Sync + 'static,
     ) -> Self {
-        let register = Box::new(register);
-        Self::of_kind(Kind::Private { node, register }, limit)
+        let kind = Kind::Private {
+            node,
+            generation: Generation::current(),
+            register: Box::new(register),
+        };
+        Self::of_kind(kind, limit)
     }
 
     /// The pool for links that have none.
     pub(crate) fn of_process() -> &'static Self {
-        static POOL: LazyLock<Pool> =
-            LazyLock::new(|| Pool::private(PROCESS_LIMIT, None, |_| Ok(())));
+        static POOL: PerProcess<Pool> =
+            PerProcess::new(|| Pool::private(PROCESS_LIMIT, None, |_| Ok(())));
         &POOL
     }
 
@@ -120,20 +136,34 @@ impl Pool {
         }))
     }
 
-    /// A buffer of `len` bytes. It is zeroed, unless this is a shared-memory connection's own pool,
-    /// where it may hold what an earlier buffer for the same peer did.
+    /// A buffer of `len` zeros.
     ///
     /// # Errors
     ///
     /// `ResourceExhausted`, at once, if the pool or the host has no room. It never waits.
     pub fn alloc(&self, len: usize) -> Result<Buffer, Status> {
-        let mut buffer = self.find(Need {
-            len,
-            hurried: false,
-        })?;
-        if !matches!(self.0.kind, Kind::OnePeer) {
-            buffer.clear();
-        }
+        let hurried = false;
+        let mut buffer = self.find(Need { len, hurried })?;
+        buffer.clear();
+        Ok(buffer)
+    }
+
+    /// An empty buffer with room for `capacity` bytes, to be filled through
+    /// [`BufMut`](bytes::BufMut). Nothing is zeroed, so a large one costs no more than a small one.
+    /// It fails as [`alloc`](Self::alloc) does.
+    ///
+    /// ```
+    /// use ringcall::bytes::BufMut;
+    ///
+    /// let mut buffer = ringcall::Pool::new(64 << 20).alloc_empty(1 << 20)?;
+    /// buffer.put_slice(b"hello");
+    /// assert_eq!(buffer.freeze(), "hello");
+    /// # Ok::<(), ringcall::Status>(())
+    /// ```
+    pub fn alloc_empty(&self, capacity: usize) -> Result<Buffer, Status> {
+        let (len, hurried) = (capacity, false);
+        let mut buffer = self.find(Need { len, hurried })?;
+        buffer.truncate(0);
         Ok(buffer)
     }
 
@@ -219,7 +249,10 @@ impl Pool {
             self.map(block, block, need)
         })?;
         let buffer = Buffer::take(&slab, need.len).expect("a new slab has a free block");
-        lock(&self.0.classes).entry(block).or_default().push(slab);
+        // One that peers cannot map ends with its buffer, so that the next is a new attempt.
+        if slab.fd().is_some() || matches!(self.0.kind, Kind::Private { .. }) {
+            lock(&self.0.classes).entry(block).or_default().push(slab);
+        }
         Ok(buffer)
     }
 
@@ -233,7 +266,8 @@ impl Pool {
 
     /// Makes a slab of about `step` bytes.
     fn map(&self, block: usize, step: usize, need: Need) -> Result<Arc<Slab>, Status> {
-        let room = self.0.limit - self.mapped(|_| true);
+        let taken = self.mapped(|_| true).max(self.0.in_use.load(Relaxed));
+        let room = self.0.limit.saturating_sub(taken);
         let size = (step.min(room) / block).max(1) * block;
         let size = match size.checked_next_multiple_of(HUGE_PAGE) {
             Some(whole) if whole <= room && whole - size <= size / 8 => whole,
@@ -243,18 +277,33 @@ impl Pool {
             return Err(self.exhausted(need.len));
         }
         let populated = !need.hurried || size <= 2 * HUGE_PAGE;
-        let mapped = match &self.0.kind {
-            Kind::Private { node, .. } => Pages::private(size, *node).map(|pages| (pages, None)),
-            _ => Pages::lendable(size, populated).map(|(pages, fd)| (pages, Some(fd))),
+        let private = |size, node| Pages::private(size, node).map(|pages| (pages, None));
+        let lendable = |reserved| match Pages::lendable(size, populated, reserved) {
+            Ok((pages, fd)) => Ok((pages, Some(fd))),
+            // The host has memory and no file for it. Such a buffer is sent by copy.
+            Err(error) if !need.hurried && !matches!(error, Errno::NOMEM | Errno::NOSPC) => {
+                private(block, None)
+            }
+            Err(error) => Err(error),
+        };
+        let mapped = match self.0.kind {
+            Kind::Private { node, .. } => private(size, node),
+            Kind::Shareable { reserved_pages } => lendable(reserved_pages),
+            Kind::OnePeer => lendable(false),
         };
         let (pages, fd) = mapped.map_err(|error| {
             Status::resource_exhausted(format!(
-                "cannot map {size} bytes for a pool: {error}; check the process's limits on \
-                 memory and on open files"
+                "cannot map {size} bytes for a pool: {error}; check the process's limits on memory"
             ))
         })?;
         let slab = Slab::new(pages, fd, block, self.0.in_use.clone());
-        if let Kind::Private { register, .. } = &self.0.kind {
+        if let Kind::Private {
+            generation,
+            register,
+            ..
+        } = &self.0.kind
+            && !generation.is_inherited()
+        {
             register(&slab)?;
         }
         Ok(slab)
@@ -272,7 +321,7 @@ impl Pool {
 
     fn exhausted(&self, len: usize) -> Status {
         let cure = match self.0.kind {
-            Kind::Shareable => "give `Pool::new` a higher limit",
+            Kind::Shareable { .. } => "give `Pool::new` a higher limit",
             _ => "allocate from a larger pool of your own, made by `Pool::new`",
         };
         Status::resource_exhausted(format!(

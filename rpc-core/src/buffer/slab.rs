@@ -7,19 +7,24 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError, RwLock, Weak};
 
 use super::pages::Pages;
+use crate::fork::{Generation, LeakInChild, PerProcess};
 use crate::status::Status;
 use crate::timer::lock;
 
-/// Every slab in the process by its first address, with its length.
-static SLABS: RwLock<BTreeMap<usize, (usize, Weak<Slab>)>> = RwLock::new(BTreeMap::new());
+/// Every slab that this process made, by its first address, with its length.
+static SLABS: PerProcess<RwLock<Slabs>> = PerProcess::new(RwLock::default);
+
+type Registration = (usize, Arc<dyn Any + Send + Sync>);
+type Slabs = BTreeMap<usize, (usize, Weak<Slab>)>;
 
 /// It lives until its pool has let go of it and its last buffer is dropped.
 pub(crate) struct Slab {
     /// These come first, so that they are dropped while the pages are still mapped.
-    registrations: Mutex<Vec<(usize, Arc<dyn Any + Send + Sync>)>>,
+    registrations: LeakInChild<Mutex<Vec<Registration>>>,
     pages: Pages,
     fd: Mutex<Option<OwnedFd>>,
     block: usize,
+    generation: Generation,
     free: Mutex<Free>,
     /// The pool's bytes in use. Its address tells the pool from others.
     pub(super) in_use: Arc<AtomicUsize>,
@@ -40,10 +45,11 @@ impl Slab {
         in_use: Arc<AtomicUsize>,
     ) -> Arc<Self> {
         let slab = Arc::new(Self {
-            registrations: Mutex::default(),
+            registrations: LeakInChild::new(Mutex::default()),
             pages,
             fd: Mutex::new(fd),
             block,
+            generation: Generation::current(),
             free: Mutex::new(Free {
                 returned: Vec::new(),
                 fresh: 0,
@@ -104,8 +110,17 @@ impl Slab {
         Ok(made)
     }
 
+    /// Whether it is the parent's in a forked child, which may not write to it.
+    #[inline]
+    pub(super) fn is_inherited(&self) -> bool {
+        self.generation.is_inherited()
+    }
+
     /// The offset of a block that is now the caller's alone, and whether it was used before.
     pub(super) fn take(&self) -> Option<(usize, bool)> {
+        if self.is_inherited() {
+            return None;
+        }
         let mut free = lock(&self.free);
         let taken = match free.returned.pop() {
             Some(offset) => (offset, true),
@@ -120,11 +135,17 @@ impl Slab {
     }
 
     pub(super) fn put_back(&self, offset: usize) {
-        lock(&self.free).returned.push(offset);
+        if !self.is_inherited() {
+            lock(&self.free).returned.push(offset);
+        }
         self.in_use.fetch_sub(self.block, Relaxed);
     }
 
+    /// Whether its pool loses nothing by giving it up.
     pub(super) fn is_unused(&self) -> bool {
+        if self.is_inherited() {
+            return true;
+        }
         let free = lock(&self.free);
         free.returned.len() * self.block == free.fresh
     }

@@ -73,9 +73,13 @@ impl Connection {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
+        let mut guard = self.guard();
+        if guard.generation.is_inherited() {
+            guard.disown();
+        }
         Locked {
             connection: self,
-            guard: Some(self.guard()),
+            guard: Some(guard),
         }
     }
 

@@ -9,6 +9,7 @@ use super::pace::Pace;
 use super::spin::{Spin, Spinner};
 use super::tick::Clock;
 use crate::counters::Counters;
+use crate::fork::Generation;
 use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
 use crate::status::{Code, Status};
 use crate::transport::{Arrival, Link};
@@ -48,6 +49,7 @@ pub(crate) struct State {
     pub(super) clock: Clock,
     pub(super) parks: u64,
     pub(super) closed: Option<Status>,
+    pub(super) generation: Generation,
 }
 
 impl State {
@@ -65,6 +67,7 @@ impl State {
             clock,
             parks: 0,
             closed: None,
+            generation: Generation::current(),
         }
     }
 
@@ -213,6 +216,18 @@ impl State {
         self.protocol.woken.extend(self.paused.take());
         self.closed = Some(reason);
         self.wake_driver();
+    }
+
+    /// In a forked child, closes the connection and leaves its link as the parent has it. Even
+    /// dropping that would act on the parent's rings, queues and `epoll`.
+    #[cold]
+    pub(super) fn disown(&mut self) {
+        self.generation = Generation::current();
+        let closed = Box::new(Closed(Counters::default()));
+        std::mem::forget(std::mem::replace(&mut self.link, closed));
+        self.close(Status::unavailable(
+            "the connection belongs to the process that this one was forked from",
+        ));
     }
 
     pub(super) fn counters(&self) -> Counters {

@@ -182,7 +182,7 @@ pub(super) fn content_type(codec: &str) -> Result<HeaderValue, Status> {
 }
 
 /// The codec that `headers` name, unless they are not gRPC's.
-pub(super) fn codec(headers: &HeaderMap) -> Option<&str> {
+pub(crate) fn codec(headers: &HeaderMap) -> Option<&str> {
     let media_type = headers
         .get(CONTENT_TYPE)?
         .to_str()

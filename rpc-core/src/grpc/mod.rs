@@ -18,6 +18,7 @@ use std::time::{Duration, Instant};
 use bytes::Buf;
 pub(crate) use client::Client;
 use h2::Reason;
+pub(crate) use headers::codec;
 pub use health::Health;
 pub(crate) use ping::ping_setter;
 pub(crate) use reflection::Reflection;

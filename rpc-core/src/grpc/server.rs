@@ -160,13 +160,6 @@ impl Exchange {
         request: http::Request<RecvStream>,
     ) -> Result<Request<Body>, Status> {
         let (head, body) = request.into_parts();
-        let codec = headers::codec(&head.headers).unwrap_or_default();
-        if !codec.eq_ignore_ascii_case(method.codec()) {
-            return Err(Status::unimplemented(format!(
-                "{method} has codec {:?} on the server, but {codec:.100?} on the client",
-                method.codec()
-            )));
-        }
         let context = Context {
             metadata: headers::to_metadata(&head.headers),
             expiry: self.deadline.map_or(Expiry::Never, Expiry::At),

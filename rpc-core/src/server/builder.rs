@@ -1,7 +1,9 @@
 //! A server's settings.
 
+use std::sync::Arc;
 use std::time::Duration;
 
+use super::completion::Counts;
 use super::{Routes, Server, Service};
 use crate::address::Address;
 use crate::inspect;
@@ -16,6 +18,7 @@ use crate::transport::Listener;
 #[must_use]
 pub struct ServerBuilder {
     pub(super) routes: Routes,
+    pub(super) counts: Arc<Counts>,
     pub(super) settings: Settings,
     pub(super) max_calls: usize,
     pub(super) max_buffered_bytes: usize,
@@ -36,6 +39,7 @@ impl ServerBuilder {
     pub(super) fn new() -> Self {
         Self {
             routes: Routes::new(),
+            counts: Arc::default(),
             settings: Settings::default(),
             max_calls: 1 << 17,
             max_buffered_bytes: usize::try_from(4_u64 << 30).unwrap_or(usize::MAX),
@@ -73,7 +77,8 @@ impl ServerBuilder {
     }
 
     /// Whether clients may ask what the server serves, through [`inspect::list`] or gRPC's
-    /// reflection. On by default. When it is off they get `Unimplemented`.
+    /// reflection. On by default. When it is off they get `Unimplemented`, and no error tells a
+    /// real method from a made-up one: calls to both meet the middleware.
     pub fn listing(mut self, allow: bool) -> Self {
         self.listing = allow;
         self
@@ -148,7 +153,11 @@ impl ServerBuilder {
         let (methods, descriptors) = (self.routes.methods(), &self.routes.descriptors);
         let listing = self.listing.then(|| inspect::listing(methods, descriptors));
         inspect::register(&mut self.routes, listing);
+        if !self.listing {
+            self.routes.hide_names();
+        }
         self.routes.check()?;
+        self.routes.protect(&self.counts);
         self.routes = self.routes.behind(&self.middleware);
         let terms = &mut self.settings.terms;
         let least = terms

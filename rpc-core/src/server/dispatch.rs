@@ -55,7 +55,10 @@ impl Dispatcher {
 
     #[cold]
     fn bind(&mut self, bindings: Vec<Binding>) {
-        let found = bindings.iter().map(|new| self.server.plan.routes.find(new));
+        let found = bindings.iter().map(|new| {
+            let routes = &self.server.plan.routes;
+            routes.find((&new.service, &new.name), Some(new.shape()), &new.codec)
+        });
         self.methods.extend(found.map(|route| {
             route.map(|route| Bound {
                 handler: route.handler(),
@@ -127,7 +130,7 @@ impl Dispatcher {
         };
         self.timed.extend(deadline.map(|_| key));
         let running = Running::new(
-            self.server.clone(),
+            self.server.plan.counts.running.enter(),
             self.connection.clone(),
             key,
             std::mem::take(observation),

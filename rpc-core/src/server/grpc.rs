@@ -6,6 +6,7 @@ use std::sync::Arc;
 use futures_util::stream;
 use h2::RecvStream;
 
+use super::in_flight::Permit;
 use super::routes::{Route, Routes, guarded};
 use super::serve::Shared;
 use crate::body::Body;
@@ -51,7 +52,7 @@ pub(super) async fn carry(
     let peer = connection.peer.clone();
     tracing::debug!(?peer, "connected");
     let dispatch = |mut exchange: Exchange, request: http::Request<RecvStream>| {
-        let route = find(server, request.uri().path());
+        let route = find(server, &request);
         let method = route.as_ref().ok().map(|route| route.method);
         exchange.observe(method, request.headers());
         match route.and_then(|route| Ok((route, admit(server)?))) {
@@ -75,32 +76,24 @@ pub(super) async fn carry(
     tracing::debug!(?peer, reason = ?end.err(), "disconnected");
 }
 
-fn find(server: &Shared, path: &str) -> Result<Arc<Route>, Status> {
+fn find(server: &Shared, request: &http::Request<RecvStream>) -> Result<Arc<Route>, Status> {
+    let path = request.uri().path();
     let path = path.strip_prefix('/').unwrap_or(path);
-    let (service, name) = path.rsplit_once('/').unwrap_or((path, ""));
-    server.plan.routes.get(service, name).cloned()
+    let name = path.rsplit_once('/').unwrap_or((path, ""));
+    let codec = grpc::codec(request.headers()).unwrap_or_default();
+    server.plan.routes.find(name, None, codec)
 }
 
-fn admit(server: &Arc<Shared>) -> Result<Running, Status> {
+fn admit(server: &Shared) -> Result<Permit, Status> {
     server.admit()?;
-    server.call_began();
-    Ok(Running(server.clone()))
-}
-
-/// Counts toward the server's calls.
-struct Running(Arc<Shared>);
-
-impl Drop for Running {
-    fn drop(&mut self) {
-        self.0.call_ended();
-    }
+    Ok(server.plan.counts.running.enter())
 }
 
 async fn answer(
     mut exchange: Exchange,
     request: http::Request<RecvStream>,
     route: Arc<Route>,
-    running: Running,
+    running: Permit,
 ) {
     let outcome = match exchange.read(route.method, request).await {
         Ok(request) => {

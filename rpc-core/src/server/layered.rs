@@ -11,7 +11,6 @@ use crate::body::Body;
 use crate::envelope::{Request, Response};
 use crate::method::Method;
 use crate::middleware::{Interceptors, Stack, shaped};
-use crate::telemetry::in_current_trace;
 
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.
@@ -102,10 +101,5 @@ impl Handler for Intercepting {
 
 async fn handle(routes: Arc<Routes>, method: &'static Method, request: Request<Body>) -> Outcome {
     let route = routes.get(method.service(), method.name())?.clone();
-    if !route.method.run_to_completion {
-        return route.call(request).await;
-    }
-    // A layer, such as a timeout, may drop this future.
-    let task = tokio::spawn(in_current_trace(async move { route.call(request).await }));
-    task.await.unwrap_or_else(|_| Err(panicked()))
+    route.call(request).await
 }

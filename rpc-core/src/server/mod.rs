@@ -1,13 +1,16 @@
 //! Accepts connections, and dispatches their calls to handlers.
 
 mod builder;
+mod completion;
 mod dispatch;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod in_flight;
 mod layered;
 mod routes;
 mod running;
 mod serve;
+mod throttle;
 
 pub use builder::ServerBuilder;
 pub use routes::{Routes, Service};

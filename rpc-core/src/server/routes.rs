@@ -13,9 +13,9 @@ use futures_util::future::OptionFuture;
 use crate::body::Body;
 use crate::deadline;
 use crate::envelope::{Request, Response};
-use crate::method::Method;
-use crate::protocol::Binding;
+use crate::method::{Method, Shape};
 use crate::status::Status;
+use crate::telemetry::UNKNOWN;
 
 /// Quick finishes in a row that earn a method the right to run in the connection's task.
 const QUICK_CALLS: u8 = 16;
@@ -111,20 +111,36 @@ impl Routes {
         route.ok_or_else(|| missing(format!("method {name:?} in {service}")))
     }
 
-    /// The route of the method that a client describes, or the error that its calls get.
-    pub(super) fn find(&self, binding: &Binding) -> Result<Arc<Route>, Status> {
-        let route = self.get(&binding.service, &binding.name)?;
-        let method = route.method;
-        if (method.shape(), method.codec()) != (binding.shape(), &binding.codec) {
-            return Err(Status::unimplemented(format!(
-                "{method} is {:?} with codec {:?} on the server, but {:?} with codec {:?} on the client",
-                method.shape(),
-                method.codec(),
-                binding.shape(),
-                binding.codec
-            )));
-        }
-        Ok(route.clone())
+    /// Has one route answer every call to a method that the server lacks. It stands behind the
+    /// middleware like any other, so a caller who is refused cannot tell which names are real.
+    pub(super) fn hide_names(&mut self) {
+        self.add(&UNKNOWN, &Arc::new(()), |_, _| {
+            std::future::ready(Err(Status::unimplemented("the server has no such method")))
+        });
+    }
+
+    /// The route of the method that a client describes, or the error that its calls get. A gRPC
+    /// client gives no shape.
+    pub(super) fn find(
+        &self,
+        (service, name): (&str, &str),
+        shape: Option<Shape>,
+        codec: &str,
+    ) -> Result<Arc<Route>, Status> {
+        let matching = self.get(service, name).and_then(|route| {
+            let method = route.method;
+            let shape = shape.unwrap_or(method.shape());
+            if method.shape() != shape || !method.codec().eq_ignore_ascii_case(codec) {
+                return Err(Status::unimplemented(format!(
+                    "{method} is {:?} with codec {:?} on the server, but {shape:?} with codec {codec:.100?} on the client",
+                    method.shape(),
+                    method.codec(),
+                )));
+            }
+            Ok(route)
+        });
+        let hidden = |error| self.get(UNKNOWN.service(), UNKNOWN.name()).or(Err(error));
+        matching.or_else(hidden).cloned()
     }
 }
 
@@ -144,6 +160,10 @@ pub(super) struct Route {
 impl Route {
     pub(super) fn handler(&self) -> Box<dyn Handler> {
         crate::timer::lock(&self.handler).copy()
+    }
+
+    pub(super) fn set_handler(&self, handler: Box<dyn Handler>) {
+        *crate::timer::lock(&self.handler) = handler;
     }
 
     #[inline]

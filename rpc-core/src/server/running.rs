@@ -6,8 +6,8 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
+use super::in_flight::Permit;
 use super::routes::{Boxed, Outcome, Route, Started, guarded, panicked};
-use super::serve::Shared;
 use crate::body::Body;
 use crate::buffer::Payload;
 use crate::connection::{Connection, State, send_stream, stir};
@@ -29,26 +29,24 @@ pub(super) fn answer(state: &mut State, key: Key, answer: Result<Answer, Status>
 
 /// Counts toward the server's calls, and answers its call even if its task is dropped.
 pub(super) struct Running {
-    server: Arc<Shared>,
+    /// Given up with the answer.
+    permit: Option<Permit>,
     connection: Arc<Connection>,
     key: Key,
-    answered: bool,
     observation: Observation,
 }
 
 impl Running {
     pub(super) fn new(
-        server: Arc<Shared>,
+        permit: Permit,
         connection: Arc<Connection>,
         key: Key,
         observation: Observation,
     ) -> Self {
-        server.call_began();
         Self {
-            server,
+            permit: Some(permit),
             connection,
             key,
-            answered: false,
             observation,
         }
     }
@@ -137,8 +135,7 @@ impl Running {
 
     fn finish(&mut self, end: impl FnOnce(&mut State, Key)) {
         // The call leaves the server's count first, so that whoever has its answer finds room.
-        self.answered = true;
-        self.server.call_ended();
+        self.permit = None;
         let mut state = self.connection.lock();
         end(&mut state, self.key);
         state.commit();
@@ -147,7 +144,7 @@ impl Running {
 
 impl Drop for Running {
     fn drop(&mut self) {
-        if !self.answered {
+        if self.permit.is_some() {
             let status = match std::thread::panicking() {
                 true => panicked(),
                 false => Status::unavailable("the server's runtime has stopped"),

@@ -2,18 +2,20 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::time::Duration;
+use std::sync::atomic::AtomicUsize;
+use std::time::{Duration, Instant};
 
 use futures_util::FutureExt;
-use tokio::sync::{Notify, watch};
+use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::ServerBuilder;
 use super::dispatch::Dispatcher;
+use super::throttle::Throttle;
 use crate::address::Address;
 use crate::connection::{self, Connection};
 use crate::envelope::Origin;
+use crate::fork::LeakInChild;
 use crate::protocol::{Budget, Side};
 use crate::status::{Code, Status};
 use crate::transport::{self, Accepted, Listener, Socket};
@@ -25,7 +27,7 @@ const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 /// A server that is listening. It answers once [`serve`](Self::serve) runs.
 #[must_use = "a server answers nothing until `serve` is awaited"]
 pub struct Server {
-    listener: Listener,
+    listener: LeakInChild<Listener>,
     shared: Arc<Shared>,
 }
 
@@ -33,9 +35,10 @@ pub struct Server {
 pub(super) struct Shared {
     pub(super) plan: ServerBuilder,
     address: Address,
-    /// The calls that have a task.
-    running: AtomicUsize,
-    none_running: Notify,
+    /// The log lines of connections that fail while being accepted, in the hello, and later.
+    unaccepted: Throttle,
+    turned_away: Throttle,
+    closed: Throttle,
     /// The bytes that may still be buffered.
     allowance: Arc<AtomicUsize>,
 }
@@ -51,9 +54,11 @@ impl Server {
             allowance: Arc::new(AtomicUsize::new(plan.max_buffered_bytes)),
             plan,
             address,
-            running: AtomicUsize::new(0),
-            none_running: Notify::new(),
+            unaccepted: Throttle::default(),
+            turned_away: Throttle::default(),
+            closed: Throttle::default(),
         });
+        let listener = LeakInChild::new(listener);
         Self { listener, shared }
     }
 
@@ -75,6 +80,10 @@ impl Server {
 
     /// Serves until `signal` completes. New calls are then refused, and running ones get the
     /// [grace period](ServerBuilder::shutdown_grace) to finish before their connections close.
+    ///
+    /// # Errors
+    ///
+    /// `DeadlineExceeded` if a `run_to_completion` handler has not finished by then.
     pub async fn serve_with_shutdown(self, signal: impl Future) -> Result<(), Status> {
         let Self { listener, shared } = self;
         let (stop, stopping) = watch::channel(false);
@@ -99,7 +108,9 @@ impl Server {
                     transport::refuse(&socket, reason);
                 }
                 Err(error) => {
-                    tracing::warn!(%error, "cannot accept a connection");
+                    if let Some(suppressed) = shared.unaccepted.admit(Instant::now()) {
+                        tracing::warn!(%error, suppressed, "cannot accept a connection");
+                    }
                     timer::sleep(ACCEPT_PAUSE).await;
                 }
             }
@@ -110,11 +121,19 @@ impl Server {
         stop.send_replace(true);
         let finished = async {
             while connections.join_next().await.is_some() {}
-            shared.idle().await;
+            // Some handlers outlive their connections.
+            shared.plan.counts.running.idle().await;
         };
-        timer::timeout(shared.plan.shutdown_grace, finished).await;
+        let grace = shared.plan.shutdown_grace;
+        timer::timeout(grace, finished).await;
         connections.shutdown().await;
-        Ok(())
+        match shared.plan.counts.must_finish.count() {
+            0 => Ok(()),
+            left => Err(Status::deadline_exceeded(format!(
+                "the shutdown_grace of {grace:?} ended with run_to_completion handlers \
+                 unfinished ({left}); they go on only while the runtime does"
+            ))),
+        }
     }
 }
 
@@ -155,7 +174,12 @@ impl Shared {
                 // Boxed, so that other connections' tasks have no room for it.
                 return Box::pin(super::grpc::carry(&self, connection, budget, stopping)).await;
             }
-            Err(reason) => return tracing::info!(%reason, "turned a connection away"),
+            Err(reason) => {
+                if let Some(suppressed) = self.turned_away.admit(Instant::now()) {
+                    tracing::info!(%reason, suppressed, "turned a connection away");
+                }
+                return;
+            }
         };
         let budget = Budget::new(established.limits.buffered, self.allowance.clone());
         let (connection, lifeline) =
@@ -170,8 +194,8 @@ impl Shared {
         let reason = connection::drive(connection.clone(), lifeline, dispatcher).await;
         if reason.code() == Code::Unavailable {
             tracing::debug!(?peer, %reason, "disconnected");
-        } else {
-            tracing::warn!(?peer, %reason, "closed a connection");
+        } else if let Some(suppressed) = self.closed.admit(Instant::now()) {
+            tracing::warn!(?peer, %reason, suppressed, "closed a connection");
         }
     }
 
@@ -179,27 +203,10 @@ impl Shared {
     #[inline]
     pub(super) fn admit(&self) -> Result<(), Status> {
         let limit = self.plan.max_calls;
-        if self.running.load(Ordering::Relaxed) >= limit {
+        if self.plan.counts.running.count() >= limit {
             let problem = format!("the server is busy with its max_calls of {limit}; try later");
             return Err(Status::resource_exhausted(problem));
         }
         Ok(())
-    }
-
-    pub(super) fn call_began(&self) {
-        self.running.fetch_add(1, Ordering::Relaxed);
-    }
-
-    pub(super) fn call_ended(&self) {
-        if self.running.fetch_sub(1, Ordering::AcqRel) == 1 {
-            self.none_running.notify_one();
-        }
-    }
-
-    /// Waits for the handlers that outlive their connections.
-    async fn idle(&self) {
-        while self.running.load(Ordering::Acquire) > 0 {
-            self.none_running.notified().await;
-        }
     }
 }

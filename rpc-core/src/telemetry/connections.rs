@@ -7,6 +7,7 @@ use metrics::{counter, describe_counter, describe_gauge, gauge};
 use super::{side_name, tally};
 use crate::counters::Counters;
 use crate::envelope::Origin;
+use crate::fork::PerProcess;
 use crate::protocol::Side;
 use crate::timer;
 
@@ -28,7 +29,7 @@ const TOTALS: [Total; 7] = [
 ];
 
 /// It is kept while metrics are off too, since they may be switched on later.
-static ALL: Mutex<Vec<Weak<Counted>>> = Mutex::new(Vec::new());
+static ALL: PerProcess<Mutex<Vec<Weak<Counted>>>> = PerProcess::new(Mutex::default);
 
 /// A connection that is reported until this is dropped, and then once more.
 pub(crate) struct Counted {

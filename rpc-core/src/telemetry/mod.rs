@@ -24,7 +24,7 @@ use crate::protocol::Side;
 use crate::status::{Code, Status};
 
 /// Stands for every method that a server does not have, so that no peer can make up labels.
-static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
+pub(crate) static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
 
 /// Whether anybody may be listening.
 #[inline]

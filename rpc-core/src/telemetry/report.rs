@@ -7,6 +7,7 @@ use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
 
 use super::tally::{self, BOUNDS, Counts};
 use super::{CODES, connections, method_name, side_name};
+use crate::fork::PerProcess;
 use crate::method::Method;
 use crate::protocol::Side;
 use crate::status::Status;
@@ -23,11 +24,11 @@ const SUM: &str = "ringcall_call_duration_seconds_sum";
 /// [`Counters`](crate::Counters) to the global recorder of the `metrics` crate once a second.
 ///
 /// Install the recorder first. The first call takes up to 200 ms to calibrate a clock, and later
-/// ones do nothing. It fails only if the reporting thread cannot be started.
+/// ones do nothing, except in a forked child. It fails only if the reporting thread cannot be started.
 pub fn enable_metrics() -> Result<(), Status> {
-    static STARTING: Mutex<()> = Mutex::new(());
-    let _alone = timer::lock(&STARTING);
-    if tally::is_on() {
+    static STARTED: PerProcess<Mutex<bool>> = PerProcess::new(Mutex::default);
+    let mut started = timer::lock(&STARTED);
+    if *started {
         return Ok(());
     }
     // Not the timer's thread, whose heartbeats a slow recorder would hold up.
@@ -44,13 +45,14 @@ pub fn enable_metrics() -> Result<(), Status> {
     describe_gauge!(SUM, "The seconds that those calls took in all");
     connections::describe();
     tally::switch_on();
+    *started = true;
     Ok(())
 }
 
 /// Reports now what [`enable_metrics`] would within a second, as before a program exits.
 pub fn flush_metrics() {
     // Whoever flushes must not return while another still holds counts back.
-    static FLUSHING: Mutex<()> = Mutex::new(());
+    static FLUSHING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
     let _alone = timer::lock(&FLUSHING);
     for (side, method, counts) in tally::collect() {
         report(side, method, &counts);

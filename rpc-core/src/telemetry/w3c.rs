@@ -1,5 +1,6 @@
 //! W3C Trace Context: the metadata `traceparent` and `tracestate`.
 
+use crate::fork::PerProcess;
 use crate::metadata::{AsciiMetadataValue, MetadataMap};
 
 const PARENT: &str = "traceparent";
@@ -14,6 +15,12 @@ const MAX_STATE_BYTES: usize = 512;
 /// Longer entries are the first to go from a state that is too long.
 const LONG_ENTRY: usize = 128;
 
+/// A forked child goes on from the state of its parent's generator, so each process adds its own.
+fn random_id() -> u64 {
+    static SALT: PerProcess<u64> = PerProcess::new(|| std::process::id().into());
+    (fastrand::u64(..) ^ *SALT).max(1)
+}
+
 /// Names one span of one trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct TraceContext {
@@ -27,8 +34,8 @@ pub(super) struct TraceContext {
 impl TraceContext {
     pub(super) fn root() -> Self {
         Self {
-            trace: fastrand::u128(1..),
-            span: fastrand::u64(1..),
+            trace: u128::from(random_id()) << 64 | u128::from(random_id()),
+            span: random_id(),
             flags: SAMPLED,
             state: String::new(),
         }
@@ -36,7 +43,7 @@ impl TraceContext {
 
     pub(super) fn child(self) -> Self {
         Self {
-            span: fastrand::u64(1..),
+            span: random_id(),
             ..self
         }
     }

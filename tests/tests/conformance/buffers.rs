@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use ringcall::{Bytes, Channel, ChannelBuilder, Code, Pool, Status};
+use ringcall::{Bytes, Channel, ChannelBuilder, Code, Pool, Status, Transport};
 use ringcall_tests::depot::{DepotClient, Pools, SHARED_LIMIT, Shelf, Source, check, place};
 use ringcall_tests::role::Settings;
 use tokio::task::JoinHandle;
@@ -114,7 +114,11 @@ impl Trader {
         from: Source,
         timeout: Duration,
     ) -> JoinHandle<Result<(), Status>> {
-        self.send(from, 0, 32).await.unwrap();
+        // A stopped peer could not map new shared memory, and so would be lent nothing.
+        let maps = self.client.transport() == Transport::SharedMemory;
+        let size = if maps { HUGE } else { 32 };
+        self.send(from, 0, size).await.unwrap();
+        until(async || self.pools.in_use() < HUGE).await;
         let data = self.block(from, 1, HUGE);
         let packets = || self.client.channel.counters().packets;
         server.process.stop();
@@ -445,6 +449,9 @@ async fn a_stranger_s_bytes_are_copied_unless_it_is_trusted(route: Route) {
             let trader = Trader::with(builder.trust_shared_memory(trust)).await;
             let data = trader.fetch(Source::Shared, 0, MIB).await.unwrap();
             assert_eq!(place(&data).0 != 0, trust);
+            // What `alloc` gives is no file that the stranger could be given.
+            let own = trader.block(Source::Connection, 0, MIB);
+            assert_eq!(place(&own).0 != 0, trust);
             let sent = trader.block(Source::Shared, 0, MIB);
             assert_eq!(trader.depot.place(sent).await.unwrap().0, 0);
         }

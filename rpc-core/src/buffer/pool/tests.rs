@@ -1,3 +1,4 @@
+use bytes::BufMut;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
 
@@ -33,8 +34,9 @@ fn an_exhausted_pool_names_its_limit_and_the_cure() {
 }
 
 #[test]
-fn a_pool_that_serves_several_peers_clears_what_it_reuses() {
-    for pool in [Pool::new(MIB), Pool::private(MIB, Some(0), |_| Ok(()))] {
+fn every_pool_clears_what_it_reuses() {
+    let private = Pool::private(MIB, Some(0), |_| Ok(()));
+    for pool in [Pool::new(MIB), Pool::for_one_peer(MIB), private] {
         let mut first = pool.alloc(8000).unwrap();
         first.fill(7);
         first.truncate(1);
@@ -44,6 +46,19 @@ fn a_pool_that_serves_several_peers_clears_what_it_reuses() {
         assert_eq!(second.as_ptr(), place);
         assert!(second.iter().all(|byte| *byte == 0));
     }
+}
+
+#[test]
+fn an_empty_buffer_shows_only_what_is_put_in_it() {
+    let pool = Pool::new(MIB);
+    let place = pool.copy(&[7; PAGE]).unwrap().as_ptr();
+    let mut buffer = pool.alloc_empty(PAGE).unwrap();
+    assert_eq!((buffer.as_ptr(), buffer.len()), (place, 0));
+    buffer.put_slice(b"abc");
+    buffer.truncate(2);
+    buffer.put_u8(b'd');
+    assert_eq!(buffer.remaining_mut(), PAGE - 3);
+    assert_eq!(buffer.freeze(), "abd");
 }
 
 #[test]

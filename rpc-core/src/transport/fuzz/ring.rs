@@ -86,7 +86,16 @@ impl Pair {
                 let len = input
                     .size(256 << 10)
                     .max(link.lend_threshold().min(256 << 10));
-                let ticket = match link.lend(&zeros(len)) {
+                let mut answer = link.lend(&zeros(len));
+                if matches!(answer, Lend::Later) {
+                    // A new slab is lent from once the other side has answered its offer.
+                    other.refresh();
+                    if let Arrival::Fetched(token, _) = other.receive()? {
+                        self.fetching.remove(&token);
+                    }
+                    answer = link.lend(&zeros(len));
+                }
+                let ticket = match answer {
                     Lend::Lent(ticket) => ticket,
                     Lend::Refused | Lend::Later => [0; 3],
                 };

@@ -1,14 +1,11 @@
 //! The link's Unix socket. It carries wake-ups and descriptors, and ends when the peer does.
 //!
-//! Every message is one byte, which is a wake-up unless a descriptor comes with it. A side that
-//! lends passes first the end of a pipe, for the peer to keep while it holds any loan, and then
-//! each slab just before the first ticket that names it.
+//! Every message is one byte, which is a wake-up unless descriptors come with it: a slab that is on
+//! offer and, until the peer has it, the end of a pipe to keep while it holds any loan.
 
-use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
-use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
 use rustix::net::{
@@ -18,9 +15,7 @@ use rustix::net::{
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use super::loan::{View, Views};
 use crate::peer::Process;
-use crate::protocol::violation;
 use crate::status::Status;
 use crate::transport::peer_closed;
 
@@ -33,10 +28,13 @@ const RINGS: usize = 64;
 const MAX_READS: usize = 4096;
 
 pub(super) fn send_fd(socket: &UnixStream, fd: BorrowedFd<'_>) -> io::Result<()> {
-    let fds = [fd];
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    send_fds(socket, &[fd])
+}
+
+fn send_fds(socket: &UnixStream, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
-    control.push(SendAncillaryMessage::ScmRights(&fds));
+    control.push(SendAncillaryMessage::ScmRights(fds));
     rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SEND)?;
     Ok(())
 }
@@ -44,23 +42,26 @@ pub(super) fn send_fd(socket: &UnixStream, fd: BorrowedFd<'_>) -> io::Result<()>
 pub(super) struct Received {
     len: usize,
     pub(super) fd: Option<OwnedFd>,
+    second: Option<OwnedFd>,
     /// The kernel dropped a descriptor.
     lost: bool,
 }
 
-/// Reads once, and no further than the first descriptor.
+/// Reads once, and no further than the first message with descriptors.
 pub(super) fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<Received> {
-    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(1))];
+    let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = RecvAncillaryBuffer::new(&mut space);
     let flags = RecvFlags::CMSG_CLOEXEC | RecvFlags::DONTWAIT;
     let message = rustix::net::recvmsg(socket, &mut [IoSliceMut::new(bytes)], &mut control, flags)?;
-    let fd = control.drain().find_map(|message| match message {
-        RecvAncillaryMessage::ScmRights(mut fds) => fds.next(),
+    let fds = control.drain().filter_map(|message| match message {
+        RecvAncillaryMessage::ScmRights(fds) => Some(fds),
         _ => None,
     });
+    let mut fds = fds.flatten().collect::<Vec<_>>().into_iter();
     Ok(Received {
         len: message.bytes,
-        fd,
+        fd: fds.next(),
+        second: fds.next(),
         lost: message.flags.contains(ReturnFlags::CTRUNC),
     })
 }
@@ -74,12 +75,9 @@ pub(super) struct Bell {
     passed: Passed,
 }
 
-/// What the peer has passed. Slabs are mapped as they come, so that descriptors do not pile up.
+/// The descriptors of the peer's latest offer, less any that this process had no room for.
 #[derive(Default)]
-struct Passed {
-    views: Option<Views>,
-    unclaimed: VecDeque<Arc<View>>,
-}
+struct Passed(Option<Vec<OwnedFd>>);
 
 impl Passed {
     /// Reads once, and says whether that emptied the socket.
@@ -89,17 +87,10 @@ impl Passed {
             Ok(received) if received.len > 0 => received,
             _ => return Err(peer_closed()),
         };
-        if received.lost {
-            return Err(Status::resource_exhausted(
-                "cannot receive the peer's shared memory: too many open files; \
-                 raise the limit with `ulimit -n`",
-            ));
+        if received.fd.is_none() && !received.lost {
+            return Ok(received.len < RINGS);
         }
-        match (received.fd, &self.views) {
-            (None, _) => return Ok(received.len < RINGS),
-            (Some(pipe), None) => self.views = Some(Views::new(pipe)),
-            (Some(slab), Some(views)) => self.unclaimed.push_back(views.open(slab)?),
-        }
+        self.0 = Some(received.fd.into_iter().chain(received.second).collect());
         Ok(false)
     }
 }
@@ -119,25 +110,22 @@ impl Bell {
         let _ = rustix::net::send(&self.socket, &[0], SEND);
     }
 
-    pub(super) fn pass(&self, fd: BorrowedFd<'_>) -> io::Result<()> {
-        send_fd(&self.socket, fd)
+    pub(super) fn pass(&self, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+        send_fds(&self.socket, fds)
     }
 
-    /// The next slab that the peer has passed.
-    pub(super) fn next_view(&mut self) -> Result<Arc<View>, Status> {
+    /// The descriptors of the offer that the peer has just made, as far as they have come.
+    pub(super) fn take_passed(&mut self) -> Vec<OwnedFd> {
         for _ in 0..MAX_READS {
-            if let Some(view) = self.passed.unclaimed.pop_front() {
-                return Ok(view);
+            if self.passed.0.is_some() {
+                break;
             }
             self.missed = true;
-            match self.passed.read(&self.socket) {
-                Ok(false) => {}
-                Ok(true) => break,
-                Err(status) => return Err(self.ended.take().unwrap_or(status)),
+            if !matches!(self.passed.read(&self.socket), Ok(false)) {
+                break;
             }
         }
-        let missing = || violation("a ticket for memory that was not passed");
-        Err(self.ended.take().unwrap_or_else(missing))
+        self.passed.0.take().unwrap_or_default()
     }
 
     #[inline]

@@ -116,6 +116,13 @@ impl ShmLink {
         self.bell.ring();
     }
 
+    #[cold]
+    fn answer_offer(&mut self) -> Result<Arrival<'static>, Status> {
+        self.loans.answer_offer(&mut self.bell)?;
+        self.news |= ROOM;
+        Ok(Arrival::Busy)
+    }
+
     /// Wakes the peer if it sleeps and wants to hear the news.
     #[inline]
     fn tell(&mut self) {
@@ -187,6 +194,9 @@ impl Link for ShmLink {
         if self.reader.report() {
             self.news |= ROOM;
         }
+        if self.loans.has_offer() {
+            return self.answer_offer();
+        }
         if self.loans.are_used()
             && let Some(arrival) = self.loans.receive()
         {
@@ -239,11 +249,11 @@ impl Link for ShmLink {
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
         self.news |= ROOM;
         self.drained = false;
-        self.loans.fetch(ticket, len, token, &mut self.bell)
+        self.loans.fetch(ticket, len, token)
     }
 
     fn pool(&mut self) -> Option<Pool> {
-        Some(self.loans.pool().clone())
+        self.loans.pool_for_user()
     }
 
     fn process(&self) -> Option<Process> {

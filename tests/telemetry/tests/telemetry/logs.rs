@@ -148,3 +148,20 @@ async fn a_peers_message_stays_text() {
     assert_eq!(log.count(&["\"client\"", "first", "second"]), 1);
     assert_eq!(log.count(&["\u{1b}[2J"]), 0);
 }
+
+#[tokio::test]
+async fn a_flood_of_bad_connections_makes_a_few_lines() {
+    use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
+    let Some(log) = Log::install() else { return };
+    let server = Server::builder().bind("127.0.0.1:0").await.unwrap();
+    let address = server.local_addr().socket_addr().unwrap();
+    tokio::spawn(server.serve());
+    for _ in 0..200 {
+        let mut socket = tokio::net::TcpStream::connect(address).await.unwrap();
+        socket.write_all(b"?").await.unwrap();
+        _ = socket.read_to_end(&mut Vec::new()).await;
+    }
+    let lines = log.count(&["turned a connection away"]);
+    assert!((1..=30).contains(&lines), "{lines}");
+}

@@ -16,14 +16,31 @@ pub(super) const SLABS: usize = 512;
 /// How often parts of one loan can be sent back by reference.
 pub(super) const MAX_RETURNS: u8 = u8::MAX - 1;
 
-/// The lender writes these: a count of bytes, and one bit for each slab that still exists.
+/// The lender writes these: a count of bytes, its latest offer, and one bit for each slab that still
+/// exists.
 const FILLED: usize = 0;
-const LIVE: usize = 8;
-/// The borrower writes these: a count of bytes, one of releases, and a byte for each slot. It is zero
-/// while the loan is held, and then one more than the number of its returns.
+const OFFER: usize = 8;
+const LIVE: usize = 16;
+/// The borrower writes these: a count of bytes, its answer, a count of releases, and a byte for each
+/// slot. That is zero while the loan is held, and then one more than the number of its returns.
 const SEEN: usize = 128;
-const RELEASES: usize = SEEN + 8;
+const ANSWER: usize = SEEN + 8;
+const RELEASES: usize = ANSWER + 8;
 const STATES: usize = RELEASES + 8;
+
+/// Says that a slab's descriptor is on the socket: a count of offers, above the slab's number.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) struct Offer(u64);
+
+impl Offer {
+    pub(super) fn next(self, slab: u16) -> Self {
+        Self(((self.0 >> 16) + 1) << 16 | u64::from(slab))
+    }
+
+    pub(super) fn slab(self) -> usize {
+        usize::from(self.0 as u16)
+    }
+}
 
 #[derive(Clone)]
 pub(in crate::transport::shm) struct Board {
@@ -64,6 +81,26 @@ impl Board {
 
     pub(super) fn add_seen(&self, bytes: u64) {
         self.word(SEEN).fetch_add(bytes, Relaxed);
+    }
+
+    #[inline]
+    pub(super) fn offer(&self) -> Offer {
+        Offer(self.word(OFFER).load(Acquire))
+    }
+
+    pub(super) fn set_offer(&self, offer: Offer) {
+        self.word(OFFER).store(offer.0, Release);
+    }
+
+    /// Whether the borrower has mapped the slab of `offer`, once it has tried.
+    pub(super) fn answer(&self, offer: Offer) -> Option<bool> {
+        let answer = self.word(ANSWER).load(Acquire);
+        (answer >> 1 == offer.0).then_some(answer & 1 == 1)
+    }
+
+    pub(super) fn set_answer(&self, offer: Offer, mapped: bool) {
+        self.word(ANSWER)
+            .store(offer.0 << 1 | u64::from(mapped), Release);
     }
 
     pub(super) fn is_live(&self, slab: usize) -> bool {

@@ -2,17 +2,17 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
+use std::os::fd::OwnedFd;
 use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
 use super::board::{Board, SLABS, SLOTS};
-use super::view::{Borrowed, View};
-use super::{COPY, NEW_SLAB, Note, RETURNED, STAGED};
+use super::view::{Borrowed, View, Views};
+use super::{COPY, Note, RETURNED, STAGED};
 use crate::protocol::violation;
 use crate::status::Status;
 use crate::transport::Arrival;
-use crate::transport::shm::bell::Bell;
 
 /// A loan that is wanted under `token`.
 struct Wanted {
@@ -31,6 +31,8 @@ enum Source {
 pub(super) struct Borrower {
     board: Board,
     trusted: bool,
+    /// It is made from the pipe that comes with the first slab.
+    mapped: Option<Views>,
     /// The peer's slabs, by number.
     views: Vec<Option<Arc<View>>>,
     /// By slot, the addresses of the loans that were handed over in place.
@@ -59,6 +61,7 @@ impl Borrower {
         Self {
             board,
             trusted,
+            mapped: None,
             views: Vec::new(),
             in_place: Vec::new(),
             filling: VecDeque::new(),
@@ -70,12 +73,28 @@ impl Borrower {
         }
     }
 
+    /// Maps the slab in `fds` under `number`, and says whether this process had the means.
+    pub(super) fn map(&mut self, number: usize, fds: Vec<OwnedFd>) -> Result<bool, Status> {
+        if number >= SLABS {
+            return Err(violation("a slab's number that is out of range"));
+        }
+        self.forget_dead_slabs();
+        let mut fds = fds.into_iter();
+        let (slab, pipe) = (fds.next(), fds.next());
+        self.mapped = self.mapped.take().or(pipe.map(Views::new));
+        let (Some(slab), Some(mapped)) = (slab, &self.mapped) else {
+            return Ok(false);
+        };
+        self.views.resize(self.views.len().max(number + 1), None);
+        self.views[number] = mapped.open(slab)?;
+        Ok(self.views[number].is_some())
+    }
+
     pub(super) fn fetch(
         &mut self,
         note: Note,
         len: usize,
         token: Option<u64>,
-        bell: &mut Bell,
     ) -> Result<(), Status> {
         let slab = usize::from(note.slab);
         if slab >= SLABS || usize::from(note.slot) >= SLOTS {
@@ -83,11 +102,6 @@ impl Borrower {
         }
         if self.filling.len() >= SLOTS {
             return Err(violation("more loans than there are slots"));
-        }
-        if note.flags & NEW_SLAB != 0 {
-            self.forget_dead_slabs();
-            self.views.resize(self.views.len().max(slab + 1), None);
-            self.views[slab] = Some(bell.next_view()?);
         }
         let view = self.views.get(slab).and_then(Option::as_ref);
         let loan =

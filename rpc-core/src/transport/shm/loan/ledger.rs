@@ -1,10 +1,10 @@
 //! The buffers that the peer may be reading.
 //!
-//! The pools that they come from keep the ledger after its link has gone, because a peer that
-//! outlives the connection may still hold them.
+//! A peer that outlives the connection may still hold them, so the timer keeps the ledger after its
+//! link has gone, until the peer has released them all or has died.
 
 use std::io::PipeReader;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
@@ -113,19 +113,17 @@ impl Ledger {
     fn watch(self: &Arc<Self>, wait: Duration) {
         self.collect();
         if let Some(peer) = &mut lock(&self.book).peer {
-            let next = Arc::new(Watch(Arc::downgrade(self), LAST_WAIT.min(2 * wait)));
+            let next = Arc::new(Watch(self.clone(), LAST_WAIT.min(2 * wait)));
             peer.alarm.set(Instant::now() + wait, next.into());
         }
     }
 }
 
-struct Watch(Weak<Ledger>, Duration);
+struct Watch(Arc<Ledger>, Duration);
 
 impl Wake for Watch {
     fn wake(self: Arc<Self>) {
-        if let Some(ledger) = self.0.upgrade() {
-            ledger.watch(self.1);
-        }
+        self.0.watch(self.1);
     }
 }
 

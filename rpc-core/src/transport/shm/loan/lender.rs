@@ -1,15 +1,15 @@
 //! The side that lends: pooled bytes as they are, and others once they are copied into its pool.
 
 use std::collections::VecDeque;
-use std::os::fd::AsFd;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::board::{Board, SLABS, SLOTS};
+use super::board::{Board, SLOTS};
 use super::ledger::{Ledger, Loan};
-use super::{COPY, NEW_SLAB, Note, PIECE, STAGED};
+use super::slabs::Slabs;
+use super::{COPY, Note, PIECE, STAGED};
 use crate::buffer::{Buffer, Lender as _, Pool, Slab};
 use crate::protocol::Lend;
 use crate::transport::shm::bell::Bell;
@@ -39,10 +39,9 @@ pub(super) struct Lender {
     board: Board,
     /// The pools that the peer may read.
     pools: Vec<Pool>,
-    /// It is made for the first loan.
+    /// These two are made for the first loan.
     ledger: Option<Arc<Ledger>>,
-    /// The slabs that the peer has been passed, by number.
-    slabs: Vec<Weak<Slab>>,
+    slabs: Option<Slabs>,
     /// All the bytes of loans that needed a copy.
     staged: u64,
     fills: VecDeque<Fill>,
@@ -65,7 +64,7 @@ impl Lender {
             board,
             pools: shared,
             ledger: None,
-            slabs: Vec::new(),
+            slabs: None,
             staged: 0,
             fills: VecDeque::new(),
             filled: 0,
@@ -84,25 +83,35 @@ impl Lender {
     pub(super) fn lend(&mut self, bytes: &Bytes, bell: &Bell) -> Lend {
         self.idle_since = None;
         self.collect();
-        let pooled = Slab::of(&**bytes).and_then(|(slab, offset)| {
-            let pool = self.pools.iter().position(|pool| pool.owns(&slab))?;
-            let note = self.write_note(pool, &slab, offset, bell)?;
-            self.enter(note.slot, bytes.clone(), pool, slab.block());
-            Some(note)
-        });
-        if pooled.is_none() && self.staged.saturating_sub(self.board.seen()) >= MAX_UNSEEN {
-            return Lend::Later;
-        }
-        let note = pooled.or_else(|| self.lend_copy(bytes, bell));
-        note.map_or(Lend::Refused, Note::lent)
+        self.slabs.iter_mut().for_each(Slabs::settle);
+        let note = match self.lend_pooled(bytes, bell) {
+            Err(Lend::Refused) => self.lend_copy(bytes, bell),
+            note => note,
+        };
+        note.map_or_else(|unlent| unlent, Note::lent)
     }
 
-    fn lend_copy(&mut self, bytes: &Bytes, bell: &Bell) -> Option<Note> {
+    fn lend_pooled(&mut self, bytes: &Bytes, bell: &Bell) -> Result<Note, Lend> {
+        let (slab, offset) = Slab::of(&**bytes).ok_or(Lend::Refused)?;
+        let pool = self.pools.iter().position(|pool| pool.owns(&slab));
+        let pool = pool.ok_or(Lend::Refused)?;
+        let note = self.write_note(pool, &slab, offset, bell)?;
+        self.enter(note.slot, bytes.clone(), pool, slab.block());
+        Ok(note)
+    }
+
+    fn lend_copy(&mut self, bytes: &Bytes, bell: &Bell) -> Result<Note, Lend> {
+        // To grow now, the pool might give up the slab that is on offer.
+        let offering = self.slabs.as_ref().is_some_and(Slabs::is_waiting);
+        if offering || self.staged.saturating_sub(self.board.seen()) >= MAX_UNSEEN {
+            return Err(Lend::Later);
+        }
         // The other half is kept for `alloc`, which has no frames to fall back on.
         if self.pool().is_half_held() {
-            return None;
+            return Err(Lend::Refused);
         }
-        let target = self.pool().alloc_uncleared(bytes.len()).ok()?;
+        let target = self.pool().alloc_uncleared(bytes.len());
+        let target = target.map_err(|_| Lend::Refused)?;
         let (slab, offset) = target.place();
         let mut note = self.write_note(OWN, slab, offset, bell)?;
         note.flags |= STAGED;
@@ -121,77 +130,52 @@ impl Lender {
             note.filled = self.promised;
             self.fills.push_back(fill);
         }
-        Some(note)
+        Ok(note)
     }
 
-    /// Takes a slot, and sees to it that the peer has the slab.
+    /// Takes a slot, if the peer has the slab.
     fn write_note(
         &mut self,
         pool: usize,
         slab: &Arc<Slab>,
         offset: usize,
         bell: &Bell,
-    ) -> Option<Note> {
+    ) -> Result<Note, Lend> {
         if self.ledger.is_none() {
-            self.open_ledger(bell).ok()?;
+            self.open_ledger();
         }
-        let (slots, bytes) = self.ledger.as_ref()?.held(pool);
+        let (Some(ledger), Some(slabs)) = (&self.ledger, &mut self.slabs) else {
+            return Err(Lend::Refused);
+        };
+        let (slots, bytes) = ledger.held(pool);
         if slots == SLOTS {
-            return None;
+            return Err(Lend::Refused);
         }
         let scarce = slots >= SLOTS / 2 || bytes >= self.pools[pool].limit() / 2;
-        let mut known = self.slabs.iter();
-        let (number, flags) = match known.position(|known| known.as_ptr() == Arc::as_ptr(slab)) {
-            Some(number) => (number, 0),
-            None => (self.pass(slab, pool, bell)?, NEW_SLAB),
-        };
-        let slot = self.ledger.as_ref()?.take_slot();
+        let slab = slabs.number(slab, pool == OWN, bell)?;
+        let slot = ledger.take_slot();
         self.board.hold(slot);
-        Some(Note {
-            flags: if scarce { flags | COPY } else { flags },
+        Ok(Note {
+            flags: if scarce { COPY } else { 0 },
             slot,
-            slab: number as u16,
+            slab,
             offset: offset as u64,
             filled: 0,
         })
     }
 
+    /// Does nothing while the process has no descriptors to spare.
     #[cold]
-    fn open_ledger(&mut self, bell: &Bell) -> std::io::Result<()> {
-        let (ours, theirs) = std::io::pipe()?;
-        bell.pass(theirs.as_fd())?;
+    fn open_ledger(&mut self) {
+        let Ok((ours, theirs)) = std::io::pipe() else {
+            return;
+        };
         let ledger = Arc::new(Ledger::new(self.board.clone(), ours));
         for pool in &self.pools {
             pool.add_lender(ledger.clone());
         }
         self.ledger = Some(ledger);
-        Ok(())
-    }
-
-    /// Passes a slab to the peer, and returns the number that it is given.
-    #[cold]
-    fn pass(&mut self, slab: &Arc<Slab>, pool: usize, bell: &Bell) -> Option<usize> {
-        self.report_dead_slabs();
-        let dead = self.slabs.iter().position(|old| old.strong_count() == 0);
-        let number = dead.or(Some(self.slabs.len()).filter(|next| *next < SLABS))?;
-        let mut fd = slab.fd();
-        bell.pass(fd.as_ref()?.as_fd()).ok()?;
-        if pool == OWN {
-            *fd = None;
-        }
-        self.slabs
-            .resize(self.slabs.len().max(number + 1), Weak::new());
-        self.slabs[number] = Arc::downgrade(slab);
-        self.board.set_live(number, true);
-        Some(number)
-    }
-
-    fn report_dead_slabs(&self) {
-        for (number, slab) in self.slabs.iter().enumerate() {
-            if slab.strong_count() == 0 {
-                self.board.set_live(number, false);
-            }
-        }
+        self.slabs = Some(Slabs::new(self.board.clone(), theirs));
     }
 
     fn enter(&self, slot: u16, bytes: Bytes, pool: usize, weight: usize) {
@@ -228,11 +212,12 @@ impl Lender {
         }
     }
 
-    /// Takes in releases and copies one piece. Says whether that completed a buffer.
+    /// Takes in releases and copies one piece. Says whether the peer has something new to look at.
     #[inline]
     pub(super) fn work(&mut self) -> bool {
         self.collect();
-        !self.fills.is_empty() && self.fill()
+        let offered = (self.slabs.as_mut()).is_some_and(|slabs| std::mem::take(&mut slabs.news));
+        offered | (!self.fills.is_empty() && self.fill())
     }
 
     fn fill(&mut self) -> bool {
@@ -259,7 +244,7 @@ impl Lender {
         if now - *self.idle_since.get_or_insert(now) >= LINGER {
             self.idle_since = Some(now);
             self.pool().unmap_unused();
-            self.report_dead_slabs();
+            self.slabs.iter().for_each(Slabs::report_dead);
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Large buffers, which the peer reads where they lie.
 //!
-//! The lender passes each slab's descriptor once, and sends a [`Note`] for each loan. The borrower
+//! The lender offers each slab once, and when the borrower has mapped it, sends a [`Note`] for each
+//! loan. A slab that the borrower cannot map is copied from instead. The borrower
 //! releases a loan with a store to the [`Board`], which takes no lock, wakes nobody, and works
 //! after the connection has ended. The lender looks there when it flushes, and a pool does before
 //! it grows.
@@ -9,6 +10,7 @@ mod board;
 mod borrower;
 mod ledger;
 mod lender;
+mod slabs;
 #[cfg(test)]
 mod tests;
 mod view;
@@ -16,10 +18,10 @@ mod view;
 use std::time::Instant;
 
 pub(super) use board::Board;
+use board::Offer;
 use borrower::Borrower;
 use bytes::Bytes;
 use lender::Lender;
-pub(super) use view::{View, Views};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::bell::Bell;
@@ -55,14 +57,12 @@ impl Note {
     }
 }
 
-/// The slab is the next one on the socket, and takes over its number.
-const NEW_SLAB: u32 = 1;
 /// The borrower holds so much that it is to copy the bytes, and release them at once.
-const COPY: u32 = 2;
+const COPY: u32 = 1;
 /// Not a loan: the bytes are the receiver's own, at `offset` in what it lent under `slot`.
-const RETURNED: u32 = 4;
+const RETURNED: u32 = 2;
 /// The lender made a copy for this loan, which counts toward [`Board::seen`].
-const STAGED: u32 = 8;
+const STAGED: u32 = 4;
 
 /// Both directions of a link's loans. Each half is made when it is first needed.
 pub(super) struct Loans {
@@ -72,6 +72,8 @@ pub(super) struct Loans {
     peer_board: Board,
     shared_pools: Vec<Pool>,
     trusted: bool,
+    /// The last of the peer's offers to be answered.
+    answered: Offer,
 }
 
 impl Loans {
@@ -84,6 +86,7 @@ impl Loans {
             peer_board: peer,
             shared_pools,
             trusted,
+            answered: Offer::default(),
         }
     }
 
@@ -103,7 +106,26 @@ impl Loans {
         self.lender().pool()
     }
 
-    /// After `Lend::Later`, room comes back when the peer fetches a ticket.
+    /// The same for the application to write in, unless that would show a stranger what is not sent.
+    pub(super) fn pool_for_user(&mut self) -> Option<Pool> {
+        self.trusted.then(|| self.pool().clone())
+    }
+
+    #[inline]
+    pub(super) fn has_offer(&self) -> bool {
+        self.peer_board.offer() != self.answered
+    }
+
+    /// Maps the slab that the peer offers, or says that it cannot.
+    pub(super) fn answer_offer(&mut self, bell: &mut Bell) -> Result<(), Status> {
+        let offer = self.peer_board.offer();
+        self.answered = offer;
+        let mapped = self.borrower().map(offer.slab(), bell.take_passed())?;
+        self.peer_board.set_answer(offer, mapped);
+        Ok(())
+    }
+
+    /// After `Lend::Later`, room comes back when the peer fetches a ticket or answers an offer.
     pub(super) fn lend(&mut self, bytes: &Bytes, bell: &Bell) -> Lend {
         let returned = self.borrower.as_ref().and_then(|b| b.send_back(bytes));
         returned.map_or_else(|| self.lender().lend(bytes, bell), Note::lent)
@@ -114,11 +136,10 @@ impl Loans {
         ticket: Ticket,
         len: usize,
         token: Option<u64>,
-        bell: &mut Bell,
     ) -> Result<(), Status> {
         let note: Note = zerocopy::transmute!(ticket);
         if note.flags & RETURNED == 0 {
-            return self.borrower().fetch(note, len, token, bell);
+            return self.borrower().fetch(note, len, token);
         }
         let found = self.lender().take_back(note, len);
         let (bytes, scarce) = found.ok_or_else(|| violation("a return of what was not lent"))?;
@@ -135,7 +156,7 @@ impl Loans {
     }
 
     /// Takes in releases and does a bounded piece of copying. Says whether the peer has a new
-    /// buffer to look at.
+    /// buffer or offer to look at.
     #[inline(never)]
     pub(super) fn work(&mut self) -> bool {
         if let Some(borrower) = &mut self.borrower {

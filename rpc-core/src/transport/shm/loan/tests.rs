@@ -6,6 +6,7 @@ use tokio::net::UnixStream;
 
 use super::board::{SLABS, SLOTS};
 use super::lender::{LINGER, MAX_UNSEEN, POOL_LIMIT};
+use super::view::Views;
 use super::*;
 use crate::buffer::{Pages, Slab};
 use crate::transport::shm::segment::Segment;
@@ -31,8 +32,14 @@ fn pair(pools: &[&Pool], trusted: bool) -> (End, End) {
 }
 
 impl End {
-    fn lend(&mut self, bytes: &Bytes) -> Ticket {
-        match self.offer(bytes) {
+    /// Lends `bytes`, after `to` has mapped their slab if it is new.
+    fn lend(&mut self, bytes: &Bytes, to: &mut End) -> Ticket {
+        let mut answer = self.offer(bytes);
+        if to.loans.has_offer() {
+            to.loans.answer_offer(&mut to.bell).unwrap();
+            answer = self.offer(bytes);
+        }
+        match answer {
             Lend::Lent(ticket) => ticket,
             other => panic!("{other:?}"),
         }
@@ -44,7 +51,7 @@ impl End {
 
     fn fetch(&mut self, note: Note, len: usize) -> Result<(), Status> {
         let ticket = zerocopy::transmute!(note);
-        self.loans.fetch(ticket, len, Some(1), &mut self.bell)
+        self.loans.fetch(ticket, len, Some(1))
     }
 
     fn take(&mut self, ticket: Ticket, len: usize, from: &mut End) -> Bytes {
@@ -62,7 +69,7 @@ impl End {
     }
 
     fn send(&mut self, bytes: &Bytes, to: &mut End) -> Bytes {
-        let ticket = self.lend(bytes);
+        let ticket = self.lend(bytes, to);
         to.take(ticket, bytes.len(), self)
     }
 }
@@ -103,8 +110,8 @@ async fn a_pool_that_was_not_shared_is_never_passed() {
 #[tokio::test]
 async fn a_loan_that_is_declined_while_it_is_filled_comes_back() {
     let (mut a, mut b) = pair(&[], true);
-    let ticket = a.lend(&pattern(MIB));
-    b.loans.fetch(ticket, MIB, None, &mut b.bell).unwrap();
+    let ticket = a.lend(&pattern(MIB), &mut b);
+    b.loans.fetch(ticket, MIB, None).unwrap();
     while a.loans.is_behind() {
         a.loans.work();
     }
@@ -117,7 +124,7 @@ async fn a_release_that_overtakes_a_return_waits_for_it() {
     let pool = Pool::new(MIB);
     let (mut a, mut b) = pair(&[&pool], true);
     let received = a.send(&pooled(&pool, 3 * THRESHOLD), &mut b);
-    let ticket = b.lend(&received.slice(100..100 + THRESHOLD));
+    let ticket = b.lend(&received.slice(100..100 + THRESHOLD), &mut a);
     drop(received);
     assert!(pool.in_use() > 0);
     let back = a.take(ticket, THRESHOLD, &mut b);
@@ -154,10 +161,10 @@ async fn a_borrower_that_keeps_everything_takes_only_half_of_the_pool_and_of_the
 
 #[tokio::test]
 async fn with_no_slot_or_half_the_pool_gone_bytes_are_left_to_frames() {
-    let (mut a, _b) = pair(&[], true);
+    let (mut a, mut b) = pair(&[], true);
     let bytes = pooled(a.loans.pool(), THRESHOLD);
     for _ in 0..SLOTS {
-        a.lend(&bytes);
+        a.lend(&bytes, &mut b);
     }
     assert!(matches!(a.offer(&bytes), Lend::Refused));
 
@@ -170,10 +177,10 @@ async fn with_no_slot_or_half_the_pool_gone_bytes_are_left_to_frames() {
 async fn copies_wait_for_a_peer_that_does_not_read_and_not_for_one_that_keeps() {
     let (mut a, mut b) = pair(&[], true);
     let bytes = Bytes::from(vec![1; MAX_UNSEEN as usize]);
-    let ticket = a.lend(&bytes);
+    let ticket = a.lend(&bytes, &mut b);
     assert!(matches!(a.offer(&bytes), Lend::Later));
     let _kept = b.take(ticket, bytes.len(), &mut a);
-    a.lend(&bytes);
+    a.lend(&bytes, &mut b);
 }
 
 #[tokio::test]
@@ -193,8 +200,8 @@ async fn a_loan_outlives_the_link_and_is_reused_only_after_its_release() {
 #[tokio::test]
 async fn loans_that_are_never_released_end_with_the_peer() {
     let pool = Pool::new(MIB);
-    let (mut a, b) = pair(&[&pool], true);
-    a.lend(&pooled(&pool, THRESHOLD));
+    let (mut a, mut b) = pair(&[&pool], true);
+    a.lend(&pooled(&pool, THRESHOLD), &mut b);
     drop(a);
     assert_eq!(pool.in_use(), THRESHOLD);
     drop(b);
@@ -209,7 +216,7 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
     let (mut a, mut b) = pair(&[], true);
     let bytes = pooled(a.loans.pool(), THRESHOLD);
     let slab = Arc::downgrade(&Slab::of(&*bytes).unwrap().0);
-    let note: Note = zerocopy::transmute!(a.lend(&bytes));
+    let note: Note = zerocopy::transmute!(a.lend(&bytes, &mut b));
     drop((b.take(zerocopy::transmute!(note), THRESHOLD, &mut a), bytes));
     a.loans.work();
     let start = Instant::now();
@@ -218,7 +225,7 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
         assert_eq!(slab.strong_count() > 0, mapped);
     }
     b.loans.tidy(Instant::now);
-    assert!(b.fetch(Note { flags: 0, ..note }, THRESHOLD).is_err());
+    assert!(b.fetch(note, THRESHOLD).is_err());
     assert_eq!(a.send(&pattern(MIB), &mut b), pattern(MIB));
 }
 
@@ -236,8 +243,7 @@ async fn tickets_that_point_nowhere_are_errors() {
     for (note, len) in [
         (note(0, SLOTS as u16, 0, 0), 1),
         (note(0, 0, 1, 0), 1),
-        (note(NEW_SLAB, 0, SLABS as u16, 0), 1),
-        (note(NEW_SLAB, 0, 1, 0), 1),
+        (note(0, 0, SLABS as u16, 0), 1),
         (note(0, 0, 0, u64::MAX), 2),
         (note(0, 0, 0, 1), usize::MAX),
         (note(0, 0, 0, 0), POOL_LIMIT),
@@ -253,6 +259,21 @@ async fn tickets_that_point_nowhere_are_errors() {
     ] {
         assert!(a.fetch(note, len).is_err(), "{note:?}");
     }
+}
+
+#[tokio::test]
+async fn a_slab_that_the_peer_cannot_map_is_left_to_frames_and_offered_again_later() {
+    let (mut a, mut b) = pair(&[], true);
+    let bytes = pooled(a.loans.pool(), THRESHOLD);
+    for _ in 0..2 {
+        assert!(matches!(a.offer(&bytes), Lend::Later));
+    }
+    drop(b.bell.take_passed());
+    b.loans.answer_offer(&mut b.bell).unwrap();
+    assert!(matches!(a.offer(&bytes), Lend::Refused));
+    assert!(!b.loans.has_offer());
+    assert!((0..slabs::PAUSE).any(|_| matches!(a.offer(&bytes), Lend::Later)));
+    assert_eq!(a.send(&bytes, &mut b), bytes);
 }
 
 #[test]
@@ -279,7 +300,11 @@ fn a_file_that_could_fault_is_not_mapped() {
         assert!(views.open(fd).is_err());
     }
     let good = memfd(true, both);
-    let open = || views.open(good.as_fd().try_clone_to_owned().unwrap()).ok();
+    let open = || {
+        views
+            .open(good.as_fd().try_clone_to_owned().unwrap())
+            .unwrap()
+    };
     let mapped: Vec<_> = std::iter::from_fn(open).take(4 * SLABS).collect();
     assert_eq!(mapped.len(), 2 * SLABS);
 }
@@ -306,7 +331,7 @@ async fn loans_that_are_never_filled_do_not_pile_up() {
 #[tokio::test]
 async fn a_large_copy_is_made_a_piece_at_a_time_on_both_sides() {
     let (mut a, mut b) = pair(&[], false);
-    let ticket = a.lend(&vec![1; 8 * MIB].into());
+    let ticket = a.lend(&vec![1; 8 * MIB].into(), &mut b);
     b.fetch(zerocopy::transmute!(ticket), 8 * MIB).unwrap();
     for end in [&mut a, &mut b] {
         end.loans.receive();

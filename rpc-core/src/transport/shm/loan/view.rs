@@ -10,9 +10,9 @@ use rustix::fs::SealFlags;
 
 use super::board::{Board, MAX_RETURNS, SLABS};
 use crate::buffer::Pages;
+use crate::fork::Generation;
 use crate::protocol::violation;
 use crate::status::Status;
-use crate::transport::failed;
 use crate::transport::shm::segment::sealed_size;
 
 /// The most address space that one peer can take.
@@ -30,43 +30,46 @@ pub(super) fn allowance(total: usize) -> usize {
 }
 
 /// All that is mapped of one peer.
-pub(in crate::transport::shm) struct Views(Arc<Account>);
+pub(super) struct Views(Arc<Account>);
 
 struct Account {
     /// Its closing tells the lender that every loan is over, even if this process is killed.
     _pipe: OwnedFd,
     mapped: AtomicUsize,
+    generation: Generation,
 }
 
 impl Views {
-    pub(in crate::transport::shm) fn new(pipe: OwnedFd) -> Self {
+    pub(super) fn new(pipe: OwnedFd) -> Self {
         Self(Arc::new(Account {
             _pipe: pipe,
             mapped: AtomicUsize::new(0),
+            generation: Generation::current(),
         }))
     }
 
-    pub(in crate::transport::shm) fn open(&self, fd: OwnedFd) -> Result<Arc<View>, Status> {
+    /// Maps a slab, unless this peer or this process has too much mapped.
+    pub(super) fn open(&self, fd: OwnedFd) -> Result<Option<Arc<View>>, Status> {
         // This seal also keeps the owner from punching holes.
         let len = sealed_size(&fd, SealFlags::FUTURE_WRITE);
         let len = len.ok_or_else(|| violation("a slab that is not sealed and allocated"))?;
         if Arc::strong_count(&self.0) > allowance(VIEWS.load(Relaxed))
             || self.0.mapped.load(Relaxed) as u64 + len as u64 > MAX_MAPPED
         {
-            return Err(Status::resource_exhausted(
-                "the peer passed more shared memory than this process maps for one connection",
-            ));
+            return Ok(None);
         }
-        let pages = Pages::open(fd, len, false).map_err(failed("map the peer's pool"))?;
+        let Ok(pages) = Pages::open(fd, len, false) else {
+            return Ok(None);
+        };
         self.0.mapped.fetch_add(len, Relaxed);
         VIEWS.fetch_add(1, Relaxed);
         let account = self.0.clone();
-        Ok(Arc::new(View { pages, account }))
+        Ok(Some(Arc::new(View { pages, account })))
     }
 }
 
 /// One slab, read-only.
-pub(in crate::transport::shm) struct View {
+pub(super) struct View {
     pages: Pages,
     account: Arc<Account>,
 }
@@ -153,7 +156,10 @@ impl Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        self.board.release(self.slot, *self.returns.get_mut());
+        // The parent of a forked child may still be reading it.
+        if !self.view.account.generation.is_inherited() {
+            self.board.release(self.slot, *self.returns.get_mut());
+        }
     }
 }
 

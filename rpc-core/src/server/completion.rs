@@ -1,0 +1,101 @@
+//! Lets a `run_to_completion` handler finish, whatever becomes of its call.
+
+use std::pin::Pin;
+use std::sync::Arc;
+use std::task::{Context, Poll};
+
+use tokio::runtime::Handle;
+
+use super::in_flight::{InFlight, Permit};
+use super::routes::{Boxed, Handler, Outcome, Routes, Started, guarded};
+use crate::body::Body;
+use crate::deadline;
+use crate::envelope::Request;
+use crate::telemetry::in_current_trace;
+
+/// What a server counts of its calls.
+#[derive(Debug, Default)]
+pub(super) struct Counts {
+    /// Those that have a task.
+    pub(super) running: Arc<InFlight>,
+    /// Those whose handler must finish.
+    pub(super) must_finish: Arc<InFlight>,
+}
+
+impl Routes {
+    /// Makes the handlers that are so marked run to completion.
+    pub(super) fn protect(&mut self, counts: &Arc<Counts>) {
+        for route in self.routes().filter(|route| route.method.run_to_completion) {
+            let (inner, counts) = (route.handler(), counts.clone());
+            route.set_handler(Box::new(ToCompletion { inner, counts }));
+        }
+    }
+}
+
+struct ToCompletion {
+    inner: Box<dyn Handler>,
+    counts: Arc<Counts>,
+}
+
+impl Handler for ToCompletion {
+    fn copy(&self) -> Box<dyn Handler> {
+        let (inner, counts) = (self.inner.copy(), self.counts.clone());
+        Box::new(Self { inner, counts })
+    }
+
+    fn start(&mut self, request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started {
+        let mut handler = match self.inner.start(request, None) {
+            Started::Pending(handler) => handler,
+            finished => return finished,
+        };
+        let permit = self.counts.must_finish.enter();
+        // The caller's deadline would fail the calls that the handler needs in order to finish.
+        let handler = std::future::poll_fn(move |cx| {
+            let _held: &Permit = &permit;
+            deadline::without(|| handler.as_mut().poll(cx))
+        });
+        let mut handler = DetachOnDrop {
+            handler: Some(Box::pin(in_current_trace(handler))),
+            polled: false,
+            counts: self.counts.clone(),
+        };
+        match cx.map(|cx| guarded(None, || Pin::new(&mut handler).poll(cx))) {
+            Some(Ok(Poll::Ready(Some(outcome)))) => Started::Finished(outcome),
+            Some(Err(status)) => Started::Finished(Err(status)),
+            _ => Started::Pending(Box::pin(handler)),
+        }
+    }
+}
+
+/// A handler that goes on in a task of its own if it is dropped half-way, as by a timeout layer.
+struct DetachOnDrop {
+    /// Empty once it has returned or panicked.
+    handler: Option<Boxed>,
+    polled: bool,
+    counts: Arc<Counts>,
+}
+
+impl Future for DetachOnDrop {
+    type Output = Option<Outcome>;
+
+    fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
+        let Some(mut handler) = self.handler.take() else {
+            return Poll::Ready(None);
+        };
+        self.polled = true;
+        let poll = handler.as_mut().poll(cx);
+        self.handler = poll.is_pending().then_some(handler);
+        poll
+    }
+}
+
+impl Drop for DetachOnDrop {
+    fn drop(&mut self) {
+        if let Some(handler) = self.handler.take().filter(|_| self.polled)
+            && let Ok(runtime) = Handle::try_current()
+        {
+            let permit = self.counts.running.enter();
+            runtime.spawn(async move { drop((handler.await, permit)) });
+        }
+    }
+}

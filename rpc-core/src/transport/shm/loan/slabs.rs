@@ -1,0 +1,128 @@
+//! The lender's slabs that the peer has mapped.
+//!
+//! A slab is lent from only once the peer has said so, because mapping takes a descriptor and
+//! address space, which the peer may lack for a while. One offer is open at a time.
+
+use std::io::PipeWriter;
+use std::os::fd::AsFd;
+use std::sync::{Arc, Weak};
+
+use super::board::{Board, Offer, SLABS};
+use crate::buffer::Slab;
+use crate::protocol::Lend;
+use crate::transport::shm::bell::Bell;
+
+/// The chances that are passed up after an offer has been declined.
+pub(super) const PAUSE: u8 = 16;
+
+pub(super) struct Slabs {
+    board: Board,
+    /// By number. The slab of the open offer is among them.
+    known: Vec<Weak<Slab>>,
+    /// The end of the ledger's pipe that the peer is to hold. It goes with each offer until then.
+    pipe: Option<PipeWriter>,
+    latest: Offer,
+    state: State,
+    /// An offer has been made that the peer may sleep through.
+    pub(super) news: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Free,
+    /// With `exclusive`, no other peer will need the slab's descriptor.
+    Open {
+        exclusive: bool,
+    },
+    /// The peer could not map the last slab, so this many chances to offer one are passed up.
+    Declined(u8),
+}
+
+impl Slabs {
+    pub(super) fn new(board: Board, pipe: PipeWriter) -> Self {
+        Self {
+            board,
+            known: Vec::new(),
+            pipe: Some(pipe),
+            latest: Offer::default(),
+            state: State::Free,
+            news: false,
+        }
+    }
+
+    pub(super) fn is_waiting(&self) -> bool {
+        matches!(self.state, State::Open { .. })
+    }
+
+    /// Takes in the answer to the open offer, if it has come.
+    pub(super) fn settle(&mut self) {
+        let State::Open { exclusive } = self.state else {
+            return;
+        };
+        let number = self.latest.slab();
+        match self.board.answer(self.latest) {
+            None => {}
+            Some(true) => {
+                (self.state, self.pipe) = (State::Free, None);
+                if let Some(slab) = self.known[number].upgrade().filter(|_| exclusive) {
+                    *slab.fd() = None;
+                }
+            }
+            Some(false) => (self.state, self.known[number]) = (State::Declined(PAUSE), Weak::new()),
+        }
+    }
+
+    /// The slab's number if the peer has mapped it. Otherwise it is offered, if it can be.
+    pub(super) fn number(
+        &mut self,
+        slab: &Arc<Slab>,
+        exclusive: bool,
+        bell: &Bell,
+    ) -> Result<u16, Lend> {
+        let is_slab = |known: &Weak<Slab>| known.as_ptr() == Arc::as_ptr(slab);
+        let number = self.known.iter().position(is_slab);
+        match (number, self.state) {
+            (Some(number), _) if !(self.is_waiting() && number == self.latest.slab()) => {
+                Ok(number as u16)
+            }
+            (_, State::Open { .. }) => Err(Lend::Later),
+            (_, State::Free) if self.offer(slab, bell).is_some() => {
+                self.state = State::Open { exclusive };
+                Err(Lend::Later)
+            }
+            (_, State::Free) => Err(Lend::Refused),
+            (_, State::Declined(left)) => {
+                self.state = left.checked_sub(1).map_or(State::Free, State::Declined);
+                Err(Lend::Refused)
+            }
+        }
+    }
+
+    #[cold]
+    fn offer(&mut self, slab: &Arc<Slab>, bell: &Bell) -> Option<()> {
+        self.report_dead();
+        let dead = self.known.iter().position(|old| old.strong_count() == 0);
+        let number = dead.or(Some(self.known.len()).filter(|next| *next < SLABS))?;
+        let file = slab.fd();
+        let mut fds = vec![file.as_ref()?.as_fd()];
+        fds.extend(self.pipe.as_ref().map(AsFd::as_fd));
+        bell.pass(&fds).ok()?;
+        let len = self.known.len().max(number + 1);
+        self.known.resize(len, Weak::new());
+        self.known[number] = Arc::downgrade(slab);
+        self.board.set_live(number, true);
+        self.latest = self.latest.next(number as u16);
+        self.board.set_offer(self.latest);
+        self.news = true;
+        Some(())
+    }
+
+    /// Lets the peer unmap the slabs that are gone.
+    pub(super) fn report_dead(&self) {
+        for (number, slab) in self.known.iter().enumerate() {
+            if slab.strong_count() == 0 {
+                self.board.set_live(number, false);
+            }
+        }
+    }
+}
