@@ -73,7 +73,8 @@ async fn lacking<T>() -> Result<T> {
 pub(crate) trait ZeroCopyClient: Sized + 'static {
     async fn connect(job: &Job, address: &str) -> Result<Self>;
 
-    /// Sends a new buffer of `size` bytes untouched, and returns the length that the server saw.
+    /// Does all that a buffer of `size` bytes needs except filling it: takes an empty one, and sends
+    /// one that was filled earlier. Returns the length that the server saw.
     async fn hand_over(&mut self, _size: usize) -> Result<u64> {
         bail!("this contender sends only what it has written")
     }

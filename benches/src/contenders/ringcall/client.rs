@@ -168,22 +168,30 @@ fn streaming(requests: Requests) -> Streaming<Bytes> {
     Streaming::new(requests.map(Ok))
 }
 
-pub(super) struct Pooled(SinkClient);
+pub(super) struct Pooled {
+    sink: SinkClient,
+    /// A pooled buffer of the job's size, which has been written.
+    full: Bytes,
+}
 
 impl ZeroCopyClient for Pooled {
     async fn connect(job: &Job, address: &str) -> Result<Self> {
-        Ok(Self(connect(job, address).await?.into()))
+        let channel = connect(job, address).await?;
+        let full = channel.alloc(job.load.size)?.freeze();
+        let sink = channel.into();
+        Ok(Self { sink, full })
     }
 
     async fn hand_over(&mut self, size: usize) -> Result<u64> {
-        let data = self.0.as_ref().alloc(size)?.freeze();
-        Ok(self.0.take(Payload { data }).await?.get_ref().value)
+        let _next = self.sink.as_ref().pool().alloc_empty(size)?.freeze();
+        let data = self.full.clone();
+        Ok(self.sink.take(Payload { data }).await?.get_ref().value)
     }
 
     async fn sum(&mut self, source: &[u8]) -> Result<u64> {
-        let mut buffer = self.0.as_ref().alloc(source.len())?;
-        buffer.copy_from_slice(source);
+        let mut buffer = self.sink.as_ref().pool().alloc_empty(source.len())?;
+        bytes::BufMut::put_slice(&mut buffer, source);
         let data = buffer.freeze();
-        Ok(self.0.sum(Payload { data }).await?.get_ref().value)
+        Ok(self.sink.sum(Payload { data }).await?.get_ref().value)
     }
 }
