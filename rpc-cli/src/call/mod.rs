@@ -2,6 +2,7 @@
 
 mod from_msgpack;
 mod input;
+mod nesting;
 mod proto;
 mod requests;
 mod rust_type;

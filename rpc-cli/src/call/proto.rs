@@ -6,12 +6,15 @@ use ringcall::{Bytes, Payload};
 use serde_json::Value;
 use serde_path_to_error::{Deserializer, Track};
 
+use super::nesting;
 use crate::nearest::advice;
 
 pub(super) fn encode(message: MessageDescriptor, value: &Value) -> Result<Payload, String> {
     let mut track = Track::new();
     match DynamicMessage::deserialize(message.clone(), Deserializer::new(value, &mut track)) {
-        Ok(message) => Ok(Bytes::from(message.encode_to_vec()).into()),
+        Ok(message) => {
+            nesting::check(&message).map(|()| Bytes::from(message.encode_to_vec()).into())
+        }
         Err(error) => Err(
             wrong_name(&Kind::Message(message.clone()), value).unwrap_or_else(|| {
                 match track.path().to_string().as_str() {
@@ -28,6 +31,7 @@ pub(super) fn decode(
     payload: Payload,
 ) -> Result<String, ringcall::codec::Error> {
     let message = DynamicMessage::decode(message, payload.into_reader())?;
+    nesting::check(&message)?;
     Ok(serde_json::to_string(&message)?)
 }
 

@@ -6,6 +6,7 @@ mod bad_input;
 mod bench;
 mod doctor;
 mod inspect;
+mod nesting;
 mod program;
 mod protos;
 mod services;
