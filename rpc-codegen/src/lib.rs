@@ -25,5 +25,7 @@ pub use proto::builder::{Builder, compile_protos, configure, load_protos};
 #[doc(hidden)]
 pub mod macros {
     pub use crate::proto::inline::expand as proto;
-    pub use crate::traits::{expand as service, message::expand as message};
+    pub use crate::traits::{
+        expand as service, fingerprint::expand as fingerprint, message::expand as message,
+    };
 }

@@ -1,7 +1,7 @@
 //! A service, as both front ends describe it to the generator.
 
 use syn::ext::IdentExt;
-use syn::{Attribute, Generics, Ident, Path, Type, Visibility, WherePredicate};
+use syn::{Attribute, ExprPath, Generics, Ident, Meta, Path, Type, Visibility, WherePredicate};
 
 /// The setters of `ringcall::Method` that users can ask for, by these names.
 pub(crate) const FLAGS: [&str; 2] = ["run_to_completion", "always_spawn"];
@@ -75,6 +75,8 @@ pub(crate) struct Arguments {
     pub(crate) context: bool,
     pub(crate) packing: Packing,
     pub(crate) list: Vec<Argument>,
+    /// The names of arguments that old clients still send, and that the server drops.
+    pub(crate) retired: Vec<String>,
 }
 
 impl Arguments {
@@ -100,19 +102,53 @@ pub(crate) enum Packing {
     Named,
     /// The only argument is the message. With none, the message is `()`.
     Bare,
-    /// There is no such message: the stream is all that is sent.
-    Absent,
+    /// As `Bare`, but with none the stream is all that is sent. Metadata says which it is.
+    Announced,
+    /// As `Bare`, under a codec that has no way to mark an argument.
+    Custom,
 }
 
 pub(crate) struct Argument {
     pub(crate) ident: Ident,
     /// The type that the stub takes.
     pub(crate) ty: Type,
-    /// Its `#[serde]` attributes.
-    pub(crate) attributes: Vec<Attribute>,
+    pub(crate) field: Field,
+    pub(crate) ignorable: Ignorable,
     pub(crate) passing: Passing,
     /// Whether the decoded value points into the message.
     pub(crate) borrows: bool,
+}
+
+impl Argument {
+    /// The type that holds its value on the server.
+    pub(crate) fn owner(&self) -> &Type {
+        match &self.passing {
+            Passing::Lent(owner) => owner,
+            _ => &self.ty,
+        }
+    }
+}
+
+/// What an argument's `#[serde]` attributes say.
+pub(crate) struct Field {
+    /// The options to pass on to serde. `default` is there without its function.
+    pub(crate) options: Vec<Meta>,
+    pub(crate) sent_as: String,
+    pub(crate) read_as: String,
+    pub(crate) aliases: Vec<String>,
+    pub(crate) flattened: bool,
+    pub(crate) has_default: bool,
+    pub(crate) default_function: Option<ExprPath>,
+}
+
+/// When the client marks an argument as one that a server which lacks it may drop.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Ignorable {
+    /// Never: the server can tell from the value alone whether there is anything to lose.
+    Unmarked,
+    IfNone,
+    IfDefault,
+    Always,
 }
 
 /// How an argument reaches the handler.

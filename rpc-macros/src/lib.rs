@@ -25,6 +25,8 @@ use ringcall_codegen::macros;
 /// | `#[service(codec = …)]` | `MessagePack` (the default), `Prost`, `Rkyv` or your own codec |
 /// | `#[rpc(run_to_completion)]` | The handler finishes even if its call is dropped or times out |
 /// | `#[rpc(always_spawn)]` | The handler never runs on the connection's task |
+/// | `#[rpc(retired = ["…"])]` | The server drops these arguments, which old clients still send |
+/// | `#[rpc(ignorable)]` on an argument | A server that lacks it drops it, and does not fail the call |
 #[proc_macro_attribute]
 pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
     macros::service(options.into(), item.into()).into()
@@ -44,6 +46,16 @@ pub fn service(options: TokenStream, item: TokenStream) -> TokenStream {
 #[proc_macro_attribute]
 pub fn message(options: TokenStream, item: TokenStream) -> TokenStream {
     macros::message(options.into(), item.into()).into()
+}
+
+/// Implements `Fingerprint` for the archived form of a type that derives `rkyv::Archive`.
+/// `#[ringcall::message(codec = Rkyv)]` includes it.
+///
+/// `#[fingerprint(opaque = "uuid")]` on a field stands in for a type of another crate that has no
+/// fingerprint. The field is then compared by that name and by its size.
+#[proc_macro_derive(Fingerprint, attributes(fingerprint))]
+pub fn fingerprint(item: TokenStream) -> TokenStream {
+    macros::fingerprint(item.into()).into()
 }
 
 /// Generates the messages and services of `.proto` files, with no build script and no `protoc`.

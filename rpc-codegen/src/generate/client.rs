@@ -1,13 +1,16 @@
 //! The client: a `Channel` with a stub for each method.
 
 use proc_macro2::TokenStream;
-use quote::{ToTokens, quote};
+use quote::{ToTokens, format_ident, quote};
+use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
 use super::{
     arguments_struct, bounded_generics, clone_and_debug, codec_at, method_static, phantom,
 };
-use crate::model::{Arguments, Input, Messages, Method, Packing, Service};
+use crate::model::{
+    Argument, Arguments, Ignorable, Input, Messages, Method, Packing, Passing, Service,
+};
 
 pub(crate) fn client(service: &Service) -> TokenStream {
     let (visibility, attributes) = (&service.visibility, &service.attributes);
@@ -106,6 +109,14 @@ fn stub(service: &Service, method: &Method) -> TokenStream {
         }
         Input::Arguments(arguments) => {
             finish = quote!(|__reply| #finish(__reply).map(::ringcall::Response::into_inner));
+            if let (Packing::Bare | Packing::Announced, Some(argument)) =
+                (arguments.packing, arguments.values().next())
+            {
+                let name = argument.ident.unraw().to_string();
+                finish.extend(quote! {
+                    .map_err(|__status| ::ringcall::stub::name_argument(__status, &__METHOD, #name))
+                });
+            }
             from_arguments(codec_at(service, ident.span()), arguments)
         }
     };
@@ -149,9 +160,17 @@ fn from_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, To
     if arguments.packing == Packing::Named {
         let fields = arguments.values().map(|argument| &argument.ident);
         let types = arguments.values().map(|_| quote!(_));
-        definition = arguments_struct(arguments, quote!(Serialize));
+        let marks = arguments.values().filter_map(|argument| {
+            let (mark, ignorable) = (mark(argument), is_ignorable(argument)?);
+            Some(quote!(#mark: #ignorable,))
+        });
+        definition = arguments_struct(arguments, quote!(Serialize), |argument| {
+            let (mark, key) = (mark(argument), format!("\0{}", argument.field.sent_as));
+            (argument.ignorable != Ignorable::Unmarked)
+                .then(|| quote!(#[serde(rename = #key)] #mark: ::core::primitive::bool,))
+        });
         (message, ty) = (
-            quote!(&__Arguments { #(#fields),* }),
+            quote!(&__Arguments { #(#marks)* #(#fields),* }),
             quote!(__Arguments<#(#types),*>),
         );
     } else if let Some(argument) = arguments.values().next() {
@@ -160,18 +179,27 @@ fn from_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, To
             syn::Type::Reference(to) => (quote!(#ident), to.elem.to_token_stream()),
             _ => (quote!(&#ident), quote!(#declared)),
         };
+        if let Some(ignorable) = is_ignorable(argument) {
+            message = quote!(&::ringcall::stub::Marked(#message, #ignorable));
+            ty = quote!(::ringcall::stub::Marked<'_, #ty>);
+        }
     }
     let request = match arguments.stream() {
         None => quote!(::ringcall::stub::send_arguments::<#codec, #ty>(#message)),
         Some((argument, item)) => {
             let ident = &argument.ident;
-            match arguments.packing {
-                Packing::Absent => quote! {
-                    ::ringcall::stub::send_stream::<#codec, #item>(::ringcall::Request::new(#ident))
-                },
-                _ => quote! {
-                    ::ringcall::stub::send_arguments_and_stream::<#codec, #ty, #item>(#message, #ident)
-                },
+            let (leads, announced) = (
+                arguments.values().next().is_some(),
+                arguments.packing == Packing::Announced,
+            );
+            let request = if announced && !leads {
+                quote!(::ringcall::stub::send_stream::<#codec, #item>(::ringcall::Request::new(#ident)))
+            } else {
+                quote!(::ringcall::stub::send_arguments_and_stream::<#codec, #ty, #item>(#message, #ident))
+            };
+            match announced {
+                true => quote!(::ringcall::stub::announce(#request, #leads)),
+                false => request,
             }
         }
     };
@@ -181,4 +209,35 @@ fn from_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, To
         quote!((&self, #(#names: #types),*)),
         quote!({ #definition #request }),
     )
+}
+
+/// The field that says whether a server may drop the argument.
+fn mark(argument: &Argument) -> syn::Ident {
+    format_ident!("__mark_{}", argument.ident)
+}
+
+/// The expression for whether a server may drop the argument, if the client is to say.
+fn is_ignorable(argument: &Argument) -> Option<TokenStream> {
+    let (ident, owner) = (&argument.ident, argument.owner());
+    match argument.ignorable {
+        Ignorable::Unmarked => None,
+        Ignorable::Always => Some(quote!(true)),
+        Ignorable::IfNone => Some(quote!(#ident.is_none())),
+        Ignorable::IfDefault => {
+            let default = match &argument.field.default_function {
+                Some(function) => quote!(#function),
+                None => quote!(::core::default::Default::default),
+            };
+            let (ty, value) = match (&argument.passing, &argument.ty) {
+                (Passing::Lent(_), syn::Type::Reference(to)) => (&*to.elem, quote!(#ident)),
+                (_, ty) => (ty, quote!(&#ident)),
+            };
+            Some(quote!({
+                #[allow(unused_imports)]
+                use ::ringcall::stub::Incomparable as _;
+                let __default: #owner = #default();
+                ::ringcall::stub::Pair::<#ty>(#value, &__default).equal()
+            }))
+        }
+    }
 }

@@ -14,7 +14,7 @@ use proc_macro2::{Span, TokenStream};
 use quote::{ToTokens, format_ident, quote};
 use syn::Generics;
 
-use crate::model::{Arguments, Method, Service};
+use crate::model::{Argument, Arguments, Method, Service};
 
 /// The `static` that identifies a method. `setters` are further calls on it.
 fn method_static(service: &Service, method: &Method, setters: Option<TokenStream>) -> TokenStream {
@@ -41,18 +41,28 @@ fn codec_at(service: &Service, span: Span) -> TokenStream {
 
 /// A struct with a field for each argument, which derives one of serde's traits. Each field's type
 /// is a parameter, so the struct need not repeat the lifetimes and generics of the real types.
-fn arguments_struct(arguments: &Arguments, derive: TokenStream) -> TokenStream {
-    let count = arguments.values().count();
-    let types: Vec<_> = (0..count).map(|i| format_ident!("__T{i}")).collect();
+/// `before` gives any field that is to precede an argument's own.
+fn arguments_struct(
+    arguments: &Arguments,
+    derive: TokenStream,
+    before: impl Fn(&Argument) -> Option<TokenStream>,
+) -> TokenStream {
+    let types = field_types(arguments);
     let fields = arguments.values().zip(&types).map(|(argument, ty)| {
-        let (attributes, ident) = (&argument.attributes, &argument.ident);
-        quote!(#(#attributes)* #ident: #ty)
+        let (before, options, ident) = (before(argument), &argument.field.options, &argument.ident);
+        quote!(#before #(#[serde(#options)])* #ident: #ty)
     });
     quote! {
         #[derive(::ringcall::serde::#derive)]
         #[serde(crate = "::ringcall::serde", rename = "arguments", expecting = "named arguments")]
         struct __Arguments<#(#types),*> { #(#fields),* }
     }
+}
+
+/// The type parameters of [`arguments_struct`].
+fn field_types(arguments: &Arguments) -> Vec<syn::Ident> {
+    let count = arguments.values().count();
+    (0..count).map(|i| format_ident!("__T{i}")).collect()
 }
 
 /// The service's generics, with the bounds that let its messages travel.

@@ -1,13 +1,13 @@
 //! The server: a wrapper that routes each method to its handler.
 
 use proc_macro2::TokenStream;
-use quote::{format_ident, quote};
+use quote::{ToTokens, format_ident, quote};
 use syn::spanned::Spanned;
 use syn::{Ident, parse_quote};
 
 use super::{
-    arguments_struct, bounded_generics, clone_and_debug, codec_at, method_static, phantom,
-    signature,
+    arguments_struct, bounded_generics, clone_and_debug, codec_at, field_types, method_static,
+    phantom, signature,
 };
 use crate::model::{Argument, Arguments, Input, Method, Packing, Passing, Service};
 
@@ -129,29 +129,37 @@ fn decode_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, 
         statements.extend(quote!(let mut __stream = __body.into_many();));
         payload = quote!(::ringcall::stub::first(&mut __stream).await?);
     }
+    if arguments.packing == Packing::Announced {
+        let expected = arguments.values().next().is_some();
+        statements.extend(quote! {
+            let mut __context = __context;
+            let __leads = ::ringcall::stub::announced(&mut __context, #expected);
+        });
+        payload = quote!(::ringcall::stub::first_if(__leads, &mut __stream).await?);
+    }
     // A message that nothing points into is freed before the handler starts.
     if arguments.values().any(|argument| argument.borrows) {
         statements.extend(quote!(let mut __payload = #payload;));
         payload = quote!(__payload);
     }
 
-    let fields = arguments.values().map(|argument| &argument.ident);
-    let mut locals = arguments.values().map(local);
-    let mut types = arguments.values().map(decoded_type);
-    let (pattern, ty) = if arguments.packing == Packing::Named {
-        statements.extend(arguments_struct(arguments, quote!(Deserialize)));
-        (
-            quote!(__Arguments { #(#fields: #locals),* }),
-            quote!(__Arguments<#(#types),*>),
-        )
-    } else {
-        let pattern = locals.next().map_or(quote!(()), |local| quote!(#local));
-        (pattern, types.next().unwrap_or(quote!(())))
-    };
-    if arguments.packing != Packing::Absent {
-        let decode = quote!(::ringcall::stub::arguments::<#codec, #ty>);
-        statements.extend(quote!(let #pattern = #decode(&__context, &mut #payload)?;));
-    }
+    let decode =
+        |ty| quote!(::ringcall::stub::arguments::<#codec, #ty>(&__context, &mut #payload)?);
+    statements.extend(match (arguments.packing, arguments.values().next()) {
+        (Packing::Named, _) => decode_named(arguments, decode),
+        (_, Some(argument)) => {
+            let (local, value) = (local(argument), decode(decoded_type(argument)));
+            quote!(let #local = #value;)
+        }
+        _ if !arguments.retired.is_empty() => quote!(#payload;),
+        (packing, None) => {
+            let nothing = decode(match packing {
+                Packing::Custom => quote!(()),
+                _ => quote!(::ringcall::stub::NoArgument),
+            });
+            quote!(#nothing;)
+        }
+    });
 
     let context = arguments.context.then(|| quote!(&__context,));
     let values = arguments.list.iter().map(|argument| {
@@ -168,6 +176,46 @@ fn decode_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, 
     (statements, quote!(#context #(#values),*))
 }
 
+/// The statements that give each named argument its local. `decode` decodes the message as a type.
+fn decode_named(arguments: &Arguments, decode: impl Fn(TokenStream) -> TokenStream) -> TokenStream {
+    let definition = arguments_struct(arguments, quote!(Deserialize), |_| None);
+    let parameters = field_types(arguments);
+    let (mut names, mut flattened) = (Vec::from_iter(&arguments.retired), Vec::new());
+    let (mut types, mut defaults) = (Vec::new(), TokenStream::new());
+    for (argument, parameter) in arguments.values().zip(&parameters) {
+        let (field, mut ty) = (&argument.field, decoded_type(argument));
+        if field.flattened {
+            flattened.push(parameter);
+        } else {
+            names.extend([&field.read_as].into_iter().chain(&field.aliases));
+        }
+        if let Some(function) = &field.default_function {
+            let local = local(argument);
+            defaults.extend(quote!(let #local = #local.0.unwrap_or_else(|| #function());));
+            ty = quote!(::ringcall::stub::Given<#ty>);
+        }
+        types.push(ty);
+    }
+    let fields = arguments.values().map(|argument| &argument.ident);
+    let locals = arguments.values().map(local);
+    let value = decode(quote!(::ringcall::stub::Named<__Arguments<#(#types),*>>));
+    quote! {
+        #definition
+        impl<'__de, #(#parameters),*> ::ringcall::stub::Names<'__de> for __Arguments<#(#parameters),*>
+        where
+            Self: ::ringcall::serde::Deserialize<'__de>,
+            #(#flattened: ::ringcall::serde::Deserialize<'__de>,)*
+        {
+            #[inline]
+            fn has(__name: &::core::primitive::str) -> ::core::primitive::bool {
+                false #(|| __name == #names)* #(|| ::ringcall::stub::flattens::<#flattened>(__name))*
+            }
+        }
+        let __Arguments { #(#fields: #locals),* } = #value.0;
+        #defaults
+    }
+}
+
 fn local(argument: &Argument) -> Ident {
     format_ident!(
         "__argument_{}",
@@ -177,10 +225,8 @@ fn local(argument: &Argument) -> Ident {
 }
 
 fn decoded_type(argument: &Argument) -> TokenStream {
-    let declared = &argument.ty;
     match &argument.passing {
-        Passing::Lent(owner) => quote!(#owner),
         Passing::Archived(ty) => quote!(::ringcall::stub::InPlace<'_, #ty>),
-        _ => quote!(#declared),
+        _ => argument.owner().to_token_stream(),
     }
 }

@@ -2,9 +2,6 @@
 
 use proc_macro2::{Delimiter, TokenStream, TokenTree};
 use quote::{ToTokens, quote};
-use syn::ext::IdentExt;
-use syn::punctuated::Punctuated;
-use syn::{Expr, ExprLit, Lit, Meta, Token};
 
 use crate::model::{Argument, Input, Method, Passing};
 
@@ -28,35 +25,10 @@ pub(super) fn setter(method: &Method) -> Option<TokenStream> {
 }
 
 /// The name that the server reads the argument by, or `..` if its fields are flattened.
-fn wire_name(argument: &Argument) -> String {
-    let mut name = argument.ident.unraw().to_string();
-    for option in argument.attributes.iter().flat_map(|a| nested(&a.meta)) {
-        if option.path().is_ident("flatten") {
-            return "..".into();
-        } else if option.path().is_ident("rename") {
-            let mut sides = nested(&option).into_iter();
-            let reading = sides.find(|side| side.path().is_ident("deserialize"));
-            name = string(&reading.unwrap_or(option)).unwrap_or(name);
-        }
-    }
-    name
-}
-
-/// The items in the brackets of `meta`. serde reports those that are malformed.
-fn nested(meta: &Meta) -> Punctuated<Meta, Token![,]> {
-    let list = meta.require_list();
-    let items = list.and_then(|list| list.parse_args_with(Punctuated::parse_terminated));
-    items.unwrap_or_default()
-}
-
-/// The string of `key = "…"`.
-fn string(meta: &Meta) -> Option<String> {
-    match &meta.require_name_value().ok()?.value {
-        Expr::Lit(ExprLit {
-            lit: Lit::Str(text),
-            ..
-        }) => Some(text.value()),
-        _ => None,
+fn wire_name(argument: &Argument) -> &str {
+    match argument.field.flattened {
+        true => "..",
+        false => &argument.field.read_as,
     }
 }
 

@@ -40,6 +40,7 @@ fn derives(options: TokenStream, item: TokenStream) -> syn::Result<TokenStream> 
         }
         (CodecKind::Rkyv, _) => quote! {
             #[derive(::ringcall::rkyv::Archive, ::ringcall::rkyv::Serialize, ::ringcall::rkyv::Deserialize)]
+            #[derive(::ringcall::codec::Fingerprint)]
             #[rkyv(crate = ::ringcall::rkyv)]
         },
         (CodecKind::MessagePack | CodecKind::Other, _) => quote! {

@@ -1,32 +1,37 @@
 //! Reads one method of a trait.
 
 use syn::ext::IdentExt;
+use syn::punctuated::Punctuated;
 use syn::{
-    FnArg, Pat, PatType, ReceiverKind, ReturnType, Signature, TraitItemFn, Type, parse_quote,
+    FnArg, LitStr, Pat, PatType, ReceiverKind, ReturnType, Signature, Token, TraitItemFn, Type,
+    parse_quote,
 };
 
-use super::{CodecKind, Mistakes, carried, parse_name, types};
-use crate::model::{Argument, Arguments, FLAGS, Input, Messages, Method, Packing, Passing};
+use super::{CodecKind, Mistakes, carried, parse_name, serde, types};
+use crate::model::{
+    Argument, Arguments, FLAGS, Field, Ignorable, Input, Messages, Method, Packing, Passing,
+};
 
 pub(super) fn parse(function: &TraitItemFn, codec: CodecKind, mistakes: &mut Mistakes) -> Method {
     let signature = &function.sig;
     let mut wire_name = signature.ident.unraw().to_string();
-    let mut flags = Vec::new();
+    let (mut flags, mut retired) = (Vec::new(), Vec::new());
     for attribute in function.attrs.iter().filter(|a| a.path().is_ident("rpc")) {
         mistakes.check(attribute.parse_nested_meta(|meta| {
             match meta.path.get_ident() {
                 Some(key) if key == "name" => wire_name = parse_name(&meta)?,
+                Some(key) if key == "retired" => retired.extend(parse_names(&meta)?),
                 Some(key) if FLAGS.iter().any(|flag| key == flag) => flags.push(key.clone()),
                 _ => {
                     return Err(meta
-                        .error("expected `name = \"…\"`, `run_to_completion` or `always_spawn`"));
+                        .error("expected `name = \"…\"`, `retired = [\"…\"]`, `run_to_completion` or `always_spawn`"));
                 }
             }
             Ok(())
         }));
     }
     check_form(signature, mistakes);
-    let input = Input::Arguments(arguments(signature, codec, mistakes));
+    let input = Input::Arguments(arguments(signature, codec, retired, mistakes));
     let (reply, error) = outcome(signature, mistakes);
     Method {
         ident: signature.ident.clone(),
@@ -37,6 +42,15 @@ pub(super) fn parse(function: &TraitItemFn, codec: CodecKind, mistakes: &mut Mis
         reply,
         error,
     }
+}
+
+/// Parses the value of `retired = ["…"]`.
+fn parse_names(meta: &syn::meta::ParseNestedMeta<'_>) -> syn::Result<Vec<String>> {
+    let (value, list);
+    value = meta.value()?;
+    syn::bracketed!(list in value);
+    let names = Punctuated::<LitStr, Token![,]>::parse_terminated(&list)?;
+    Ok(names.iter().map(LitStr::value).collect())
 }
 
 fn check_form(signature: &Signature, mistakes: &mut Mistakes) {
@@ -65,11 +79,17 @@ fn check_form(signature: &Signature, mistakes: &mut Mistakes) {
     }
 }
 
-fn arguments(signature: &Signature, codec: CodecKind, mistakes: &mut Mistakes) -> Arguments {
+fn arguments(
+    signature: &Signature,
+    codec: CodecKind,
+    retired: Vec<String>,
+    mistakes: &mut Mistakes,
+) -> Arguments {
     let mut arguments = Arguments {
         context: false,
         packing: Packing::Named,
         list: Vec::new(),
+        retired,
     };
     let inputs = signature.inputs.iter().filter_map(|input| match input {
         FnArg::Typed(input) => Some(input),
@@ -95,15 +115,21 @@ fn arguments(signature: &Signature, codec: CodecKind, mistakes: &mut Mistakes) -
     let (count, streamed) = (arguments.values().count(), arguments.stream().is_some());
     arguments.packing = match (codec, count) {
         (CodecKind::MessagePack, _) | (CodecKind::Other, 2..) => Packing::Named,
-        // This is what the same method of a `.proto` service sends.
-        (CodecKind::Prost, 0) if streamed => Packing::Absent,
+        (CodecKind::Other, _) => Packing::Custom,
+        // With no argument, this is what the same method of a `.proto` service sends.
+        (CodecKind::Prost, _) if streamed => Packing::Announced,
         _ => Packing::Bare,
     };
-    if let (Packing::Bare, Some(extra)) = (arguments.packing, arguments.values().nth(1)) {
-        mistakes.add(
-            &extra.ident,
-            "this codec sends one message: put the arguments in a struct",
-        );
+    if arguments.packing != Packing::Named {
+        if let Some(extra) = arguments.values().nth(1) {
+            mistakes.add(
+                &extra.ident,
+                "this codec sends one message: put the arguments in a struct",
+            );
+        } else if count == 1 && !arguments.retired.is_empty() {
+            let message = "this codec does not name its one argument, so a retired one would be read as it: rename the method";
+            mistakes.add(&signature.ident, message);
+        }
     }
     arguments
 }
@@ -138,14 +164,49 @@ fn argument(input: &PatType, codec: CodecKind, mistakes: &mut Mistakes) -> Optio
     } else {
         &ty
     });
-    let serde = input.attrs.iter().filter(|a| a.path().is_ident("serde"));
+    let field = serde::field(&pattern.ident, &input.attrs, mistakes);
     Some(Argument {
         ident: pattern.ident.clone(),
+        ignorable: ignorable(input, &ty, &field, codec, mistakes),
         ty,
-        attributes: serde.cloned().collect(),
+        field,
         passing,
         borrows,
     })
+}
+
+fn ignorable(
+    input: &PatType,
+    ty: &Type,
+    field: &Field,
+    codec: CodecKind,
+    mistakes: &mut Mistakes,
+) -> Ignorable {
+    let mut always = false;
+    for attribute in input.attrs.iter().filter(|a| a.path().is_ident("rpc")) {
+        mistakes.check(attribute.parse_nested_meta(|meta| {
+            if !meta.path.is_ident("ignorable") {
+                Err(meta.error("expected `ignorable`"))
+            } else if codec == CodecKind::Other {
+                Err(meta.error("only the built-in codecs can mark an argument as ignorable"))
+            } else if field.flattened || types::stream_item(ty).is_some() {
+                Err(meta.error("a stream or a flattened argument cannot be ignorable"))
+            } else {
+                always = true;
+                Ok(())
+            }
+        }));
+    }
+    let is_option = |ty| types::named(ty, "Option").is_some();
+    let defaults_to_none = is_option(ty) && field.default_function.is_none();
+    match codec {
+        _ if always => Ignorable::Always,
+        CodecKind::MessagePack if field.has_default && !field.flattened && !defaults_to_none => {
+            Ignorable::IfDefault
+        }
+        CodecKind::Rkyv if is_option(types::referent(ty)) => Ignorable::IfNone,
+        _ => Ignorable::Unmarked,
+    }
 }
 
 fn passing(ty: &Type, codec: CodecKind) -> Passing {

@@ -1,7 +1,9 @@
 //! The front end for traits: `#[ringcall::service]` and `#[ringcall::message]`.
 
+pub(crate) mod fingerprint;
 pub(crate) mod message;
 mod method;
+mod serde;
 mod types;
 
 use proc_macro2::TokenStream;
@@ -221,7 +223,8 @@ fn rewrite(definition: &mut ItemTrait) {
         function.attrs.retain(|a| !a.path().is_ident("rpc"));
         for input in &mut function.sig.inputs {
             if let syn::FnArg::Typed(argument) = input {
-                argument.attrs.retain(|a| !a.path().is_ident("serde"));
+                (argument.attrs)
+                    .retain(|a| !a.path().is_ident("serde") && !a.path().is_ident("rpc"));
             }
         }
         if function.sig.asyncness.take().is_none() {

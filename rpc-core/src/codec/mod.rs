@@ -35,13 +35,19 @@
 
 #[cfg(feature = "rkyv")]
 pub(crate) mod archive;
+#[cfg(feature = "rkyv")]
+mod fingerprint;
 mod msgpack;
 mod protobuf;
 
 #[cfg(feature = "rkyv")]
 pub use archive::Rkyv;
+#[cfg(feature = "rkyv")]
+pub use fingerprint::{Fingerprint, Structure};
 pub use msgpack::MessagePack;
 pub use protobuf::Prost;
+#[cfg(feature = "rkyv")]
+pub use ringcall_macros::Fingerprint;
 
 use crate::buffer::{Payload, PayloadWriter};
 

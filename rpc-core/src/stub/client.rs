@@ -2,14 +2,13 @@
 
 use futures_util::StreamExt;
 
-use super::{decode, decode_stream, encode, encode_stream};
+use super::{Encoded, decode, decode_stream, encode, encode_stream};
 use crate::body::Body;
 use crate::codec::{DecodeOwned, Encode};
 use crate::envelope::{IntoStreamingRequest, Request, Response};
 use crate::status::Status;
 use crate::streaming::Streaming;
 
-type Encoded = Result<Request<Body>, Status>;
 type Answer = Result<Response<Body>, Status>;
 
 /// What a `.proto` stub takes as its stream of `T`: any `Stream` of messages or a [`Streaming`],

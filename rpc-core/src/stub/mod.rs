@@ -1,12 +1,16 @@
 //! What generated code calls. It is not for direct use, and changes with the generator.
 
+mod bare;
 mod client;
 mod error;
+mod named;
 pub mod prost;
 mod server;
 
+pub use bare::*;
 pub use client::*;
 pub use error::{decode_error, encode_error};
+pub use named::*;
 pub use server::*;
 
 #[cfg(feature = "rkyv")]
@@ -14,11 +18,15 @@ pub use crate::codec::archive::InPlace;
 
 use std::fmt::Display;
 
+use crate::body::Body;
 use crate::buffer::{Payload, PayloadWriter};
 use crate::codec::{self, Codec, DecodeOwned, Encode};
+use crate::envelope::Request;
 use crate::method::{Method, Shape};
 use crate::status::Status;
 use crate::streaming::Streaming;
+
+type Encoded = Result<Request<Body>, Status>;
 
 pub(crate) mod exports {
     pub use ringcall_macros::{async_trait, message, proto, service};
@@ -80,6 +88,24 @@ fn failure(action: &str, what: &dyn Display, error: &codec::Error) -> Status {
         "cannot {action} {what}: {:.500}",
         error.to_string()
     ))
+}
+
+/// The failure of a request that cannot be decoded, whose handler therefore never starts.
+#[cold]
+fn refusal(method: Option<&Method>, error: &codec::Error) -> Status {
+    let method = method.map(|method| format!(" of {method}"));
+    let what = format!("the request{}", method.unwrap_or_default());
+    failure("decode", &what, error).never_ran()
+}
+
+/// Why a request is refused if it has an argument that the server would have to drop.
+#[cold]
+fn lacking(name: Option<&str>) -> String {
+    let name = name.map(|name| format!(" `{}`", name.escape_debug()));
+    format!(
+        "the server lacks the argument{}: use the same version of the trait on both sides",
+        name.unwrap_or_default()
+    )
 }
 
 fn encode_stream<C: Encode<T>, T: 'static>(messages: Streaming<T>) -> Streaming<Payload> {

@@ -4,10 +4,10 @@ use std::any::Any;
 
 use futures_core::Stream;
 
-use super::{decode_stream, encode, encode_stream, failure};
+use super::{decode_stream, encode, encode_stream, refusal};
 use crate::body::Body;
 use crate::buffer::Payload;
-use crate::codec::{self, Decode, DecodeOwned, Encode};
+use crate::codec::{Decode, DecodeOwned, Encode};
 use crate::envelope::{Context, Request, Response};
 use crate::status::Status;
 use crate::streaming::Streaming;
@@ -30,14 +30,7 @@ pub fn arguments<'a, C: Decode<'a, T>, T>(
     context: &Context,
     payload: &'a mut Payload,
 ) -> Result<T, Status> {
-    C::decode(payload).map_err(|error| refusal(context, &error))
-}
-
-#[cold]
-fn refusal(context: &Context, error: &codec::Error) -> Status {
-    let method = context.method().map(|method| format!(" of {method}"));
-    let what = format!("the request{}", method.unwrap_or_default());
-    failure("decode", &what, error).never_ran()
+    C::decode(payload).map_err(|error| refusal(context.method(), &error))
 }
 
 /// Decodes a request of one message.

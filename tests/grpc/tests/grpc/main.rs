@@ -8,3 +8,4 @@ mod middleware;
 mod parity;
 mod probe;
 mod tls;
+mod versions;

@@ -212,7 +212,10 @@ async fn a_message_that_cannot_be_encoded_or_decoded_fails_only_its_call() {
     );
     assert!(!error.may_have_run());
 
-    let error = raw.weigh(vec![0xbf; 64].into()).await.unwrap_err();
+    let valid = encode::<Rkyv, _>(&query([5])).into_bytes();
+    let fingerprint = &valid[valid.len() - 8..];
+    let garbled = [&[0xbf; 64], fingerprint].concat();
+    let error = raw.weigh(garbled.into()).await.unwrap_err();
     assert_eq!(error.code(), Code::Internal);
     assert!(
         error
@@ -221,6 +224,6 @@ async fn a_message_that_cannot_be_encoded_or_decoded_fails_only_its_call() {
         "{error}"
     );
 
-    let valid = encode::<Rkyv, _>(&query([5])).into_bytes();
-    assert_eq!(raw.weigh(valid).await.unwrap(), 5u128.to_le_bytes()[..]);
+    let reply = encode::<Rkyv, _>(&5u128).into_bytes();
+    assert_eq!(raw.weigh(valid).await.unwrap(), reply);
 }

@@ -1,5 +1,7 @@
 //! Calls through generated clients and servers.
 
+mod archives;
+mod arguments;
 mod codecs;
 mod listing;
 mod protos;
@@ -28,4 +30,13 @@ async fn collect<T>(mut stream: Streaming<T>) -> Result<Vec<T>, Status> {
         items.push(item);
     }
     Ok(items)
+}
+
+/// Checks that a call was refused before its handler, in these words.
+#[track_caller]
+fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, words: &str) {
+    let status = outcome.unwrap_err();
+    assert!(status.message().contains(words), "{status}");
+    let before_the_handler = "cannot decode the request of ";
+    assert!(status.message().starts_with(before_the_handler), "{status}");
 }

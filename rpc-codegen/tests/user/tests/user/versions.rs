@@ -38,7 +38,7 @@ trait New {
 #[ringcall::service(name = "Plane")]
 trait Wrong {
     #[rpc(name = "point")]
-    async fn renamed_argument(&self, x: u32, z: u32) -> Result<OldPoint, Status>;
+    async fn missing_argument(&self, x: u32) -> Result<OldPoint, Status>;
     async fn origin(&self) -> Result<u32, u8>;
     async fn sum(&self, terms: Streaming<String>) -> Result<u32, Status>;
 }
@@ -104,17 +104,14 @@ async fn an_old_client_works_with_a_new_server() {
 async fn a_new_client_works_with_an_old_server() {
     let client: NewClient = serve(OldServer::new(Plane)).await;
     assert_eq!(
-        client.point(Some("a"), 2, 1).await.unwrap(),
+        client.point(None, 2, 1).await.unwrap(),
         NewPoint {
             label: None,
             y: 2,
             x: 1
         }
     );
-    assert_eq!(
-        client.sum(Some(9), Streaming::iter([1, 2])).await.unwrap(),
-        3
-    );
+    assert_eq!(client.sum(None, Streaming::iter([1, 2])).await.unwrap(), 3);
     assert_eq!(
         client.added().await.unwrap_err().code(),
         Code::Unimplemented
@@ -133,7 +130,7 @@ async fn any_other_mismatch_fails_that_call_and_says_why() {
     let channel = right.as_ref();
 
     let wrong = WrongClient::from(channel.clone());
-    let error = wrong.renamed_argument(1, 2).await.unwrap_err();
+    let error = wrong.missing_argument(1).await.unwrap_err();
     assert_says(
         error,
         "cannot decode the request of Plane/point: missing field `y`",
