@@ -19,6 +19,8 @@ macro_rules! messages {
     )*};
 }
 
+type Slot<T> = Option<(u8, Arc<T>)>;
+
 messages! {
     struct Move { from: u64, to: u64 }
     struct Same { from: u64, to: u64 }
@@ -29,7 +31,7 @@ messages! {
     struct Retyped { from: u64, to: i64 }
     struct Metres(u32);
     struct Feet(u32);
-    struct Batch<T> { moves: HashMap<String, Vec<Option<(u8, Arc<T>)>>> }
+    struct Batch<T> { moves: HashMap<String, Vec<Slot<T>>> }
     struct Boxed<T> { #[rkyv(with = with::AsBox)] value: T }
     enum Side { #[default] Buy, Sell }
     enum Swapped { #[default] Sell, Buy }
