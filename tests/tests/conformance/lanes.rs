@@ -1,6 +1,7 @@
 //! What is particular to UCX: its lanes, its settings, and its manners in the host program.
 
 use std::ffi::c_int;
+use std::net::IpAddr;
 use std::os::unix::process::ExitStatusExt;
 use std::sync::atomic::{AtomicI32, Ordering};
 use std::time::Duration;
@@ -9,19 +10,23 @@ use procfs::net::TcpState;
 use ringcall::{Code, Transport};
 use ringcall_tests::process::{Process, Usage};
 use ringcall_tests::role::{Role, Settings};
-use rustix::process::{Signal, getpid};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, waitpid};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::process::Command;
 
 use crate::harness::{
-    Client, KIB, MIB, RIG, Route, assert_mentions, failure, isolated, shell, ucx_lanes, until,
+    Client, KIB, Local, MIB, RIG, Route, assert_mentions, failure, isolated, on_a_thread, run,
+    shell, ucx_lanes, until,
 };
 use crate::mock;
 
 on!([ucx: Ucx] [
     a_plain_address_never_leads_to_ucx_or_starts_it,
-    a_bad_setting_is_named_and_the_other_transports_still_serve,
+    a_bad_setting_is_named,
+    memory_is_registered_by_itself_whatever_the_environment_says,
+    no_lane_leaves_atomics_to_a_nic_whatever_the_environment_says,
+    a_forked_child_has_ucx_unless_its_parent_has_started_it,
     a_malformed_request_is_refused,
     only_the_hellos_token_admits_a_client,
     a_client_stops_joining_when_the_hellos_socket_ends,
@@ -38,10 +43,12 @@ mod root {
     on!([ucx: Ucx] [
         killed_processes_leave_no_shared_memory,
         a_loopback_connection_listens_nowhere_else,
+        a_connection_listens_only_on_the_interface_of_its_hello,
+        a_configuration_file_chooses_the_interface,
     ]);
 }
 
-/// A server for every transport, which is started through `wrapper`.
+/// A server on a plain address, which is started through `wrapper`.
 async fn serve_all(route: Route, wrapper: &[&str]) -> Process {
     let (program, address) = ([wrapper, &[RIG]].concat(), format!("{}:0", route.host()));
     let server = Process::start(&program, Role::Server, &address, Settings::default());
@@ -54,23 +61,26 @@ fn in_proc(process: &Process) -> procfs::process::Process {
 
 async fn a_plain_address_never_leads_to_ucx_or_starts_it(route: Route) {
     let server = serve_all(route, &[]).await;
-    let has_modules = || {
-        let maps = std::fs::read_to_string(format!("/proc/{}/maps", in_proc(&server).pid));
+    let has_modules = |server: &Process| {
+        let maps = std::fs::read_to_string(format!("/proc/{}/maps", in_proc(server).pid));
         maps.unwrap().contains("libuct_")
     };
     let plain = Client::connect(&server.greeting).await;
     assert_eq!(plain.transport(), Transport::SharedMemory);
-    assert!(!has_modules());
-    let named = Client::connect(&format!("ucx://{}", server.greeting)).await;
-    assert_eq!(named.probe.caller().await.unwrap().scheme, "ucx");
-    assert!(has_modules());
+    let named = crate::harness::connect(&format!("ucx://{}", server.greeting)).await;
+    assert_mentions(
+        failure(named, Code::Unavailable),
+        &["server refused", "UCX"],
+    );
+    assert!(!has_modules(&server));
 
-    let server = route.local(|server| server).await;
+    let (server, _client) = route.pair().await;
+    assert!(has_modules(&server.process));
     let refused = crate::harness::connect(&server.address.replace("ucx://", "")).await;
     assert_mentions(failure(refused, Code::Unavailable), &["UCX alone"]);
 }
 
-async fn a_bad_setting_is_named_and_the_other_transports_still_serve(route: Route) {
+async fn a_bad_setting_is_named(route: Route) {
     let sound = route.remote(Settings::default()).await;
     for (setting, named) in [
         ("UCX_NET_DEVICES=absent0:1", "absent0:1"),
@@ -85,15 +95,66 @@ async fn a_bad_setting_is_named_and_the_other_transports_still_serve(route: Rout
             assert_mentions(client.await.unwrap_err(), &["UCX", named]);
         }
 
-        let server = serve_all(route, &["env", setting]).await;
-        let refused = crate::harness::connect(&format!("ucx://{}", server.greeting)).await;
+        let wrapper = ["env", setting];
+        let server = route.remote_under(&wrapper, Settings::default()).await;
+        let refused = crate::harness::connect(&server.address).await;
         let refused = failure(refused, Code::Unavailable);
         assert_mentions(refused, &["server refused", named]);
-        for scheme in ["shm", "tcp"] {
-            let address = format!("{scheme}://{}", server.greeting);
-            Client::connect(&address).await.ping().await;
-        }
     }
+}
+
+/// Had the setting counted, verbs lanes would use one key for all memory, or not open at all on a
+/// device that has no such key.
+async fn memory_is_registered_by_itself_whatever_the_environment_says(route: Route) {
+    let wrapper = ["env", "UCX_IB_REG_METHODS=odp"];
+    let server = route.remote_under(&wrapper, Settings::default()).await;
+    let client = Client::connect(&server.address).await;
+    client.call_every_way(1, 100 * KIB).await;
+}
+
+async fn no_lane_leaves_atomics_to_a_nic_whatever_the_environment_says(route: Route) {
+    if !isolated(&["UCX_ATOMIC_MODE=device"]).await {
+        return;
+    }
+    let (_server, client) = route.pair().await;
+    for (_, lane) in client.channel.peer().unwrap().details() {
+        let is_nic = lane.starts_with("rc_") || lane.starts_with("dc_");
+        assert!(!(is_nic && lane.contains(" amo")), "{lane}");
+    }
+}
+
+/// Runs `part` in a forked child, where it must pass.
+async fn in_a_child(part: impl Future<Output = ()> + Send + 'static) {
+    unsafe extern "C" {
+        fn fork() -> c_int;
+        safe fn _exit(code: c_int) -> !;
+    }
+    // SAFETY: the test has the process to itself, and the child leaves its runtime alone.
+    let child = match unsafe { fork() } {
+        0 => _exit(std::thread::spawn(|| run(part)).join().is_err().into()),
+        child => Pid::from_raw(child),
+    };
+    let ended = on_a_thread(move || waitpid(child, WaitOptions::empty())).await;
+    assert_eq!(ended.unwrap().unwrap().1.exit_status(), Some(0));
+}
+
+async fn a_forked_child_has_ucx_unless_its_parent_has_started_it(route: Route) {
+    if !isolated(&[]).await {
+        return;
+    }
+    let server = route.remote(Settings::default()).await;
+    let address = server.address.clone();
+    in_a_child(async move { Client::connect(&address).await.ping().await }).await;
+
+    let parent = Client::connect(&server.address).await;
+    let address = server.address.clone();
+    in_a_child(async move {
+        let refused = crate::harness::connect(&address).await;
+        assert_mentions(failure(refused, Code::Unavailable), &["UCX", "fork"]);
+    })
+    .await;
+    parent.call_every_way(1, 100 * KIB).await;
+    Client::connect(&server.address).await.ping().await;
 }
 
 /// Reads one message of the hello, whole.
@@ -295,23 +356,79 @@ async fn killed_processes_leave_no_shared_memory(route: Route) {
     assert_eq!(segments(), 0);
 }
 
-async fn a_loopback_connection_listens_nowhere_else(_: Route) {
+const NEAR: &str = "192.0.2.1";
+const FAR: &str = "198.51.100.1";
+
+/// Like [`isolated`], on a host with two interfaces beside `lo`, and no choice made between them.
+async fn isolated_with_interfaces() -> bool {
     let unset =
         "env -u UCX_NET_DEVICES UCX_TLS=tcp RINGCALL_TEST_UCX_LANES=tcp unshare --net --mount";
     if !isolated(&unset.split(' ').collect::<Vec<_>>()).await {
-        return;
+        return false;
     }
     // UCX finds its devices in /sys.
-    shell(
+    shell(&format!(
         "mount -t sysfs own /sys; ip link set lo up; ip link add near type veth peer name far
-         ip address add 192.0.2.1/24 dev near; ip link set near up; ip link set far up",
-    );
-    let (_server, client) = Route::Ucx.pair().await;
-    client.call_every_way(2, 100 * KIB).await;
+         ip address add {NEAR}/24 dev near; ip address add {FAR}/24 dev far
+         ip link set near up; ip link set far up"
+    ));
+    let is_up = |name| {
+        let state = std::fs::read_to_string(format!("/sys/class/net/{name}/operstate"));
+        state.unwrap().trim() == "up"
+    };
+    until(async || is_up("near") && is_up("far")).await;
+    true
+}
+
+/// The address of each listening socket on the host, in order.
+fn listening() -> Vec<String> {
     let sockets = [procfs::net::tcp().unwrap(), procfs::net::tcp6().unwrap()].concat();
     let listening = sockets.iter().filter(|one| one.state == TcpState::Listen);
-    let addresses: Vec<_> = listening.map(|one| one.local_address.ip()).collect();
+    let mut addresses: Vec<_> = listening.map(|one| one.local_address.ip()).collect();
+    addresses.sort();
+    addresses.iter().map(IpAddr::to_string).collect()
+}
+
+async fn a_loopback_connection_listens_nowhere_else(route: Route) {
+    if !isolated_with_interfaces().await {
+        return;
+    }
+    let (_server, client) = route.pair().await;
+    client.call_every_way(2, 100 * KIB).await;
     // The server's port, and a worker at each end.
-    assert_eq!(addresses.len(), 3, "{addresses:?}");
-    assert!(addresses.iter().all(|ip| ip.is_loopback()), "{addresses:?}");
+    assert_eq!(listening(), ["127.0.0.1"; 3]);
+}
+
+async fn a_connection_listens_only_on_the_interface_of_its_hello(_: Route) {
+    if !isolated_with_interfaces().await {
+        return;
+    }
+    let mut kept = Vec::new();
+    for ip in [NEAR, FAR] {
+        let server = Local::bind(&format!("ucx://{ip}:0"), |server| server).await;
+        let client = Client::connect(&server.address).await;
+        client.call_every_way(2, 100 * KIB).await;
+        kept.push((server, client));
+    }
+    assert_eq!(listening(), [[NEAR; 3], [FAR; 3]].concat());
+}
+
+async fn a_configuration_file_chooses_the_interface(_: Route) {
+    if !isolated_with_interfaces().await {
+        return;
+    }
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::write(folder.path().join("ucx.conf"), "UCX_NET_DEVICES=far\n").unwrap();
+    let setting = format!("UCX_CONFIG_DIR={}", folder.path().display());
+    let (program, address) = (["env", &setting, RIG], format!("ucx://{NEAR}:0"));
+    let server = Process::start(&program, Role::Server, &address, Settings::default());
+    let server = server.await.unwrap();
+    let client = Process::start(
+        &program,
+        Role::Client,
+        &server.greeting,
+        Settings::default(),
+    );
+    let _client = client.await.unwrap();
+    assert_eq!(listening(), [NEAR, FAR, FAR]);
 }

@@ -1,10 +1,11 @@
 //! The UCP context and the registered pool that a process's connections share.
 
-use std::ffi::{CStr, CString};
+use std::collections::BTreeMap;
+use std::ffi::CString;
 use std::sync::Mutex;
 use std::{ptr, slice};
 
-use super::{log, sys};
+use super::{devices, host, log, sys};
 use crate::buffer::{Pool, Slab};
 use crate::status::Status;
 use crate::timer::lock;
@@ -14,29 +15,29 @@ const POOL_LIMIT: usize = 1 << 30;
 
 /// A setting and its value, unless a variable of the user's sets it. A lane's settings also go by
 /// longer names, so one counts whose name ends like the part after the slash.
-type Preset = (&'static str, &'static CStr);
+type Preset = (&'static str, &'static str);
 
-const PRESETS: [Preset; 9] = [
+const PRESETS: [Preset; 11] = [
     // Without this, an endpoint that handles its peer's failure gets no shared-memory lane.
-    ("MM_/ERROR_HANDLING", c"y"),
+    ("MM_/ERROR_HANDLING", "y"),
     // Otherwise a peer that does not answer blocks the thread that connects to it.
-    ("/CONN_NB", c"y"),
+    // UCX 1.13 knows a lane's own settings only without their prefix, and 1.18 only with it.
+    ("/CONN_NB", "y"),
+    ("TCP_/CONN_NB", "y"),
     // A connection has its own heartbeats. UCX's take a lane on which 1.13 aborts the process if
     // an endpoint is closed before it is connected.
-    ("/KEEPALIVE_INTERVAL", c"inf"),
+    ("/KEEPALIVE_INTERVAL", "inf"),
     // The endpoints find each other during the hello, and not in the first large call.
-    ("/RESOLVE_REMOTE_EP_ID", c"y"),
+    ("/RESOLVE_REMOTE_EP_ID", "y"),
     // On TCP lanes a rendezvous goes in segments of this size, with a system call or two each.
-    ("/RX_SEG_SIZE", c"256k"),
+    ("/RX_SEG_SIZE", "256k"),
+    ("TCP_/RX_SEG_SIZE", "256k"),
     // UCX sizes a worker for thousands of peers.
-    ("MM_/RX_BUFS_GROW", c"128"),
-    ("IB_/RX_QUEUE_LEN", c"128"),
-    ("IB_/RX_BUFS_GROW", c"160"),
-    ("IB_/TX_BUFS_GROW", c"64"),
+    ("MM_/RX_BUFS_GROW", "128"),
+    ("IB_/RX_QUEUE_LEN", "128"),
+    ("IB_/RX_BUFS_GROW", "160"),
+    ("IB_/TX_BUFS_GROW", "64"),
 ];
-
-/// A worker listens on every device that it may use, which a loopback connection has no need of.
-const LOOPBACK: Preset = ("/NET_DEVICES", c"lo");
 
 /// It is never cleaned up, since buffers that are registered with it may live as long as the process.
 #[derive(Clone, Copy)]
@@ -53,18 +54,21 @@ pub(super) struct Context {
 }
 
 impl Context {
-    /// The context for connections over loopback, or that for the others. A failure is not kept.
-    pub(super) fn get(loopback: bool) -> Result<&'static Self, Status> {
-        static CONTEXTS: Mutex<[Option<&Context>; 2]> = Mutex::new([None; 2]);
-        let known = &mut lock(&CONTEXTS)[usize::from(loopback)];
-        if let Some(context) = *known {
+    /// The context for these network devices, or for those that the user has chosen instead. A
+    /// failure is not kept.
+    pub(super) fn get(devices: &str) -> Result<&'static Self, Status> {
+        static CONTEXTS: Mutex<BTreeMap<Option<String>, &Context>> = Mutex::new(BTreeMap::new());
+        let devices = (!has_variable("NET_DEVICES")).then(|| devices.to_owned());
+        let mut known = lock(&CONTEXTS);
+        if let Some(context) = known.get(&devices) {
             return Ok(context);
         }
-        let handle = Config::read(loopback)?.start()?;
+        let handle = Config::read(devices.as_deref())?.start()?;
         let pool = Pool::private(POOL_LIMIT, None, move |slab| {
             handle.register(slab).map(drop)
         });
-        Ok(known.insert(Box::leak(Box::new(Self { handle, pool }))))
+        let context = Box::leak(Box::new(Self { handle, pool }));
+        Ok(known.entry(devices).or_insert(context))
     }
 
     pub(super) fn as_ptr(&self) -> sys::ucp_context_h {
@@ -92,29 +96,70 @@ impl Context {
     }
 }
 
-struct Config(*mut sys::ucp_config_t);
+fn has_variable(end: &str) -> bool {
+    let mut names = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
+    names.any(|name| name.starts_with("UCX_") && name.ends_with(end))
+}
+
+struct Config {
+    settings: *mut sys::ucp_config_t,
+    /// The network devices are not the user's choice, so UCX may do without some of them.
+    own_devices: bool,
+}
 
 impl Config {
-    fn read(loopback: bool) -> Result<Self, Status> {
-        let mut config = ptr::null_mut();
+    fn read(devices: Option<&str>) -> Result<Self, Status> {
+        let mut settings = ptr::null_mut();
         // SAFETY: the prefix and the file are optional.
         log::attempt("read its settings", || unsafe {
-            sys::ucp_config_read(ptr::null(), ptr::null(), &mut config)
+            sys::ucp_config_read(ptr::null(), ptr::null(), &mut settings)
         })?;
-        let config = Self(config);
-        let variables = std::env::vars_os().filter_map(|(name, _)| name.into_string().ok());
-        let variables: Vec<_> = variables.filter(|name| name.starts_with("UCX_")).collect();
-        for (name, value) in PRESETS.into_iter().chain(loopback.then_some(LOOPBACK)) {
+        let mut config = Self {
+            settings,
+            own_devices: false,
+        };
+        // Newer releases refuse the name of a setting that they lack, which then needs no change.
+        for (name, value) in PRESETS {
             let (prefix, end) = name.split_once('/').expect("each has a slash");
-            if !variables.iter().any(|variable| variable.ends_with(end)) {
-                let name = CString::new([prefix, end].concat()).expect("it has no zero");
-                // SAFETY: the configuration is live, and copies the strings.
-                log::attempt("change a setting", || unsafe {
-                    sys::ucp_config_modify(config.0, name.as_ptr(), value.as_ptr())
-                })?;
+            if !has_variable(end) {
+                let _ = config.set(&[prefix, end].concat(), value);
             }
         }
+        // Regions rest on the next two, so no variable changes them. With no cache, 1.13 and 1.14
+        // would give out one lasting key to the whole address space.
+        for name in ["REG_METHODS", "IB_REG_METHODS"] {
+            let _ = config.set(name, "direct");
+        }
+        // Most NICs' atomics are not atomic against those of the owner's CPU.
+        config.set("ATOMIC_MODE", "cpu")?;
+        // A configuration file may have narrowed the devices further.
+        if let Some(devices) = devices
+            && (devices == devices::LOOPBACK
+                || config.get("NET_DEVICES").is_none_or(|list| list == "all"))
+        {
+            config.set("NET_DEVICES", devices)?;
+            config.own_devices = true;
+        }
         Ok(config)
+    }
+
+    fn set(&mut self, name: &str, value: &str) -> Result<(), Status> {
+        let [name, value] = [name, value].map(|text| CString::new(text).expect("it has no zero"));
+        // SAFETY: the configuration is live, and copies the strings.
+        log::attempt(&format!("set {name:?}"), || unsafe {
+            sys::ucp_config_modify(self.settings, name.as_ptr(), value.as_ptr())
+        })
+    }
+
+    /// The value of a setting that is not a lane's own.
+    fn get(&self, name: &str) -> Option<String> {
+        // SAFETY: the configuration and the stream are live.
+        let text = log::printed(|stream| unsafe {
+            sys::ucp_config_print(self.settings, stream, c"".as_ptr(), sys::PRINT_CONFIG)
+        });
+        let start = format!("UCX_{name}=");
+        text.lines()
+            .find_map(|line| Some(line.strip_prefix(&start)?.into()))
     }
 
     fn start(&self) -> Result<Handle, Status> {
@@ -131,7 +176,9 @@ impl Config {
             features: (sys::UCP_FEATURE_AM
                 | sys::UCP_FEATURE_RMA
                 | sys::UCP_FEATURE_AMO64
-                | sys::UCP_FEATURE_WAKEUP)
+                | sys::UCP_FEATURE_WAKEUP
+                // No tag is sent, but only with this does UCX pass over lanes that have no events.
+                | sys::UCP_FEATURE_TAG)
                 .into(),
             name: c"ringcall".as_ptr(),
             // Each connection has a worker of its own.
@@ -143,13 +190,15 @@ impl Config {
         let mut context = ptr::null_mut();
         // SAFETY: the mask names only fields that are set.
         let (code, heard) = log::overhear(|| unsafe {
-            sys::ucp_init_version(major, minor, &params, self.0, &mut context)
+            sys::ucp_init_version(major, minor, &params, self.settings, &mut context)
         });
         if code != sys::UCS_OK {
             return Err(log::failure("start", code, &heard));
         }
         // UCX only warns of a missing device or transport, and would quietly use a slower one.
-        if let Some(missing) = heard.iter().find(|line| line.contains(" not available")) {
+        let is_own = |line: &str| self.own_devices && line.starts_with("network device");
+        let mut missing = heard.iter().filter(|line| line.contains(" not available"));
+        if let Some(missing) = missing.find(|line| !is_own(line)) {
             // SAFETY: nothing has used the context.
             unsafe { sys::ucp_cleanup(context) };
             return Err(Status::unavailable(format!(
@@ -164,7 +213,7 @@ impl Config {
 impl Drop for Config {
     fn drop(&mut self) {
         // SAFETY: it is live, and a context keeps no pointer into it.
-        unsafe { sys::ucp_config_release(self.0) }
+        unsafe { sys::ucp_config_release(self.settings) }
     }
 }
 
@@ -228,7 +277,21 @@ unsafe impl Sync for Registration {}
 
 impl Drop for Registration {
     fn drop(&mut self) {
+        if host::is_inherited() {
+            return;
+        }
         // SAFETY: whoever uses the handle keeps this, or a buffer of the slab that does.
         unsafe { sys::ucp_mem_unmap(self.0.0, self.1) };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn atomics_are_atomic_against_the_owners_cpu() {
+        let config = Config::read(None).unwrap();
+        assert_eq!(config.get("ATOMIC_MODE").unwrap(), "cpu");
     }
 }

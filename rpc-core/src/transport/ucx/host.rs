@@ -2,9 +2,11 @@
 
 use std::collections::HashSet;
 use std::os::fd::RawFd;
-use std::sync::Mutex;
+use std::sync::{Mutex, OnceLock};
 
 use super::sys;
+use crate::fork::Generation;
+use crate::status::Status;
 use crate::timer::lock;
 
 /// UCX takes over SIGHUP and the signals of faults as it is loaded. This runs after that, and
@@ -34,6 +36,27 @@ fn give_back(signal: libc::c_int) {
         if ![libc::SIG_DFL, libc::SIG_IGN].contains(&action.sa_sigaction) {
             sys::ucs_debug_disable_signal(signal);
         }
+    }
+}
+
+/// The process that has started UCX.
+static STARTED: OnceLock<Generation> = OnceLock::new();
+
+/// Whether UCX's state is a copy of a parent's. Its thread is then gone, its locks may be held, and
+/// its event set, devices and segments are still the parent's, so nothing of it may be used or freed.
+pub(super) fn is_inherited() -> bool {
+    STARTED.get().is_some_and(|by| by.is_inherited())
+}
+
+/// Comes before any other use of UCX, or of this transport's statics.
+pub(super) fn claim() -> Result<(), Status> {
+    STARTED.get_or_init(Generation::current);
+    match is_inherited() {
+        false => Ok(()),
+        true => Err(Status::unavailable(
+            "UCX cannot run in a process that was forked after its parent had used UCX; fork \
+             before the first UCX connection, exec after the fork, or use another transport",
+        )),
     }
 }
 
@@ -67,8 +90,10 @@ impl NewDescriptors {
 
 impl Drop for NewDescriptors {
     fn drop(&mut self) {
-        self.close_on_exec();
-        lock(&SET_UPS).0 -= 1;
+        if !is_inherited() {
+            self.close_on_exec();
+            lock(&SET_UPS).0 -= 1;
+        }
     }
 }
 

@@ -33,6 +33,7 @@ pub(super) struct UcxLink {
     /// It is dropped before the fields below, whose memory it may touch until then.
     worker: Worker,
     lender: Lender,
+    lend_threshold: usize,
     borrower: Borrower,
     regions: Regions,
     /// Messages that UCX could not send at once.
@@ -55,6 +56,7 @@ impl UcxLink {
             wait: Wait::new(&worker)?,
             worker,
             lender: Lender::default(),
+            lend_threshold: LEND_THRESHOLD,
             borrower: Borrower::default(),
             regions: Regions::default(),
             sending: Vec::new(),
@@ -93,6 +95,14 @@ impl UcxLink {
         ready!(self.poll_wake(cx));
         cx.waker().wake_by_ref();
         Poll::Pending
+    }
+
+    /// Lends nothing if the peer would copy it straight from this process's pages, as with xpmem.
+    /// Closing could not stop that, so the peer might take a reused buffer for the one that was lent.
+    pub(super) fn fit_to_lanes(&mut self) {
+        if (self.worker.lanes().iter()).any(|lane| lane.contains(" rkey_ptr")) {
+            self.lend_threshold = usize::MAX;
+        }
     }
 
     /// Sends the open packet, or a bare one.
@@ -203,7 +213,7 @@ impl Wire for UcxLink {
     }
 
     fn lend_threshold(&self) -> usize {
-        LEND_THRESHOLD
+        self.lend_threshold
     }
 
     fn lend(&mut self, buffer: &Bytes) -> Lend {

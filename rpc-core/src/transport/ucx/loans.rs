@@ -71,14 +71,15 @@ impl Lender {
             && self.flying.iter().map(|one| one.data.len()).sum::<usize>() < IN_FLIGHT
             && let Some((mut label, mut rest)) = self.waiting.pop_front()
         {
-            let mut flight = Flight {
+            self.flying.push(Flight {
                 request: None,
                 label: Box::new(label),
                 data: rest.split_to(rest.len().min(PIECE)),
-            };
+            });
+            // Moving a box would end the validity of pointers into it, so it is put in place first.
+            let flight = self.flying.last_mut().expect("it was just pushed");
             // SAFETY: the flight is kept until its request has ended or the worker is gone.
             flight.request = unsafe { worker.offer(flight.label.as_bytes(), &flight.data) };
-            self.flying.push(flight);
             if !rest.is_empty() {
                 label.index += 1;
                 self.waiting.push_back((label, rest));
@@ -214,8 +215,7 @@ impl Borrower {
         let mut has_ended = |loan: &mut Borrowed| {
             loan.requests
                 .retain_mut(|request| !worker.has_ended(request));
-            // After a fault, a request may have ended without its bytes.
-            loan.left == 0 && loan.requests.is_empty() && worker.inbox().fault.is_none()
+            loan.left == 0 && loan.requests.is_empty()
         };
         let mut ended = self.0.extract_if(.., |loan| has_ended(loan));
         let (token, landing) = ended.find_map(|loan| loan.wanted)?;

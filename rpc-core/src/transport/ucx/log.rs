@@ -4,6 +4,7 @@
 use std::cell::RefCell;
 use std::ffi::{CStr, c_char, c_uint, c_void};
 use std::sync::{LazyLock, Once};
+use std::{panic, ptr, slice};
 
 use super::sys;
 use crate::status::Status;
@@ -50,6 +51,25 @@ pub(super) fn attempt(what: &str, call: impl FnOnce() -> sys::ucs_status_t) -> R
     }
 }
 
+/// What `print` writes to the stream, which it must leave open.
+pub(super) fn printed(print: impl FnOnce(*mut libc::FILE)) -> String {
+    let (mut text, mut len) = (ptr::null_mut(), 0);
+    // SAFETY: closing the stream leaves null or `len` bytes at `text`, for the caller to free.
+    unsafe {
+        let stream = libc::open_memstream(&raw mut text, &raw mut len);
+        if !stream.is_null() {
+            print(stream);
+            libc::fclose(stream);
+        }
+        if text.is_null() {
+            return String::new();
+        }
+        let copy = String::from_utf8_lossy(slice::from_raw_parts(text.cast(), len)).into();
+        libc::free(text.cast());
+        copy
+    }
+}
+
 #[cold]
 pub(super) fn failure(what: &str, code: sys::ucs_status_t, heard: &[String]) -> Status {
     // SAFETY: it returns a static string for any code.
@@ -84,8 +104,52 @@ unsafe extern "C" fn on_message(
     }
     // UCX also logs as the program exits, when a subscriber's thread-locals may be gone.
     let _ = HEARD.try_with(|heard| {
-        tracing::warn!("UCX: {text}");
+        // A subscriber's panic cannot unwind through UCX, and would abort the process.
+        let _ = panic::catch_unwind(|| tracing::warn!("UCX: {text}"));
         heard.borrow_mut().as_mut().map(|heard| heard.push(text))
     });
     (level <= *PRINTED).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use tracing::span::{Attributes, Id, Record};
+    use tracing::{Event, Metadata, Subscriber};
+
+    use super::*;
+
+    struct Panics;
+
+    impl Subscriber for Panics {
+        fn enabled(&self, _: &Metadata<'_>) -> bool {
+            true
+        }
+        fn event(&self, _: &Event<'_>) {
+            panic!("the log is closed");
+        }
+        fn new_span(&self, _: &Attributes<'_>) -> Id {
+            Id::from_u64(1)
+        }
+        fn record(&self, _: &Id, _: &Record<'_>) {}
+        fn record_follows_from(&self, _: &Id, _: &Id) {}
+        fn enter(&self, _: &Id) {}
+        fn exit(&self, _: &Id) {}
+    }
+
+    #[test]
+    fn a_subscriber_that_panics_inside_ucx_does_not_end_the_process() {
+        // SAFETY: the configuration is used only between its making and its release.
+        let set_badly = || unsafe {
+            let mut config = ptr::null_mut();
+            assert_eq!(
+                sys::ucp_config_read(ptr::null(), ptr::null(), &mut config),
+                sys::UCS_OK
+            );
+            let code = sys::ucp_config_modify(config, c"RNDV_THRESH".as_ptr(), c"plenty".as_ptr());
+            sys::ucp_config_release(config);
+            code
+        };
+        let outcome = tracing::subscriber::with_default(Panics, || attempt("set", set_badly));
+        assert!(outcome.unwrap_err().message().contains("plenty"));
+    }
 }

@@ -2,10 +2,11 @@
 //!
 //! `setup` joins two workers, one for each end of a connection. `link` sends packets between them
 //! as active messages, `loans` sends large buffers by rendezvous, and `regions` reaches the peer's
-//! memory. `context` and `worker` wrap the library, and `host` and `log` keep it from disturbing
-//! the program.
+//! memory. `context` and `worker` wrap the library, `devices` bounds where it listens, and `host`
+//! and `log` keep it from disturbing the program.
 
 mod context;
+mod devices;
 mod host;
 mod inbox;
 mod link;

@@ -2,6 +2,7 @@
 //!
 //! That takes a NIC that checks a key: on other lanes UCX sends the bare address, and copies with
 //! no regard for words. It also takes a region with every right, because a UCX key has them all.
+//! Atomics are UCX's messages, which the owner's CPU carries out.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr;
@@ -168,7 +169,7 @@ impl Regions {
             }
         }
         let has_ended = |job: &Job| job.ending && job.request.is_none();
-        // After a fault, an operation may have ended without taking place.
+        // UCX may report a flush of a failed endpoint as done.
         if !self.running.front().is_some_and(has_ended) || worker.check().is_err() {
             return Ok(began.then_some(Arrival::Busy));
         }

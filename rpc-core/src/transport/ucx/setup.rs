@@ -10,7 +10,8 @@ use zerocopy::little_endian::{U32, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::context::Context;
-use super::host::NewDescriptors;
+use super::devices;
+use super::host::{self, NewDescriptors};
 use super::link::UcxLink;
 use super::worker::Worker;
 use crate::status::Status;
@@ -86,10 +87,11 @@ struct End {
 impl End {
     /// Also returns this side's part of the hello.
     fn new(ends: Ends) -> Result<(Self, Vec<u8>), Status> {
+        host::claim()?;
         let mut token = U128::ZERO;
         getrandom::fill(token.as_mut_bytes()).map_err(failed("make a token"))?;
         let descriptors = NewDescriptors::watch();
-        let context = Context::get(ends.remote.ip().is_loopback())?;
+        let context = Context::get(&devices::for_hello(ends))?;
         let worker = Worker::new(context, token.get())?;
         descriptors.close_on_exec();
         let address = worker.address()?;
@@ -112,6 +114,7 @@ impl End {
 
     async fn finish(mut self) -> Result<Box<dyn Link>, Status> {
         poll_fn(|cx| self.link.poll_admitted(cx)).await?;
+        self.link.fit_to_lanes();
         drop(self.descriptors);
         Ok(self.link)
     }

@@ -27,11 +27,20 @@ pub type LogHandler = unsafe extern "C" fn(
     Arguments,
 ) -> c_uint;
 
+/// Has `ucp_config_print` show each setting, and nothing else.
+pub const PRINT_CONFIG: c_uint = 1;
+
 unsafe extern "C" {
     /// The first field of UCX's options: the last level that it logs.
     #[link_name = "ucs_global_opts"]
     pub static mut ucs_log_level: ucs_log_level_t;
 
+    pub fn ucp_config_print(
+        config: *const ucp_config_t,
+        stream: *mut libc::FILE,
+        title: *const c_char,
+        flags: c_uint,
+    );
     pub fn ucs_log_push_handler(handler: LogHandler);
     pub fn ucs_debug_disable_signal(signal: c_int);
     pub fn vsnprintf(text: *mut c_char, len: usize, format: *const c_char, _: Arguments) -> c_int;

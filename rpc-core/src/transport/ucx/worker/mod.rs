@@ -1,6 +1,8 @@
 //! A UCP worker with one endpoint: one end of a connection.
 
 mod remote;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::ffi::c_void;
@@ -12,14 +14,14 @@ pub(super) use remote::Operands;
 
 use super::context::{Context, Registration};
 use super::inbox::{Inbox, Kind, Piece};
-use super::{log, sys};
+use super::{host, log, sys};
 use crate::protocol::violation;
 use crate::status::Status;
 
 /// Rounds of progress in which a closed endpoint's operations are cancelled.
 const CLOSING_ROUNDS: usize = 64;
 
-/// An operation that has not ended. UCX may touch its memory until [`Worker::has_ended`] says so,
+/// An operation that has not ended well. UCX may touch its memory until [`Worker::has_ended`] says so,
 /// or the worker is dropped.
 pub(super) struct Request(usize);
 
@@ -141,7 +143,10 @@ impl Worker {
 
     /// The transport, device and uses of each lane of the endpoint.
     pub(super) fn lanes(&self) -> Vec<String> {
-        let description = self.describe();
+        let endpoint = self.endpoint();
+        // SAFETY: the endpoint and the stream are live.
+        let description =
+            log::printed(|stream| unsafe { sys::ucp_ep_print_info(endpoint, stream.cast()) });
         let lanes = description.lines().filter_map(lane).enumerate();
         // This one use is shown apart from the others.
         let with_rma =
@@ -150,22 +155,6 @@ impl Worker {
                 false => lane,
             };
         lanes.map(with_rma).collect()
-    }
-
-    fn describe(&self) -> String {
-        let (mut text, mut len) = (ptr::null_mut(), 0);
-        // SAFETY: closing the stream leaves `len` bytes at `text`, for the caller to free.
-        unsafe {
-            let stream = libc::open_memstream(&mut text, &mut len);
-            if stream.is_null() {
-                return String::new();
-            }
-            sys::ucp_ep_print_info(self.endpoint(), stream.cast());
-            libc::fclose(stream);
-            let copy = String::from_utf8_lossy(slice::from_raw_parts(text.cast(), len)).into();
-            libc::free(text.cast());
-            copy
-        }
     }
 
     #[inline]
@@ -328,7 +317,8 @@ impl Worker {
             0 => None,
             code if (sys::UCS_ERR_LAST.into()..0).contains(&code) => {
                 self.inbox().fail(lost(code as sys::ucs_status_t));
-                None
+                // It is not in the list, so it never ends.
+                Some(Request(started.addr()))
             }
             _ => {
                 self.requests.push((started, registration));
@@ -343,7 +333,10 @@ impl Worker {
         !self.requests.is_empty()
     }
 
-    /// Whether the operation has ended, well or with a fault. If so, `request` is emptied.
+    /// Whether the operation has ended well. If so, `request` is emptied.
+    ///
+    /// One that fails is a fault, and never ends: its memory may be unwritten, or still be within
+    /// the peer's reach until the worker is gone.
     pub(super) fn has_ended(&mut self, request: &mut Option<Request>) -> bool {
         let Some(Request(address)) = *request else {
             return true;
@@ -352,12 +345,17 @@ impl Worker {
             .requests
             .iter()
             .position(|(own, _)| own.addr() == address);
-        let place = place.expect("the request is this worker's");
+        let Some(place) = place else {
+            return false;
+        };
         // SAFETY: the requests in the list have not been freed.
         match unsafe { sys::ucp_request_check_status(self.requests[place].0) } {
             sys::UCS_INPROGRESS => return false,
             sys::UCS_OK => {}
-            code => self.inbox().fail(lost(code)),
+            code => {
+                self.inbox().fail(lost(code));
+                return false;
+            }
         }
         // SAFETY: as above, and it leaves the list.
         unsafe { sys::ucp_request_free(self.requests.swap_remove(place).0) };
@@ -368,10 +366,16 @@ impl Worker {
 
 impl Drop for Worker {
     fn drop(&mut self) {
+        if host::is_inherited() {
+            return;
+        }
         self.inbox().admitted = false;
         for piece in std::mem::take(&mut self.inbox().pieces) {
             self.decline(piece);
         }
+        // SAFETY: keys must end before their endpoint. An operation reads its key only as it is
+        // posted, and closing cancels those that wait before there is any more progress.
+        (self.keys.drain()).for_each(|(_, key)| unsafe { sys::ucp_rkey_destroy(key) });
         if !self.endpoint.is_null() {
             // Any other close would wait for the peer.
             let params = sys::ucp_request_param_t {
@@ -388,7 +392,6 @@ impl Drop for Worker {
         // its sockets and queue pairs, and with them the peer's access to this side's memory.
         unsafe {
             (self.requests.iter()).for_each(|(request, _)| sys::ucp_request_free(*request));
-            (self.keys.drain()).for_each(|(_, key)| sys::ucp_rkey_destroy(key));
             sys::ucp_worker_destroy(self.worker);
             drop(Box::from_raw(self.inbox.as_ptr()));
         }
