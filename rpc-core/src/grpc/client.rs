@@ -1,7 +1,7 @@
 //! The client's end of a gRPC connection, and of each call on it.
 
+use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
-use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
@@ -11,9 +11,10 @@ use futures_util::{FutureExt, stream};
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, Reason, SendStream};
 use http::header::{CONTENT_TYPE, TE, USER_AGENT};
-use http::{Extensions, HeaderMap, HeaderValue, StatusCode};
+use http::{Extensions, HeaderValue, StatusCode};
 use tokio::sync::oneshot;
 
+use super::header_limit::{self, HeaderLimit};
 use super::receive::Messages;
 use super::send::{check_size, send};
 use super::{MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, ping};
@@ -53,9 +54,9 @@ impl Client {
             .initial_window_size(STREAM_WINDOW)
             // Wide, so that calls which nobody reads do not stop the others.
             .initial_connection_window_size(MAX_WINDOW)
-            .max_header_list_size(shared.max_metadata)
+            .max_header_list_size(header_limit::for_h2(shared.max_metadata))
             .enable_push(false)
-            .handshake(stream);
+            .handshake(HeaderLimit::new(stream, shared.max_metadata));
         let (streams, mut connection) = handshake.await.map_err(broken)?;
         let mut pings = connection.ping_pong().expect("nobody has taken it");
         // The pong shows that the server speaks HTTP/2, and comes after its limits.
@@ -73,7 +74,7 @@ impl Client {
         }
         let (base, silence) = (
             address.to_string(),
-            ping::silence(Some(pings), ping_interval, settings),
+            ping::silence(pings, ping_interval, settings),
         );
         let driver = async move {
             tokio::select! {
@@ -112,40 +113,57 @@ impl Client {
         let opened = self.open(method, &context, &message);
         let (response, mut stream) = opened.map_err(Status::never_ran)?;
         let (deadline, shared) = (context.deadline(), &self.shared);
-        let sending = match message {
-            Body::Many(requests) => {
-                let (failed, failure) = oneshot::channel();
-                tokio::spawn(send_requests(stream, requests, shared.clone(), failed));
-                Sending::Task(failure)
-            }
-            one => {
-                stream.send_all(one.into_many(), shared).await?;
-                Sending::Done { _stream: stream }
-            }
-        };
-        let mut call = Open { sending, deadline };
-        let (head, body) = call
-            .wait(response.map(|r| r.map_err(unanswered)))
-            .await?
-            .into_parts();
-        let mut replies = Messages::new(body, shared);
-        let (mut metadata, end) = if head.headers.contains_key(tonic::Status::GRPC_STATUS) {
-            let trailers = call.check(trailers(Some(head.headers)))?;
-            (MetadataMap::new(), Some(trailers))
-        } else if head.status == StatusCode::OK && headers::codec(&head.headers).is_some() {
-            (headers::to_metadata(&head.headers), None)
+        let streams_replies = method.shape().streams_replies();
+        // The holder of a stream of replies need not poll it, so a task keeps its deadline.
+        let sending = if matches!(message, Body::Many(_)) || (streams_replies && deadline.is_some())
+        {
+            let (failed, failure) = oneshot::channel();
+            let requests = message.into_many();
+            tokio::spawn(send_requests(
+                stream,
+                requests,
+                deadline,
+                shared.clone(),
+                failed,
+            ));
+            Sending::Task(failure)
         } else {
-            return Err(headers::not_grpc(head.status));
+            stream.send_all(message.into_many(), shared).await?;
+            Sending::Done { _stream: stream }
         };
-        let body = match (method.shape().streams_replies(), end) {
-            (true, None) => Body::Many(call.into_stream(replies)),
-            (true, Some(trailers)) => Body::Many(Streaming::new(stream::iter([Err(ok(trailers))]))),
-            (false, Some(_)) => return Err(no_reply()),
-            (false, None) => {
-                let reply = call.wait(replies.at_most_one()).await?;
-                metadata.merge(call.check(trailers(replies.take_trailers()))?);
-                Body::One(reply.ok_or_else(no_reply)?)
-            }
+        let limit = shared.max_metadata;
+        let mut call = Open {
+            sending,
+            deadline,
+            limit,
+            announced: None,
+        };
+        let response = call.wait(response.map(|r| r.map_err(unanswered))).await?;
+        let (head, body) = response.into_parts();
+        let is_grpc = headers::codec(&head.headers).is_some();
+        let ended = body.is_end_stream();
+        call.announced = match headers::to_status(&head.headers, limit) {
+            Some(status) if ended || status.code() != Code::Ok => Some(status),
+            stated if is_grpc && head.status == StatusCode::OK => stated,
+            _ => Some(headers::not_grpc(head.status, &head.headers, limit)),
+        };
+        let mut replies = Messages::new(body, shared);
+        if ended || !is_grpc {
+            let end = stream::iter([Err(ok(call.end(&mut replies)?))]);
+            return match streams_replies {
+                true => Ok(Response::new(Body::Many(Streaming::new(end)))),
+                false => Err(no_reply()),
+            };
+        }
+        headers::check_size(headers::size(&head.headers), limit)
+            .map_err(|cause| call.announced_error().unwrap_or(cause))?;
+        let mut metadata = headers::to_metadata(&head.headers);
+        let body = if streams_replies {
+            Body::Many(call.into_stream(replies))
+        } else {
+            let reply = call.read(replies.at_most_one()).await?;
+            metadata.merge(call.end(&mut replies)?);
+            Body::One(reply.ok_or_else(no_reply)?)
         };
         Ok(Response::from_parts(metadata, body, Extensions::new()))
     }
@@ -189,7 +207,7 @@ impl Requests {
         requests: Streaming<Payload>,
         shared: &Arc<Shared>,
     ) -> Result<(), Status> {
-        let sent = send(&mut self.0, requests, shared).await;
+        let sent = send(&mut self.0, requests, shared, None).await;
         let mut cx = Context::from_waker(Waker::noop());
         match sent {
             Err(status) if status.code() != Code::Ok && self.0.poll_reset(&mut cx).is_pending() => {
@@ -209,26 +227,27 @@ impl Drop for Requests {
     }
 }
 
-/// Lives as long as the call does, unless the requests fail.
+/// Lives as long as the call does, unless the requests fail or the deadline passes.
 async fn send_requests(
     mut stream: Requests,
     requests: Streaming<Payload>,
+    deadline: Option<Instant>,
     shared: Arc<Shared>,
     mut failed: oneshot::Sender<Status>,
 ) {
-    let sent = {
-        let sent = pin!(AssertUnwindSafe(stream.send_all(requests, &shared)).catch_unwind());
-        tokio::select! {
-            biased;
-            () = failed.closed() => return,
-            sent = sent => sent,
-        }
+    let failure = async {
+        let sent = AssertUnwindSafe(stream.send_all(requests, &shared)).catch_unwind();
+        let panicked = |_| Err(Status::internal("the stream of requests panicked"));
+        sent.await.unwrap_or_else(panicked)?;
+        std::future::pending().await
     };
-    match sent.unwrap_or_else(|_| Err(Status::internal("the stream of requests panicked"))) {
-        Ok(()) => failed.closed().await,
-        // The reset that follows wakes the call, which then finds this.
-        Err(status) => drop(failed.send(status)),
-    }
+    let Err(status) = tokio::select! {
+        biased;
+        () = failed.closed() => return,
+        failure = before::<Infallible>(deadline, failure) => failure,
+    };
+    // The reset that follows wakes the call, which then finds this.
+    let _ = failed.send(status);
 }
 
 enum Sending {
@@ -240,6 +259,10 @@ enum Sending {
 struct Open {
     sending: Sending,
     deadline: Option<Instant>,
+    /// The limit on the server's metadata.
+    limit: u32,
+    /// What the response's headers say of the outcome. It counts if no trailers say otherwise.
+    announced: Option<Status>,
 }
 
 impl Open {
@@ -251,13 +274,44 @@ impl Open {
         self.check(result)
     }
 
+    /// Waits for a reply, or for the end of the replies.
+    async fn read(
+        &mut self,
+        step: impl Future<Output = Result<Option<Payload>, Status>>,
+    ) -> Result<Option<Payload>, Status> {
+        let read = self.wait(step).await;
+        let reply = read.map_err(|cause| self.announced_error().unwrap_or(cause))?;
+        if reply.is_some() {
+            // Only trailers can say that these are all of the replies.
+            self.announced.take_if(|status| status.code() == Code::Ok);
+        }
+        Ok(reply)
+    }
+
+    fn announced_error(&mut self) -> Option<Status> {
+        self.announced.take_if(|status| status.code() != Code::Ok)
+    }
+
+    /// The trailing metadata of a call that succeeded, or the error of one that did not.
+    fn end(&mut self, replies: &mut Messages) -> Result<MetadataMap, Status> {
+        let trailers = replies.take_trailers();
+        let stated = trailers.and_then(|trailers| headers::to_status(&trailers, self.limit));
+        let missing = || Status::unknown("the server ended the call with no grpc-status");
+        let mut status = stated.or(self.announced.take()).unwrap_or_else(missing);
+        match status.code() {
+            Code::Ok => Ok(std::mem::take(status.metadata_mut())),
+            _ => self.check(Err(status)),
+        }
+    }
+
     /// Replaces an error with its cause, if that lies on this side.
     fn check<T>(&mut self, result: Result<T, Status>) -> Result<T, Status> {
         result.map_err(|status| {
             if let Sending::Task(failure) = &mut self.sending
                 && let Ok(cause) = failure.try_recv()
             {
-                return cause;
+                // It may be the error of another call, which says nothing of this one.
+                return cause.with_may_have_run(true);
             }
             // Some servers cancel a call whose time has run out.
             let late = self.deadline.is_some_and(|end| end <= Instant::now());
@@ -270,23 +324,13 @@ impl Open {
 
     fn into_stream(self, replies: Messages) -> Streaming<Payload> {
         let next = |(mut call, mut replies): (Self, Messages)| async move {
-            let item = match call.wait(replies.next()).await.transpose() {
+            let item = match call.read(replies.next()).await.transpose() {
                 Some(item) => item,
-                None => (call.check(trailers(replies.take_trailers()))).and_then(|t| Err(ok(t))),
+                None => Err(call.end(&mut replies).map_or_else(|error| error, ok)),
             };
             Some((item, (call, replies)))
         };
         Streaming::new(stream::unfold((self, replies), next))
-    }
-}
-
-/// The trailing metadata of a call that succeeded, or the error of one that did not.
-fn trailers(headers: Option<HeaderMap>) -> Result<MetadataMap, Status> {
-    let missing = || Status::unknown("the server ended the call with no grpc-status");
-    let mut status = headers.and_then(headers::to_status).ok_or_else(missing)?;
-    match status.code() {
-        Code::Ok => Ok(std::mem::take(status.metadata_mut())),
-        _ => Err(status),
     }
 }
 
@@ -300,12 +344,9 @@ fn no_reply() -> Status {
 
 /// The status of a call that got no response.
 fn unanswered(error: h2::Error) -> Status {
-    // In these two ways a server promises that it has not touched a stream.
-    let untouched = error.is_remote()
-        && match error.reason() {
-            Some(Reason::REFUSED_STREAM) => error.is_reset(),
-            Some(Reason::NO_ERROR) => error.is_go_away(),
-            _ => false,
-        };
+    // In these two ways a server promises that it has not touched a stream. h2 gives the server's
+    // GOAWAY, whatever its code, only to the streams above the last one that it names.
+    let refused = error.is_reset() && error.reason() == Some(Reason::REFUSED_STREAM);
+    let untouched = error.is_remote() && (refused || error.is_go_away());
     broken(error).with_may_have_run(!untouched)
 }

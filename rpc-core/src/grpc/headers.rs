@@ -7,6 +7,7 @@ use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use bytes::Bytes;
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
+use percent_encoding::percent_decode;
 
 use crate::metadata::{MetadataMap, is_binary};
 use crate::protocol::too_large;
@@ -52,6 +53,12 @@ const BASE64: GeneralPurpose = GeneralPurpose::new(
 
 /// The headers that carry `metadata`, if they are within `limit`.
 pub(super) fn from_metadata(metadata: &MetadataMap, limit: u32) -> Result<HeaderMap, Status> {
+    let headers = encode(metadata)?;
+    check_size(OWN_HEADERS + size(&headers), limit)?;
+    Ok(headers)
+}
+
+fn encode(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     let mut headers = HeaderMap::new();
     for (key, value) in metadata.pairs().filter(|(key, _)| !RESERVED.contains(key)) {
         let value = match is_binary(key) {
@@ -66,17 +73,21 @@ pub(super) fn from_metadata(metadata: &MetadataMap, limit: u32) -> Result<Header
             Status::resource_exhausted(format!("HTTP/2 cannot carry the metadata: {error}"))
         })?;
     }
-    check_size(headers, limit)
+    Ok(headers)
 }
 
-fn check_size(headers: HeaderMap, limit: u32) -> Result<HeaderMap, Status> {
+/// The size of `headers` as HTTP/2 counts it.
+pub(super) fn size(headers: &HeaderMap) -> usize {
     let each = headers.iter();
     let sizes = each.map(|(name, value)| name.as_str().len() + value.len() + OVERHEAD);
-    let size = OWN_HEADERS + sizes.sum::<usize>();
+    sizes.sum()
+}
+
+pub(super) fn check_size(size: usize, limit: u32) -> Result<(), Status> {
     if size > limit as usize {
         return Err(too_large("metadata", size, limit as usize));
     }
-    Ok(headers)
+    Ok(())
 }
 
 /// The metadata among `headers`. As gRPC allows, entries that break its rules are left out.
@@ -100,36 +111,67 @@ pub(super) fn to_metadata(headers: &HeaderMap) -> MetadataMap {
     metadata
 }
 
-/// The trailers that carry `status`. Past `limit`, only its code and the start of its message.
-pub(super) fn from_status(status: &Status, limit: u32) -> HeaderMap {
-    let add = |mut headers, message: &str, details: &[u8]| {
+/// The trailers that carry `status`, and the status that they carry instead if it is over `limit`.
+pub(super) fn from_status(status: &Status, limit: u32) -> (HeaderMap, Option<Status>) {
+    let trailers = |status: &Status| {
+        let mut headers = encode(status.metadata())?;
         let code = tonic::Code::from_i32(status.code().into());
-        let status = tonic::Status::with_details(code, message, details.to_vec().into());
+        let details = status.details().to_vec().into();
+        let status = tonic::Status::with_details(code, status.message(), details);
         let added = status.add_header(&mut headers);
         added.expect("the message and the details are encoded as ASCII");
-        headers
+        check_size(OWN_HEADERS + size(&headers), limit).map(|()| headers)
     };
-    let whole = from_metadata(status.metadata(), limit)
-        .and_then(|headers| check_size(add(headers, status.message(), status.details()), limit));
-    whole.unwrap_or_else(|_| add(HeaderMap::new(), &format!("{:.250}", status.message()), &[]))
+    match trailers(status) {
+        Ok(headers) => (headers, None),
+        Err(cause) => {
+            let short = cut_short(status, &cause);
+            let headers = trailers(&short).expect("it fits in the lowest limit");
+            (headers, Some(short))
+        }
+    }
 }
 
-/// The status in `trailers`, if they have one.
-pub(super) fn to_status(mut trailers: HeaderMap) -> Option<Status> {
-    // tonic would panic at details that are not base64.
-    let details = trailers.remove(tonic::Status::GRPC_STATUS_DETAILS);
-    let details = details.and_then(|details| BASE64.decode(details).ok());
-    let status = tonic::Status::from_header_map(&trailers)?;
-    Some(Status::with_details_and_metadata(
-        Code::from_i32(status.code().into()),
-        status.message(),
-        details.unwrap_or_default().into(),
-        to_metadata(&trailers),
-    ))
+/// What is left of a status that is too large: its code and the start of its message. A success
+/// becomes an error, since without its trailers it would pass for a whole one.
+fn cut_short(status: &Status, cause: &Status) -> Status {
+    let (start, cause) = (status.message(), cause.message());
+    match status.code() {
+        Code::Ok => Status::resource_exhausted(cause),
+        code => Status::new(code, format!("{start:.250} [cut short: {cause}]")),
+    }
+}
+
+/// The status in `trailers`, if they have one. A malformed part costs none of the others.
+pub(super) fn to_status(trailers: &HeaderMap, limit: u32) -> Option<Status> {
+    let number = trailers.get(tonic::Status::GRPC_STATUS)?.as_bytes();
+    let field = |name| trailers.get(name).map_or(&[][..], HeaderValue::as_bytes);
+    let encoded = field(tonic::Status::GRPC_MESSAGE);
+    let decoded = percent_decode(encoded).decode_utf8();
+    let mut message = (decoded.unwrap_or_else(|_| String::from_utf8_lossy(encoded))).into_owned();
+    let code = Code::from_i32(tonic::Code::from_bytes(number).into());
+    if code == Code::Unknown && number != b"2" {
+        message += &format!(" [grpc-status is {}]", number.escape_ascii());
+    }
+    let details = BASE64.decode(field(tonic::Status::GRPC_STATUS_DETAILS));
+    if details.is_err() {
+        message += " [the details are left out: they are not base64]";
+    }
+    let status = Status::with_details(code, message, details.unwrap_or_default().into());
+    Some(with_metadata(status, trailers, limit))
+}
+
+/// `status` with the metadata among `headers`, or cut short if they are over `limit`.
+fn with_metadata(mut status: Status, headers: &HeaderMap, limit: u32) -> Status {
+    if let Err(cause) = check_size(size(headers), limit) {
+        return cut_short(&status, &cause);
+    }
+    *status.metadata_mut() = to_metadata(headers);
+    status
 }
 
 /// The status of a response that is not gRPC's, such as a proxy's error page.
-pub(super) fn not_grpc(status: StatusCode) -> Status {
+pub(super) fn not_grpc(status: StatusCode, headers: &HeaderMap, limit: u32) -> Status {
     let code = match status.as_u16() {
         400 => Code::Internal,
         401 => Code::Unauthenticated,
@@ -138,7 +180,8 @@ pub(super) fn not_grpc(status: StatusCode) -> Status {
         429 | 502..=504 => Code::Unavailable,
         _ => Code::Unknown,
     };
-    Status::new(code, format!("the answer is not gRPC, but HTTP {status}"))
+    let problem = format!("the answer is not gRPC, but HTTP {status}");
+    with_metadata(Status::new(code, problem), headers, limit)
 }
 
 /// Each unit of a timeout, in nanoseconds.
@@ -237,17 +280,18 @@ mod tests {
     #[test]
     fn a_status_survives_details_that_are_not_base64() {
         let trailers = headers(&[("grpc-status", b"5"), ("grpc-status-details-bin", b"!")]);
-        assert_eq!(to_status(trailers).unwrap().code(), Code::NotFound);
+        assert_eq!(to_status(&trailers, 4096).unwrap().code(), Code::NotFound);
     }
 
     #[test]
-    fn metadata_cannot_stand_in_for_the_status_and_a_huge_status_keeps_its_code() {
-        let mut status = Status::not_found("é".repeat(5000));
+    fn metadata_cannot_stand_in_for_the_status_and_a_huge_status_says_that_it_is_cut() {
+        let mut status = Status::not_found("🦀".repeat(2500));
         (status.metadata_mut()).insert("grpc-status", "0".parse().unwrap());
-        for (limit, length) in [(64 << 10, 5000), (4096, 250)] {
-            let read = to_status(from_status(&status, limit)).unwrap();
+        for (limit, length, end) in [(64 << 10, 2500, ""), (4096, 250, " [cut short")] {
+            let read = to_status(&from_status(&status, limit).0, limit).unwrap();
             assert_eq!(read.code(), Code::NotFound);
-            assert_eq!(read.message(), "é".repeat(length));
+            let start = read.message().split(':').next().unwrap();
+            assert_eq!(start, "🦀".repeat(length) + end);
         }
     }
 }

@@ -4,6 +4,7 @@
 //! any time, also while flow control holds its messages back.
 
 mod client;
+mod header_limit;
 mod headers;
 mod health;
 mod ping;
@@ -95,6 +96,12 @@ impl Held {
         timer::lock(&self.shared.budget).charge(bytes)?;
         self.bytes += bytes;
         Ok(())
+    }
+
+    /// Hands `bytes` of the charge to `other`, which is of the same connection.
+    fn pass(&mut self, bytes: usize, other: &mut Self) {
+        self.bytes -= bytes;
+        other.bytes += bytes;
     }
 
     fn release(&mut self, bytes: usize) {

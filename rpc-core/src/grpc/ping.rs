@@ -10,13 +10,13 @@ use crate::timer;
 
 /// Completes if a ping goes unanswered. With no `interval` none is sent.
 pub(super) fn silence(
-    pings: Option<PingPong>,
+    mut pings: PingPong,
     interval: Option<Duration>,
     settings: &Settings,
 ) -> impl Future<Output = Status> + use<> {
     let limit = Duration::from_millis(settings.terms.keepalive_ms.max(100));
     async move {
-        if let Some((mut pings, interval)) = pings.zip(interval) {
+        if let Some(interval) = interval {
             loop {
                 timer::sleep(interval).await;
                 match timer::timeout(limit, pings.ping(Ping::opaque())).await {

@@ -9,6 +9,7 @@ use bytes::Bytes;
 use futures_util::stream;
 use h2::SendStream;
 use http_body::Body as _;
+use tokio::sync::oneshot;
 use tokio::task::coop;
 use tonic::codec::EncodeBody;
 
@@ -28,12 +29,15 @@ pub(super) fn check_size(message: &Payload, shared: &Shared) -> Result<(), Statu
 /// Sends `messages` as the window allows, and stops as soon as the stream is reset. The caller ends
 /// the stream. Their trailers come back as an error whose code is `Ok`.
 ///
-/// Only whole messages are handed to h2, and the first without waiting.
+/// Only whole messages are handed to h2, and the first without waiting. `unwritten` is dropped
+/// once h2 has written or discarded them all.
 pub(super) async fn send(
     stream: &mut SendStream<Bytes>,
     mut messages: Streaming<Payload>,
     shared: &Arc<Shared>,
+    unwritten: Option<oneshot::Sender<()>>,
 ) -> Result<(), Status> {
+    let unwritten = unwritten.map(Arc::new);
     let mut end = Ok(());
     // The encoder sees every end as a plain one, and so gives up what it has gathered before it.
     let source = stream::poll_fn(|cx| {
@@ -58,7 +62,11 @@ pub(super) async fn send(
             if !std::mem::take(&mut first) {
                 coop::cooperative(room(stream)).await?;
             }
-            let unsent = Bytes::from_owner(Unsent { bytes, _held: held });
+            let unsent = Bytes::from_owner(Unsent {
+                bytes,
+                _held: held,
+                _unwritten: unwritten.clone(),
+            });
             stream.send_data(unsent, false).map_err(broken)?;
         }
     }
@@ -86,6 +94,7 @@ async fn room(stream: &mut SendStream<Bytes>) -> Result<(), Status> {
 struct Unsent {
     bytes: Bytes,
     _held: Held,
+    _unwritten: Option<Arc<oneshot::Sender<()>>>,
 }
 
 impl AsRef<[u8]> for Unsent {

@@ -7,16 +7,20 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use futures_util::{FutureExt, stream};
-use h2::RecvStream;
 use h2::server::SendResponse;
+use h2::{Ping, Reason, RecvStream};
 use http::header::CONTENT_TYPE;
 use http::{HeaderMap, HeaderValue, StatusCode};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::task::coop;
 
 use super::receive::Messages;
 use super::send::send;
-use super::{MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, narrow, ping, reset};
+use super::{
+    Held, MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, narrow, ping, reset,
+};
 use crate::body::Body;
-use crate::envelope::{Context, Expiry, Request, Response};
+use crate::envelope::{Context, Expiry, Origin, Request, Response};
 use crate::method::Method;
 use crate::protocol::{Budget, Side, deadline_passed};
 use crate::settings::Settings;
@@ -39,10 +43,14 @@ pub(crate) async fn serve(
     let shared = Shared::new(peer, settings, budget);
     let _counted = telemetry::count_connection(Side::Server, shared.clone());
     let calls = narrow(settings.terms.calls).max(1);
+    let handlers = Arc::new(Semaphore::new((calls as usize).min(Semaphore::MAX_PERMITS)));
+    // Wide, so that calls which nobody reads do not stop the others, but so far within the budget
+    // that their senders wait before they fail.
+    let window = narrow(settings.terms.buffered / 2).clamp(1 << 16, MAX_WINDOW);
+    let ready_by = timer::after(Instant::now(), settings.hello_timeout);
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)
-        // Wide, so that calls which nobody reads do not stop the others.
-        .initial_connection_window_size(narrow(settings.terms.buffered).clamp(1 << 16, MAX_WINDOW))
+        .initial_connection_window_size(window)
         .max_concurrent_streams(calls)
         // h2's own limit would close the connection of a client that drops many calls at once.
         .max_pending_accept_reset_streams((calls as usize).max(1024))
@@ -56,11 +64,16 @@ pub(crate) async fn serve(
         }
         () = &mut stopping => return Ok(()),
     };
-    let mut silence = pin!(ping::silence(
-        connection.ping_pong(),
-        ping_interval,
-        settings
-    ));
+    let mut pings = connection.ping_pong().expect("nobody has taken it");
+    let mut silence = pin!(async {
+        // h2's handshake reads only the preface. A pong or a call shows that the client goes on.
+        let pong = timer::timeout(ready_by - Instant::now(), pings.ping(Ping::opaque())).await;
+        // While that ping is unanswered, no other can be sent to find a client that has stopped.
+        if pong.is_none() && (shared.counters().calls == 0 || ping_interval.is_some()) {
+            return late();
+        }
+        ping::silence(pings, ping_interval, settings).await
+    });
     loop {
         let call = tokio::select! {
             biased;
@@ -75,10 +88,17 @@ pub(crate) async fn serve(
             return Ok(());
         };
         shared.count_call();
-        if let Some(exchange) = Exchange::begin(&request, respond, &shared) {
+        if let Some(exchange) = Exchange::begin(&request, respond, &shared, &handlers) {
             dispatch(exchange, request);
         }
     }
+}
+
+/// What a call holds of its connection's limits for as long as its handler runs, which may be
+/// longer than its stream lasts.
+pub(crate) struct Charge {
+    _request: Held,
+    _handler: OwnedSemaphorePermit,
 }
 
 /// The means of answering one call.
@@ -87,6 +107,8 @@ pub(crate) struct Exchange {
     content_type: HeaderValue,
     deadline: Option<Instant>,
     shared: Arc<Shared>,
+    /// A permit for each handler that the connection may have running.
+    handlers: Arc<Semaphore>,
     pub(crate) observation: Observation,
 }
 
@@ -96,6 +118,7 @@ impl Exchange {
         request: &http::Request<RecvStream>,
         mut respond: SendResponse<Bytes>,
         shared: &Arc<Shared>,
+        handlers: &Arc<Semaphore>,
     ) -> Option<Self> {
         let head = request.headers();
         let refusal = match headers::codec(head) {
@@ -117,6 +140,7 @@ impl Exchange {
             content_type: head[CONTENT_TYPE].clone(),
             deadline: None,
             shared: shared.clone(),
+            handlers: handlers.clone(),
             observation: Observation::default(),
         };
         let timeout = match head.get(headers::ENCODING) {
@@ -153,12 +177,13 @@ impl Exchange {
         self.deadline
     }
 
-    /// Makes the request for `method`'s handler, which waits for the message if there is only one.
+    /// Makes the request for `method`'s handler. It waits for the message if there is only one, and
+    /// then until the connection has room for the handler.
     pub(crate) async fn read(
         &mut self,
         method: &'static Method,
         request: http::Request<RecvStream>,
-    ) -> Result<Request<Body>, Status> {
+    ) -> Result<(Request<Body>, Charge), Status> {
         let (head, body) = request.into_parts();
         let codec = headers::codec(&head.headers).unwrap_or_default();
         if !codec.eq_ignore_ascii_case(method.codec()) {
@@ -167,6 +192,8 @@ impl Exchange {
                 method.codec()
             )));
         }
+        let mut held = Held::new(&self.shared);
+        held.add(headers::size(&head.headers))?;
         let context = Context {
             metadata: headers::to_metadata(&head.headers),
             expiry: self.deadline.map_or(Expiry::Never, Expiry::At),
@@ -174,18 +201,34 @@ impl Exchange {
             origin: Some(self.shared.clone()),
             ..Context::default()
         };
-        let (mut messages, deadline) = (Messages::new(body, &self.shared), self.deadline);
+        let deadline = self.deadline;
         let message = if method.shape().streams_requests() {
             let next = move |mut messages: Messages| async move {
                 let message = before(deadline, messages.next()).await.transpose()?;
                 Some((message, messages))
             };
+            let messages = Messages::read_ahead(body, &self.shared);
             Body::Many(Streaming::new(stream::unfold(messages, next)))
         } else {
-            let message = before(deadline, messages.at_most_one()).await?;
-            Body::One(message.ok_or_else(|| Status::internal("the request has no message"))?)
+            let message = before(deadline, Messages::new(body, &self.shared).at_most_one()).await?;
+            let message = message.ok_or_else(|| Status::internal("the request has no message"))?;
+            held.add(message.len())?;
+            Body::One(message)
         };
-        Ok(Request { context, message })
+        let charge = Charge {
+            _request: held,
+            _handler: before(deadline, self.room_for_handler()).await?,
+        };
+        Ok((Request { context, message }, charge))
+    }
+
+    /// Fails if the stream has been reset, even if there is room.
+    async fn room_for_handler(&mut self) -> Result<OwnedSemaphorePermit, Status> {
+        tokio::select! {
+            biased;
+            reason = poll_fn(|cx| self.respond.poll_reset(cx)) => Err(reset(reason)),
+            permit = self.handlers.clone().acquire_owned() => Ok(permit.expect("nobody closes it")),
+        }
     }
 
     /// Waits until the call is cancelled, times out or loses its connection.
@@ -197,8 +240,7 @@ impl Exchange {
 
     /// Ends the call with no reply.
     pub(crate) fn fail(mut self, status: &Status) {
-        self.observation.end(Some(status));
-        let trailers = headers::from_status(status, self.shared.max_metadata);
+        let trailers = self.conclude(status);
         let mut response = self.response(trailers);
         let accepted = HeaderValue::from_static("identity");
         (response.headers_mut()).insert(headers::ACCEPT_ENCODING, accepted);
@@ -206,7 +248,8 @@ impl Exchange {
         let _ = self.respond.send_response(response, true);
     }
 
-    /// Sends the replies, drops `running`, and ends the call.
+    /// Sends the replies, drops `running`, and ends the call. If replies are still unwritten at the
+    /// deadline, it resets the stream, since the status would wait behind them.
     pub(crate) async fn reply(mut self, response: Response<Body>, running: impl Send) {
         let (mut metadata, body, _) = response.into_parts();
         let trailers = matches!(body, Body::One(_)).then(|| metadata.take_trailing());
@@ -218,19 +261,27 @@ impl Exchange {
         let Ok(mut stream) = self.respond.send_response(head, false) else {
             return;
         };
-        let sent = send(&mut stream, body.into_many(), &self.shared);
+        let (unwritten, written) = self.deadline.map(|_| oneshot::channel()).unzip();
+        let sent = send(&mut stream, body.into_many(), &self.shared, unwritten);
         let status = match before(self.deadline, sent).await {
             Ok(()) => Status::with_metadata(Code::Ok, "", trailers.unwrap_or_default()),
             Err(status) => status,
         };
-        // A success that lost its trailers would pass for a whole one.
-        let unfit = (status.code() == Code::Ok)
-            .then(|| headers::from_metadata(status.metadata(), limit).err())
-            .flatten();
         drop(running);
-        let status = unfit.unwrap_or(status);
-        self.observation.end(Some(&status));
-        let _ = stream.send_trailers(headers::from_status(&status, limit));
+        let _ = stream.send_trailers(self.conclude(&status));
+        if let Some((deadline, written)) = self.deadline.zip(written) {
+            let written = timer::timeout(deadline - Instant::now(), coop::unconstrained(written));
+            if written.await.is_none() {
+                stream.send_reset(Reason::CANCEL);
+            }
+        }
+    }
+
+    /// Ends the call's span and metrics, and returns its trailers.
+    fn conclude(&mut self, status: &Status) -> HeaderMap {
+        let (trailers, cut) = headers::from_status(status, self.shared.max_metadata);
+        self.observation.end(cut.as_ref().or(Some(status)));
+        trailers
     }
 
     fn response(&self, mut head: HeaderMap) -> http::Response<()> {

@@ -102,36 +102,41 @@ async fn answer(
     route: Arc<Route>,
     running: Running,
 ) {
-    let outcome = match exchange.read(route.method, request).await {
-        Ok(request) => {
-            let mut handler = pin!(route.call(request));
-            tokio::select! {
-                biased;
-                outcome = &mut handler => outcome,
-                status = exchange.interrupted() => {
-                    if route.method.run_to_completion {
-                        exchange.fail(&status);
-                        return drop(handler.await);
-                    }
-                    Err(status)
+    let (request, charge) = match exchange.read(route.method, request).await {
+        Ok(read) => read,
+        Err(status) => return fail(exchange, &status, running),
+    };
+    let running = (running, charge);
+    let completes = route.method.run_to_completion;
+    let outcome = {
+        let mut handler = pin!(route.call(request));
+        tokio::select! {
+            biased;
+            outcome = &mut handler => outcome,
+            status = exchange.interrupted() => {
+                if completes {
+                    exchange.fail(&status);
+                    return drop(handler.await);
                 }
+                Err(status)
             }
         }
-        Err(status) => Err(status),
     };
-    let deadline = exchange.deadline();
+    let passed_on = exchange.deadline().filter(|_| !completes);
     let guard = |body| match body {
         Body::Many(mut replies) => Body::Many(Streaming::new(stream::poll_fn(move |cx| {
-            guarded(deadline, || replies.poll_with_trailers(cx))?
+            guarded(passed_on, || replies.poll_with_trailers(cx))?
         }))),
         one => one,
     };
     match outcome {
         Ok(response) => exchange.reply(response.map(guard), running).await,
-        Err(status) => {
-            // The call leaves the server's count first, so that whoever has its answer finds room.
-            drop(running);
-            exchange.fail(&status);
-        }
+        Err(status) => fail(exchange, &status, running),
     }
+}
+
+/// The call leaves the server's count first, so that whoever has its answer finds room.
+fn fail(exchange: Exchange, status: &Status, running: impl Sized) {
+    drop(running);
+    exchange.fail(status);
 }

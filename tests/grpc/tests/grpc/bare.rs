@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures_util::future::select_all;
 use h2::client::{ResponseFuture, SendRequest};
+use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use http::{HeaderMap, StatusCode};
 use ringcall::{Bytes, Channel, Code, Server};
@@ -12,17 +13,17 @@ use tokio::net::{TcpListener, TcpStream};
 use crate::probe::{Event, ProbeClient, Rig, code, soon};
 
 /// A message that holds an empty map of arguments.
-const NO_ARGUMENTS: &[u8] = b"\0\0\0\0\x01\x80";
-const GRPC: (&str, &str) = ("content-type", "application/grpc+msgpack");
+pub(crate) const NO_ARGUMENTS: &[u8] = b"\0\0\0\0\x01\x80";
+pub(crate) const GRPC: (&str, &str) = ("content-type", "application/grpc+msgpack");
 
-type Headers<'a> = &'a [(&'static str, &'a str)];
+pub(crate) type Headers<'a> = &'a [(&'static str, &'a str)];
 
 fn header_map(pairs: Headers<'_>) -> HeaderMap {
     let pair = |(name, value): &(&str, &str)| (name.parse().unwrap(), value.parse().unwrap());
     pairs.iter().map(pair).collect()
 }
 
-async fn connect(rig: &Rig) -> SendRequest<Bytes> {
+pub(crate) async fn connect(rig: &Rig) -> SendRequest<Bytes> {
     let socket = TcpStream::connect(&rig.place).await.unwrap();
     socket.set_nodelay(true).unwrap();
     let (client, connection) = h2::client::handshake(socket).await.unwrap();
@@ -30,7 +31,7 @@ async fn connect(rig: &Rig) -> SendRequest<Bytes> {
     client
 }
 
-fn open(
+pub(crate) fn open(
     client: &SendRequest<Bytes>,
     path: &str,
     headers: Headers<'_>,
@@ -41,7 +42,7 @@ fn open(
     client.clone().send_request(request, false).unwrap()
 }
 
-async fn status(response: http::Response<RecvStream>) -> Code {
+pub(crate) async fn status(response: http::Response<RecvStream>) -> Code {
     let (mut head, mut body) = response.into_parts();
     if !head.headers.contains_key("grpc-status") {
         while body.data().await.is_some() {}
@@ -122,24 +123,47 @@ async fn unfinished_messages_count_against_the_buffered_bytes_until_their_calls_
     soon(async { while other.echo(vec![0; 199_000].into()).await.is_err() {} }).await;
 }
 
-/// A server that gives its first call this response.
-async fn answering(status: u16, head: Headers<'_>, body: &[u8], end: Headers<'_>) -> ProbeClient {
+/// A server that hands each call of one connection to `answer`, and keeps what that returns.
+pub(crate) async fn mock<T: Send + 'static>(
+    mut answer: impl FnMut(SendResponse<Bytes>) -> T + Send + 'static,
+) -> ProbeClient {
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = format!("http://{}", listener.local_addr().unwrap());
-    let mut response = http::Response::builder().status(status).body(()).unwrap();
-    *response.headers_mut() = header_map(head);
-    let (body, trailers) = (Bytes::copy_from_slice(body), header_map(end));
     tokio::spawn(async move {
         let socket = listener.accept().await.unwrap().0;
         socket.set_nodelay(true).unwrap();
         let mut connection = h2::server::handshake(socket).await.unwrap();
-        let (_request, mut respond) = connection.accept().await.unwrap().unwrap();
-        let mut stream = respond.send_response(response, false).unwrap();
-        stream.send_data(body, false).unwrap();
-        stream.send_trailers(trailers).unwrap();
-        connection.accept().await;
+        let mut kept = Vec::new();
+        while let Some(Ok((request, respond))) = connection.accept().await {
+            kept.push((request, answer(respond)));
+        }
     });
     Channel::lazy(address).into()
+}
+
+pub(crate) fn response(status: u16, head: Headers<'_>) -> http::Response<()> {
+    let mut response = http::Response::builder().status(status).body(()).unwrap();
+    *response.headers_mut() = header_map(head);
+    response
+}
+
+/// A server that gives this response, which has trailers unless `end` is empty.
+pub(crate) async fn answering(
+    status: u16,
+    head: Headers<'_>,
+    body: &[u8],
+    end: Headers<'_>,
+) -> ProbeClient {
+    let head = response(status, head);
+    let (body, trailers) = (Bytes::copy_from_slice(body), header_map(end));
+    mock(move |mut respond| {
+        let mut stream = respond.send_response(head.clone(), false).unwrap();
+        stream.send_data(body.clone(), trailers.is_empty()).unwrap();
+        if !trailers.is_empty() {
+            stream.send_trailers(trailers.clone()).unwrap();
+        }
+    })
+    .await
 }
 
 #[tokio::test]

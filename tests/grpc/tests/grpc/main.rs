@@ -3,8 +3,11 @@
 mod balancing;
 mod bare;
 mod calls;
+mod cut_streams;
 mod interop;
+mod limits;
 mod middleware;
+mod outcomes;
 mod parity;
 mod probe;
 mod tls;

@@ -31,6 +31,16 @@ pub(crate) trait Probe {
     async fn flood(&self, unread: Streaming<Bytes>) -> Result<Streaming<Bytes>, Status>;
     async fn count(&self, items: Streaming<u32>) -> Result<usize, Status>;
     async fn panic(&self, in_stream: bool) -> Result<Streaming<u32>, Status>;
+    /// Waits at the gate with `data`.
+    async fn keep(&self, data: Bytes) -> Result<(), Status>;
+    /// Waits at the gate, and then reads the stream.
+    async fn read_later(&self, items: Streaming<Bytes>) -> Result<(), Status>;
+    /// Finishes only if the stream ends well.
+    #[rpc(run_to_completion)]
+    async fn commit_all(&self, items: Streaming<u32>) -> Result<usize, Status>;
+    /// A stream that calls `time_left` at `address` when it is polled.
+    #[rpc(run_to_completion)]
+    async fn ask_time_left(&self, address: String) -> Result<Streaming<Option<Duration>>, Status>;
 }
 
 #[derive(Debug, PartialEq)]
@@ -136,6 +146,25 @@ impl Probe for Handlers {
         assert!(in_stream, "the test asked for this panic");
         let panics = std::iter::from_fn(|| panic!("the test asked for this panic"));
         Ok(Streaming::iter(panics))
+    }
+
+    async fn keep(&self, _data: Bytes) -> Result<(), Status> {
+        self.wait().await
+    }
+
+    async fn read_later(&self, mut items: Streaming<Bytes>) -> Result<(), Status> {
+        self.wait().await?;
+        items.trailers().await.map(drop)
+    }
+
+    async fn commit_all(&self, items: Streaming<u32>) -> Result<usize, Status> {
+        self.count(items).await
+    }
+
+    async fn ask_time_left(&self, address: String) -> Result<Streaming<Option<Duration>>, Status> {
+        let next = ProbeClient::connect(address).await?;
+        let asked = async move { next.time_left().await };
+        Ok(Streaming::new(stream::once(asked)))
     }
 }
 

@@ -1,0 +1,139 @@
+//! Keeps trailers that are over the limit from passing for whole ones.
+//!
+//! h2 leaves out, with no error, the first trailer that passes its own limit and all that follow.
+//! So its limit is set far above `max_metadata_size`, and a block that could hold a single trailer
+//! large enough to span the gap ends the connection. Whatever h2 then keeps of trailers that it has
+//! cut is still over `max_metadata_size`, and is refused for that.
+
+use std::io::{self, IoSlice};
+use std::pin::Pin;
+use std::task::{Context, Poll, ready};
+
+use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+
+const FRAME_HEADER: usize = 9;
+const HEADERS: u8 = 1;
+const CONTINUATION: u8 = 9;
+
+/// h2's limit on a decoded header list.
+pub(super) fn for_h2(max_metadata: u32) -> u32 {
+    max_metadata.saturating_mul(16)
+}
+
+/// A client's socket, which fails when the server sends a header block that is far too large.
+pub(super) struct HeaderLimit<S> {
+    socket: S,
+    limit: usize,
+    /// The header of the next frame, of which `filled` bytes have come.
+    header: [u8; FRAME_HEADER],
+    filled: usize,
+    /// What is still to come of the current frame.
+    rest: usize,
+    /// The encoded size of the current header block so far.
+    block: usize,
+}
+
+impl<S> HeaderLimit<S> {
+    pub(super) fn new(socket: S, max_metadata: u32) -> Self {
+        Self {
+            socket,
+            // HPACK's shortest code has five bits, so a value decodes to 4/5 of h2's limit at most.
+            limit: for_h2(max_metadata) as usize / 2,
+            header: [0; FRAME_HEADER],
+            filled: 0,
+            rest: 0,
+            block: 0,
+        }
+    }
+
+    fn scan(&mut self, mut bytes: &[u8]) -> io::Result<()> {
+        loop {
+            let skipped = self.rest.min(bytes.len());
+            self.rest -= skipped;
+            bytes = &bytes[skipped..];
+            self.filled += io::Read::read(&mut bytes, &mut self.header[self.filled..])?;
+            if self.filled < FRAME_HEADER {
+                return Ok(());
+            }
+            let [high, middle, low, kind, ..] = self.header;
+            self.filled = 0;
+            self.rest = u32::from_be_bytes([0, high, middle, low]) as usize;
+            self.block = match kind {
+                HEADERS => self.rest,
+                CONTINUATION => self.block + self.rest,
+                _ => 0,
+            };
+            if self.block > self.limit {
+                return Err(io::Error::other(format!(
+                    "the server sent over {} bytes of metadata; raise max_metadata_size",
+                    self.limit
+                )));
+            }
+        }
+    }
+}
+
+impl<S: AsyncRead + Unpin> AsyncRead for HeaderLimit<S> {
+    fn poll_read(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        buffer: &mut ReadBuf<'_>,
+    ) -> Poll<io::Result<()>> {
+        let start = buffer.filled().len();
+        ready!(Pin::new(&mut self.socket).poll_read(cx, buffer))?;
+        Poll::Ready(self.scan(&buffer.filled()[start..]))
+    }
+}
+
+impl<S: AsyncWrite + Unpin> AsyncWrite for HeaderLimit<S> {
+    fn poll_write(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bytes: &[u8],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write(cx, bytes)
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        slices: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        Pin::new(&mut self.socket).poll_write_vectored(cx, slices)
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.socket.is_write_vectored()
+    }
+
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_flush(cx)
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Pin::new(&mut self.socket).poll_shutdown(cx)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_one_blocks_frames_add_up_however_the_bytes_are_split() {
+        let frame = |kind, len: u8| {
+            let header = [0, 0, len, kind, 0, 0, 0, 0, 1];
+            [&header[..], &vec![CONTINUATION; len.into()]].concat()
+        };
+        for (last, fits) in [(40, true), (41, false)] {
+            let frames = [(HEADERS, 80), (0, 200), (0, 0), (HEADERS, 40)];
+            let frames = frames.into_iter().chain([(CONTINUATION, last)]);
+            let bytes: Vec<_> = frames.flat_map(|(kind, len)| frame(kind, len)).collect();
+            for size in 1..=bytes.len() {
+                let mut limit = HeaderLimit::new((), 10);
+                let scanned = bytes.chunks(size).try_for_each(|part| limit.scan(part));
+                assert_eq!(scanned.is_ok(), fits, "{size}");
+            }
+        }
+    }
+}
