@@ -3,6 +3,7 @@
 
 const DERIVES: &str = "#[derive(serde::Serialize, serde::Deserialize)]
     #[derive(ringcall::rkyv::Archive, ringcall::rkyv::Serialize, ringcall::rkyv::Deserialize)]
+    #[derive(ringcall::codec::Fingerprint)]
     #[rkyv(crate = ringcall::rkyv)]";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
