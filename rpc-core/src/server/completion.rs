@@ -4,6 +4,7 @@ use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll};
 
+use futures_util::stream;
 use tokio::runtime::Handle;
 
 use super::in_flight::{InFlight, Permit};
@@ -11,6 +12,7 @@ use super::routes::{Boxed, Handler, Outcome, Routes, Started, guarded};
 use crate::body::Body;
 use crate::deadline;
 use crate::envelope::Request;
+use crate::streaming::Streaming;
 use crate::telemetry::in_current_trace;
 
 /// What a server counts of its calls.
@@ -52,7 +54,8 @@ impl Handler for ToCompletion {
         // The caller's deadline would fail the calls that the handler needs in order to finish.
         let handler = std::future::poll_fn(move |cx| {
             let _held: &Permit = &permit;
-            deadline::without(|| handler.as_mut().poll(cx))
+            let poll = deadline::without(|| handler.as_mut().poll(cx));
+            poll.map(|outcome| Some(outcome?.map(|reply| reply.map(without_deadline))))
         });
         let mut handler = DetachOnDrop {
             handler: Some(Box::pin(in_current_trace(handler))),
@@ -64,6 +67,15 @@ impl Handler for ToCompletion {
             Some(Err(status)) => Started::Finished(Err(status)),
             _ => Started::Pending(Box::pin(handler)),
         }
+    }
+}
+
+fn without_deadline(replies: Body) -> Body {
+    match replies {
+        Body::Many(mut replies) => Body::Many(Streaming::new(stream::poll_fn(move |cx| {
+            deadline::without(|| replies.poll_with_trailers(cx))
+        }))),
+        one => one,
     }
 }
 

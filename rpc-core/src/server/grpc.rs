@@ -1,6 +1,5 @@
 //! Dispatches gRPC's calls to the same routes, and adds its standard services to them.
 
-use std::pin::pin;
 use std::sync::Arc;
 
 use futures_util::stream;
@@ -100,25 +99,23 @@ async fn answer(
         Err(status) => return fail(exchange, &status, running),
     };
     let running = (running, charge);
-    let completes = route.method.run_to_completion;
-    let outcome = {
-        let mut handler = pin!(route.call(request));
-        tokio::select! {
-            biased;
-            outcome = &mut handler => outcome,
-            status = exchange.interrupted() => {
-                if completes {
-                    exchange.fail(&status);
-                    return drop(handler.await);
-                }
-                Err(status)
-            }
-        }
+    let deadline = exchange.deadline();
+    let mut unanswered = Some(exchange);
+    // The client hears of it at once, even if the handler goes on.
+    let interrupted = async {
+        let exchange = unanswered.as_mut().expect("only this takes it");
+        let status = exchange.interrupted().await;
+        unanswered
+            .take()
+            .into_iter()
+            .for_each(|it| it.fail(&status));
+        status
     };
-    let passed_on = exchange.deadline().filter(|_| !completes);
+    let outcome = route.supervise(route.call(request), interrupted).await;
+    let Some(exchange) = unanswered else { return };
     let guard = |body| match body {
         Body::Many(mut replies) => Body::Many(Streaming::new(stream::poll_fn(move |cx| {
-            guarded(passed_on, || replies.poll_with_trailers(cx))?
+            guarded(deadline, || replies.poll_with_trailers(cx))?
         }))),
         one => one,
     };

@@ -6,7 +6,7 @@ use std::task::Context;
 
 use futures_util::FutureExt;
 
-use super::routes::{Handler, Outcome, Route, Routes, Started, guarded, panicked};
+use super::routes::{Handler, Outcome, Route, Routes, Started, guarded, poll_handler};
 use crate::body::Body;
 use crate::envelope::{Request, Response};
 use crate::method::Method;
@@ -20,11 +20,7 @@ impl Route {
             Started::Finished(outcome) => return outcome,
             Started::Pending(handler) => handler,
         };
-        let poll = poll_fn(|cx| {
-            let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
-            poll.map(|outcome| outcome.unwrap_or_else(|| Err(panicked())))
-        });
-        poll.await
+        poll_fn(|cx| poll_handler(&mut handler, deadline, cx)).await
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::Pin;
+use std::pin::{Pin, pin};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, Ordering};
 use std::task::{Context, Poll};
@@ -166,6 +166,25 @@ impl Route {
         *crate::timer::lock(&self.handler) = handler;
     }
 
+    /// Waits for `handler`, and drops it if the call is `interrupted` first. One that runs to
+    /// completion is waited for all the same, so that it keeps its place within the limits.
+    pub(super) async fn supervise(
+        &self,
+        handler: impl Future<Output = Outcome>,
+        interrupted: impl Future<Output = Status>,
+    ) -> Outcome {
+        let mut handler = pin!(handler);
+        let status = tokio::select! {
+            biased;
+            outcome = &mut handler => return outcome,
+            status = interrupted => status,
+        };
+        match self.method.run_to_completion {
+            true => handler.await,
+            false => Err(status),
+        }
+    }
+
     #[inline]
     pub(super) fn runs_in_place(&self) -> bool {
         self.quick_calls.load(Ordering::Relaxed) >= QUICK_CALLS
@@ -236,6 +255,16 @@ where
 #[inline]
 pub(super) fn guarded<T>(deadline: Option<Instant>, code: impl FnOnce() -> T) -> Result<T, Status> {
     catch_unwind(AssertUnwindSafe(|| deadline::scope(deadline, code))).map_err(|_| panicked())
+}
+
+/// Polls a handler that has been started.
+pub(super) fn poll_handler(
+    handler: &mut Boxed,
+    deadline: Option<Instant>,
+    cx: &mut Context<'_>,
+) -> Poll<Outcome> {
+    let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
+    poll.map(|outcome| outcome.unwrap_or_else(|| Err(panicked())))
 }
 
 pub(super) fn panicked() -> Status {

@@ -3,11 +3,11 @@
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Context, Poll};
+use std::task::Poll;
 use std::time::Instant;
 
 use super::in_flight::Permit;
-use super::routes::{Boxed, Outcome, Route, Started, guarded, panicked};
+use super::routes::{Boxed, Outcome, Route, Started, guarded, panicked, poll_handler};
 use crate::body::Body;
 use crate::buffer::Payload;
 use crate::connection::{Connection, State, send_stream, stir};
@@ -95,20 +95,20 @@ impl Running {
         {
             return Err(deadline_passed().never_ran());
         }
-        let poll = |cx: &mut Context<'_>| {
+        let handler = poll_fn(|cx| {
             stir();
             let _entered = self.observation.enter();
-            let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
+            let poll = poll_handler(&mut handler, deadline, cx);
             if let Some(began) = first_poll.take() {
                 route.record(began.elapsed());
             }
-            if poll.is_pending() && !route.method.run_to_completion {
-                let mut state = self.connection.lock();
-                state.protocol.watch(self.key, cx.waker())?;
-            }
-            poll.map(|outcome| outcome.unwrap_or_else(|| Err(panicked())))
-        };
-        let outcome = poll_fn(poll).await;
+            poll
+        });
+        let interrupted = poll_fn(|cx| {
+            let watched = self.connection.lock().protocol.watch(self.key, cx.waker());
+            watched.err().map_or(Poll::Pending, Poll::Ready)
+        });
+        let outcome = route.supervise(handler, interrupted).await;
         outcome.map_err(|status| status.with_may_have_run(true))
     }
 

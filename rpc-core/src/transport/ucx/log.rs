@@ -7,6 +7,7 @@ use std::sync::{LazyLock, Once};
 use std::{panic, ptr, slice};
 
 use super::sys;
+use crate::buffer::postpone::run_user_code;
 use crate::status::Status;
 
 thread_local! {
@@ -104,8 +105,9 @@ unsafe extern "C" fn on_message(
     }
     // UCX also logs as the program exits, when a subscriber's thread-locals may be gone.
     let _ = HEARD.try_with(|heard| {
+        let line = text.clone();
         // A subscriber's panic cannot unwind through UCX, and would abort the process.
-        let _ = panic::catch_unwind(|| tracing::warn!("UCX: {text}"));
+        let _ = panic::catch_unwind(|| run_user_code(move || tracing::warn!("UCX: {line}")));
         heard.borrow_mut().as_mut().map(|heard| heard.push(text))
     });
     (level <= *PRINTED).into()
