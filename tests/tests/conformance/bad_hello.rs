@@ -8,7 +8,7 @@ use tokio::io::AsyncWriteExt;
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::harness::{Client, HOUR, Route, assert_mentions, failure, run};
-use crate::mock::{self, hello, read_hello, read_until_closed, terms};
+use crate::mock::{self, VERSION, hello, read_hello, read_until_closed, terms};
 
 on_every_transport!(
     a_stranger_is_closed_at_once_and_harms_nobody,
@@ -21,7 +21,7 @@ async fn a_stranger_is_closed_at_once_and_harms_nobody(route: Route) {
     let server = route.local(|server| server.hello_timeout(HOUR)).await;
     let client = Client::connect(&server.address).await;
     let held = client.start_hold("bystander").await;
-    let mut announces_four_gib = hello(1, b"");
+    let mut announces_four_gib = hello(VERSION, b"");
     announces_four_gib[12..].fill(0xff);
     for opening in [
         &b"GET / HTTP/1.1\r\n\r\n"[..],
@@ -30,7 +30,7 @@ async fn a_stranger_is_closed_at_once_and_harms_nobody(route: Route) {
         b"\n",
         &Blob::new(1, 3000).data,
         &announces_four_gib,
-        &hello(1, &[0xff; 40]),
+        &hello(VERSION, &[0xff; 40]),
     ] {
         let mut socket = mock::socket(&server.address).await;
         socket.write_all(opening).await.unwrap();
@@ -42,17 +42,19 @@ async fn a_stranger_is_closed_at_once_and_harms_nobody(route: Route) {
 
 async fn a_client_of_another_version_is_told_this_one(route: Route) {
     let server = route.local(|server| server.hello_timeout(HOUR)).await;
-    let mut socket = mock::socket(&server.address).await;
-    let proposal = hello(99, &terms(Some(route.transport().scheme())));
-    socket.write_all(&proposal).await.unwrap();
-    assert_eq!(read_hello(&mut socket).await, 1);
-    read_until_closed(&mut socket).await;
+    for version in [VERSION - 1, 99] {
+        let mut socket = mock::socket(&server.address).await;
+        let proposal = hello(version, &terms(Some(route.transport().scheme())));
+        socket.write_all(&proposal).await.unwrap();
+        assert_eq!(read_hello(&mut socket).await, VERSION);
+        read_until_closed(&mut socket).await;
+    }
     Client::connect(&server.address).await.ping().await;
 }
 
 /// Ways to start a hello and not finish it.
 fn unfinished(route: Route) -> Vec<Vec<u8>> {
-    let proposal = hello(1, &terms(Some(route.transport().scheme())));
+    let proposal = hello(VERSION, &terms(Some(route.transport().scheme())));
     let mut openings = vec![vec![], proposal[..3].into(), proposal[..20].into()];
     if route == Route::Shm {
         // The server makes an offer, which is never taken.
@@ -113,7 +115,7 @@ fn a_client_says_what_is_wrong_with_a_servers_hello() {
         let web = call_a_mock_server(b"HTTP/1.1 400 \x1b[2J", None).await;
         assert_mentions(failure(web, Code::Unavailable), &["not speak", "HTTP"]);
         let newer = call_a_mock_server(&hello(99, b""), None).await;
-        assert_mentions(newer.unwrap_err(), &["version 99", "version 1"]);
+        assert_mentions(newer.unwrap_err(), &["version 99", "version 2"]);
     });
 }
 
@@ -143,7 +145,7 @@ fn a_client_ends_the_connection_of_a_server_that_sends_nonsense() {
                 "limit",
             ),
         ] {
-            let outcome = call_a_mock_server(&hello(1, &terms(None)), Some(&reply)).await;
+            let outcome = call_a_mock_server(&hello(VERSION, &terms(None)), Some(&reply)).await;
             let status = outcome.unwrap_err();
             assert_mentions(&status, &["protocol error", fault]);
             assert!(status.may_have_run());

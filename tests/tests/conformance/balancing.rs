@@ -4,7 +4,9 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use futures_util::future::{join_all, try_join_all};
-use ringcall::{Access, Channel, ChannelBuilder, Code, Status};
+use futures_util::stream;
+use ringcall::{Access, Channel, ChannelBuilder, Code, Status, Streaming};
+use ringcall_tests::journal::Journal;
 use ringcall_tests::role::Settings;
 use tokio::task::JoinHandle;
 
@@ -24,6 +26,8 @@ on!(choice [shm: Shm, tcp: Tcp] [
     a_busy_server_is_passed_over,
     an_open_stream_counts_as_load,
     a_server_that_fails_at_once_gets_few_calls_until_it_recovers,
+    a_hung_server_is_avoided_however_callers_give_up,
+    cancelled_calls_cost_a_sound_server_no_share,
     a_call_that_waited_in_the_client_goes_to_another_server,
     an_empty_or_dead_set_fails_calls_that_never_ran,
     a_bad_address_is_named_and_changes_nothing,
@@ -248,6 +252,80 @@ async fn a_server_that_fails_at_once_gets_few_calls_until_it_recovers(route: Rou
         call.await.unwrap();
     }
     assert!(broken.journal.count("mended") > 300);
+}
+
+/// A service that says nothing until `mended` is in its journal, and counts calls under `asked`.
+#[ringcall::service]
+trait Replica {
+    async fn get(&self) -> Result<(), Status>;
+    async fn scan(&self) -> Result<Streaming<()>, Status>;
+}
+
+impl Replica for Journal {
+    async fn get(&self) -> Result<(), Status> {
+        self.record("asked");
+        self.wait_for("mended", 1).await;
+        Ok(())
+    }
+
+    async fn scan(&self) -> Result<Streaming<()>, Status> {
+        let journal = self.clone();
+        Ok(Streaming::new(stream::once(async move {
+            Replica::get(&journal).await
+        })))
+    }
+}
+
+async fn replica(route: Route) -> (Local, Journal) {
+    let journal = Journal::default();
+    let service = ReplicaServer::new(journal.clone());
+    (route.local(|b| b.add_service(service)).await, journal)
+}
+
+async fn a_hung_server_is_avoided_however_callers_give_up(route: Route) {
+    for streams in [false, true] {
+        let ((a, sound), (b, hung)) = (replica(route).await, replica(route).await);
+        sound.record("mended");
+        let client = with_peers(balanced(&[&a.address, &b.address]), 2).await;
+        let stub = ReplicaClient::from(client.channel);
+        let call = async || match streams {
+            true => stub.scan().await?.message().await.map(drop),
+            false => stub.get().await,
+        };
+        for _ in 0..300 {
+            let asked = hung.count("asked");
+            tokio::select! {
+                outcome = call() => outcome.unwrap(),
+                () = hung.wait_for("asked", asked + 1) => {}
+            }
+        }
+        let lost = hung.count("asked");
+        assert!(lost < 50, "{lost} calls went to the hung server");
+
+        hung.record("mended");
+        while hung.count("asked") == lost {
+            call().await.unwrap();
+        }
+        for _ in 0..100 {
+            call().await.unwrap();
+        }
+        assert!(hung.count("asked") > lost + 20);
+    }
+}
+
+async fn cancelled_calls_cost_a_sound_server_no_share(route: Route) {
+    let [a, b] = servers(route).await;
+    let client = with_peers(balanced(&[&a.address]), 1).await;
+    for started in 1..=20 {
+        tokio::select! {
+            _ = client.probe.hold("held") => unreachable!(),
+            () = a.journal.wait_for("held started", started) => {}
+        }
+    }
+    (client.channel.set_addresses([&a.address, &b.address])).unwrap();
+    until_peers(&client, 2).await;
+    record(&client, "call", 40).await;
+    assert!(a.journal.count("call") > 4);
 }
 
 async fn a_call_that_waited_in_the_client_goes_to_another_server(route: Route) {

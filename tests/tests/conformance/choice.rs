@@ -1,8 +1,10 @@
 //! Which transport a connection takes, and what it says of the others.
 
 use ringcall::{Address, Channel, Code, Server, Transport};
+use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Client, Local, Route, assert_mentions, failure, run};
+use crate::mock;
 
 on_every_transport!(an_address_survives_being_printed_and_parsed);
 
@@ -89,5 +91,18 @@ fn a_malformed_address_is_an_error_that_quotes_it() {
             let lazy = Client::from(Channel::lazy(address));
             failure(lazy.echo(0, 0).await, Code::InvalidArgument);
         }
+    });
+}
+
+#[test]
+fn only_a_server_that_is_bound_to_ucx_offers_it() {
+    run(async {
+        let server = Local::bind("127.0.0.1:0", |server| server).await;
+        let mut socket = mock::socket(&over(&server.address, Transport::Tcp)).await;
+        let proposal = mock::hello(mock::VERSION, &mock::terms(Some("ucx")));
+        socket.write_all(&proposal).await.unwrap();
+        socket.shutdown().await.unwrap();
+        let answer = mock::read_until_closed(&mut socket).await;
+        assert_mentions(String::from_utf8_lossy(&answer), &["bound to ucx://"]);
     });
 }

@@ -19,7 +19,10 @@ mod root {
     use super::*;
 
     on!(memory [shm: Shm, socket_file: SocketFile] [a_full_dev_shm_does_not_matter]);
-    on!(names [shm: Shm, tcp: Tcp] [a_name_is_resolved_again_when_its_server_moves]);
+    on!(names [shm: Shm, tcp: Tcp] [
+        a_name_is_resolved_again_when_its_server_moves,
+        a_silent_address_does_not_hide_a_names_others,
+    ]);
     on!(network [tcp: Tcp] [
         a_dead_link_fails_pending_calls_and_the_client_recovers,
         rdma_that_is_not_there_is_an_error_and_never_tcp,
@@ -71,15 +74,39 @@ async fn a_full_dev_shm_does_not_matter(route: Route) {
     client.call_every_way(4, MIB).await;
 }
 
-async fn a_name_is_resolved_again_when_its_server_moves(route: Route) {
-    if !isolated(&["unshare", "--mount", "--net"]).await {
-        return;
+/// As [`isolated`], with only loopback. The copy gets the file that stands for `/etc/hosts`.
+async fn with_own_names() -> Option<tempfile::NamedTempFile> {
+    if !isolated(&["RESOLV_MULTI=on", "unshare", "--mount", "--net"]).await {
+        return None;
     }
     let hosts = tempfile::NamedTempFile::new().unwrap();
-    let hosts = hosts.path();
-    shell(&format!(
-        "ip link set lo up; mount --bind {hosts:?} /etc/hosts"
-    ));
+    let path = hosts.path();
+    shell(&format!("ip link set lo up; mount --bind {path:?} /etc/hosts"));
+    Some(hosts)
+}
+
+async fn a_silent_address_does_not_hide_a_names_others(route: Route) {
+    let Some(hosts) = with_own_names().await else {
+        return;
+    };
+    std::fs::write(&hosts, "127.0.0.2 store.test\n127.0.0.3 store.test\n").unwrap();
+    let scheme = route.transport().scheme();
+    // The resolver chooses the order, so each address is the silent one in turn.
+    for (port, silent, live) in [(7000, 2, 3), (7001, 3, 2)] {
+        let _silent = std::net::TcpListener::bind(format!("127.0.0.{silent}:{port}")).unwrap();
+        let live = format!("127.0.0.{live}:{port}");
+        let _server = crate::harness::Local::bind(&live, |server| server).await;
+        let client = Client::connect(&format!("{scheme}://store.test:{port}")).await;
+        let reached = client.channel.peer().unwrap().remote_addr().unwrap();
+        assert_eq!(reached.to_string(), live);
+        client.ping().await;
+    }
+}
+
+async fn a_name_is_resolved_again_when_its_server_moves(route: Route) {
+    let Some(hosts) = with_own_names().await else {
+        return;
+    };
 
     let scheme = route.transport().scheme();
     let name = format!("{scheme}://store.test:7000");
@@ -88,7 +115,7 @@ async fn a_name_is_resolved_again_when_its_server_moves(route: Route) {
         let address = format!("{scheme}://{ip}:7000");
         let server = Process::start(&[RIG], Role::Server, &address, Settings::default());
         let mut server = server.await.unwrap();
-        std::fs::write(hosts, format!("{ip} store.test\n")).unwrap();
+        std::fs::write(&hosts, format!("{ip} store.test\n")).unwrap();
         client.recover().await;
         let reached = client.channel.peer().unwrap().remote_addr().unwrap();
         assert_eq!(reached.ip().to_string(), ip);
@@ -103,7 +130,9 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(route: Route) {
     }
     // Two hosts joined by a veth pair. The server's has no other interface.
     let program = [&["env", "UCX_NET_DEVICES=far"], &host[..], &[RIG]].concat();
-    let server = Process::start(&program, Role::Server, "0.0.0.0:7000", watchful());
+    let scheme = if route == Route::Ucx { "ucx://" } else { "" };
+    let everywhere = format!("{scheme}0.0.0.0:7000");
+    let server = Process::start(&program, Role::Server, &everywhere, watchful());
     let server = server.await.unwrap();
     let pid = server.pid().as_raw_pid();
     let there = |line| shell(&format!("nsenter --net --target {pid} ip {line}"));
@@ -114,14 +143,13 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(route: Route) {
     there("address add 192.0.2.2/24 dev far");
     there("link set far up");
 
-    let mut address = "192.0.2.2:7000".to_owned();
+    let address = format!("{scheme}192.0.2.2:7000");
     if route == Route::Ucx {
         // UCX finds its devices in /sys.
         let mount = "mount -t sysfs own /sys";
         shell(&format!(
             "{mount}; nsenter --net --mount --root --target {pid} {mount}"
         ));
-        address.insert_str(0, "ucx://");
     }
     let client = Client::from(watchful().channel(&address).lazy());
     client.recover().await;

@@ -30,6 +30,8 @@ mod mismatch;
 mod mock;
 mod outside;
 mod panics;
+mod parts;
+mod proxies;
 mod reconnection;
 mod regions;
 mod resources;

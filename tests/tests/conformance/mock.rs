@@ -11,6 +11,8 @@ use rustix::net::{RecvAncillaryBuffer, RecvAncillaryMessage, RecvFlags};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Interest};
 use tokio::net::{TcpStream, UnixStream};
 
+pub(crate) const VERSION: u32 = 1;
+
 pub(crate) const HEAD: u8 = 1;
 pub(crate) const MESSAGE: u8 = 2;
 pub(crate) const RUN: u8 = 4;
@@ -125,7 +127,7 @@ impl Mock {
     /// Connects over TCP, or to a socket file.
     pub(crate) async fn connect(address: &str) -> Self {
         let (scheme, place) = address.split_once("://").unwrap();
-        let proposal = hello(1, &terms(Some(scheme)));
+        let proposal = hello(VERSION, &terms(Some(scheme)));
         if scheme == "tcp" {
             let mut socket = TcpStream::connect(place).await.unwrap();
             socket.write_all(&proposal).await.unwrap();

@@ -7,7 +7,7 @@ use ringcall::{Code, Spin};
 use ringcall_tests::role::Settings;
 use tokio::runtime::Builder;
 
-use crate::harness::{Client, HOUR, KIB, Route, endless, failure, on_a_thread};
+use crate::harness::{Client, HOUR, KIB, Route, assert_mentions, endless, failure, on_a_thread};
 
 on_every_transport!(
     current_thread_runtimes_work_in_each_spin_mode,
@@ -19,7 +19,11 @@ on_every_transport!(
     a_channel_outlives_the_runtime_that_connected_it,
     calls_fail_while_their_runtime_stops,
     an_executor_that_blocks_a_runtime_gets_its_replies,
+    a_channel_reconnects_on_the_runtime_that_made_it,
+    a_caller_with_no_runtime_can_connect_and_stream,
 );
+
+on!(lazy [tcp: Tcp] [a_channel_with_no_runtime_fails_its_calls_until_it_gets_one]);
 
 fn each_spin_mode(workers: usize) -> [Settings; 3] {
     [Spin::Adaptive, Spin::Always, Spin::Never].map(|spin| Settings {
@@ -161,4 +165,43 @@ async fn an_executor_that_blocks_a_runtime_gets_its_replies(route: Route) {
     });
     let blocking = async { futures_executor::block_on(calls) };
     on_a_thread(move || settings.runtime().block_on(blocking)).await;
+}
+
+async fn a_channel_reconnects_on_the_runtime_that_made_it(route: Route) {
+    let (mut server, client) = route.pair().await;
+    server.process.kill().await;
+    server.restart().await;
+    let ([settings, ..], caller) = (each_spin_mode(0), client.clone());
+    on_a_thread(move || {
+        let runtime = settings.runtime();
+        runtime.block_on(caller.recover());
+        assert_eq!(runtime.metrics().num_alive_tasks(), 0);
+    })
+    .await;
+    assert_eq!(client.channel.peers().len(), 1);
+    exercise(client).await;
+}
+
+async fn a_caller_with_no_runtime_can_connect_and_stream(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let client = Client::from(Settings::default().channel(&server.address).lazy());
+    on_a_thread(move || futures_executor::block_on(client.call_every_way(3, KIB))).await;
+}
+
+async fn a_channel_with_no_runtime_fails_its_calls_until_it_gets_one(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let builder = Settings::default().channel(&server.address);
+    on_a_thread(move || {
+        let client = Client::from(builder.lazy());
+        let call = || futures_executor::block_on(client.echo(1, 32));
+        for _ in 0..2 {
+            let status = failure(call(), Code::Unavailable);
+            assert_mentions(&status, &["tokio runtime"]);
+            assert!(!status.may_have_run());
+            let runtime = Settings::default().runtime();
+            runtime.block_on(client.ping());
+            call().unwrap();
+        }
+    })
+    .await;
 }

@@ -7,4 +7,5 @@ mod interop;
 mod middleware;
 mod parity;
 mod probe;
+mod reconnection;
 mod tls;
