@@ -171,20 +171,45 @@ impl<T> Request<T> {
         }
     }
 
-    /// Takes the request apart.
+    /// Takes the request apart. Its timeout or deadline, method and peer go into the extensions.
     pub fn into_parts(self) -> (MetadataMap, Extensions, T) {
-        (self.context.metadata, self.context.extensions, self.message)
+        let Context {
+            metadata,
+            mut extensions,
+            expiry,
+            method,
+            origin,
+        } = self.context;
+        if !matches!((expiry, method, &origin), (Expiry::Never, None, None)) {
+            extensions.insert(CallInfo {
+                expiry,
+                method,
+                origin,
+            });
+        }
+        (metadata, extensions, self.message)
     }
 
-    /// Puts a request together.
-    pub fn from_parts(metadata: MetadataMap, extensions: Extensions, message: T) -> Self {
+    /// Puts a request together, with what [`into_parts`](Self::into_parts) left in `extensions`.
+    pub fn from_parts(metadata: MetadataMap, mut extensions: Extensions, message: T) -> Self {
+        let call: CallInfo = extensions.remove().unwrap_or_default();
         let context = Context {
             metadata,
             extensions,
-            ..Context::default()
+            expiry: call.expiry,
+            method: call.method,
+            origin: call.origin,
         };
         Self { context, message }
     }
+}
+
+/// The rest of a [`Context`], while its request is in parts.
+#[derive(Clone, Default)]
+struct CallInfo {
+    expiry: Expiry,
+    method: Option<&'static Method>,
+    origin: Option<Arc<dyn Origin>>,
 }
 
 /// A reply's message, or stream of messages, with its metadata.
