@@ -21,6 +21,8 @@ pub struct Address {
     pub(crate) transport: Option<Transport>,
     pub(crate) place: Place,
     pub(crate) grpc: Option<Grpc>,
+    /// The one of the host's IP addresses that an attempt to connect is for.
+    resolved: Option<SocketAddr>,
 }
 
 /// The schemes of gRPC servers.
@@ -55,6 +57,7 @@ impl Grpc {
             transport: None,
             place: Place::Network(place),
             grpc: Some(self),
+            resolved: None,
         })
     }
 }
@@ -74,13 +77,22 @@ impl Address {
             transport: Some(transport),
             place: self.place.clone(),
             grpc: None,
+            resolved: None,
+        }
+    }
+
+    /// The same address, still with its name, that leads to `ip` alone.
+    pub(crate) fn resolved_to(&self, ip: SocketAddr) -> Self {
+        Self {
+            resolved: Some(ip),
+            ..self.clone()
         }
     }
 
     /// The IP address and port, unless the address has a host name or a socket file.
     pub fn socket_addr(&self) -> Option<SocketAddr> {
         match &self.place {
-            Place::Network(place) => place.parse().ok(),
+            Place::Network(place) => self.resolved.or_else(|| place.parse().ok()),
             Place::File(_) => None,
         }
     }
@@ -120,6 +132,7 @@ impl FromStr for Address {
             transport,
             place,
             grpc: None,
+            resolved: None,
         })
     }
 }

@@ -20,6 +20,9 @@ use crate::status::Status;
 ///
 /// When a connection is lost its calls fail, and none that may have run is sent again. The next
 /// call resolves the name, chooses a transport and connects anew.
+///
+/// A channel's tasks run on the tokio runtime that made it, so its callers need none. If there was
+/// none, or that has stopped, it moves to the runtime of its next caller.
 #[derive(Clone)]
 pub struct Channel {
     pub(super) members: Arc<Members>,

@@ -1,35 +1,35 @@
 //! One connection of a channel, and the choice among several.
 
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::task::Poll;
 
-use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
+use futures_util::{FutureExt, stream};
 
-use super::ChannelBuilder;
+use super::health::{Health, Progress};
+use super::runtime::Runtime;
+use super::{ChannelBuilder, happy_eyeballs};
 use crate::address::Address;
+use crate::buffer::Payload;
 use crate::connection::{self, Connection};
 use crate::envelope::Origin;
 use crate::protocol::{Budget, Side};
 use crate::status::{Code, Status};
+use crate::streaming::Streaming;
 use crate::{telemetry, timer, transport};
-
-/// The most times that failures double a line's load.
-const MAX_PENALTY: u8 = 10;
-
-/// A line that loses a choice and has the higher penalty gets one in this many calls all the
-/// same, which is how it is found to have recovered.
-const PROBE: u64 = 32;
 
 /// A connection, which closes once this is dropped and its calls have ended.
 ///
 /// Each call of a balanced channel holds its line, so the count of references measures the load.
 pub(super) struct Line {
     pub(super) carrier: Carrier,
-    /// Rises with each failed call, and is halved by each other.
-    penalty: AtomicU8,
+    /// Where the connection's task runs, and so those of its streams of requests.
+    pub(super) runtime: Runtime,
+    health: Health,
 }
 
+#[derive(Clone)]
 pub(super) enum Carrier {
     Ringcall(Arc<Connection>),
     #[cfg(feature = "grpc")]
@@ -37,20 +37,25 @@ pub(super) enum Carrier {
 }
 
 /// Carries a connection until it ends.
-type Driver = BoxFuture<'static, ()>;
+pub(super) type Driver = BoxFuture<'static, ()>;
 
 impl Line {
     /// Connects within the time of a hello. The error names the address.
     pub(super) async fn connect(
         address: &Address,
         plan: &ChannelBuilder,
+        progress: Progress,
     ) -> Result<(Self, Driver), Status> {
         let in_time = async {
             timer::start()?;
             let limit = plan.settings.hello_timeout;
             let late = || Status::unavailable(format!("no answer within {limit:?}"));
-            let dialled = timer::timeout(limit, dial(address.clone(), plan)).await;
-            dialled.ok_or_else(late)?
+            let dialled = happy_eyeballs::connect(address, limit, |one| dial(one, plan));
+            // tokio has no other way to say that a runtime cannot open sockets.
+            let dialled = AssertUnwindSafe(dialled).catch_unwind();
+            let dialled = timer::timeout(limit, dialled).await.ok_or_else(late)?;
+            let panicked = "connecting panicked; check that the runtime is built with `enable_io`";
+            dialled.unwrap_or_else(|_| Err(Status::internal(panicked)))
         };
         let (carrier, driver) = in_time.await.map_err(|error: Status| {
             let problem = format!("cannot connect to {address}: {}", error.message());
@@ -58,7 +63,8 @@ impl Line {
         })?;
         let line = Self {
             carrier,
-            penalty: AtomicU8::new(0),
+            runtime: Runtime::current().expect("a line connects in a task"),
+            health: Health::new(progress),
         };
         let counted = telemetry::count_connection(Side::Client, line.origin());
         Ok((line, driver.map(|()| drop(counted)).boxed()))
@@ -84,44 +90,87 @@ impl Line {
     /// Once false, it stays so.
     pub(super) fn takes_calls(&self) -> bool {
         match &self.carrier {
+            _ if self.is_inherited() => false,
             Carrier::Ringcall(connection) => connection.lock().takes_calls(),
             #[cfg(feature = "grpc")]
             Carrier::Grpc(client) => client.takes_calls(),
         }
     }
 
-    /// Notes how a call ended. A server that fails calls at once has no load to show for them,
-    /// and would otherwise win every choice. Of two threads' notes one may be lost.
-    #[inline]
-    pub(super) fn record(&self, code: Code) {
-        let penalty = match (code, self.penalty()) {
-            (Code::Ok, 0) | (Code::Cancelled, _) => return,
-            (Code::Ok, penalty) => penalty / 2,
-            (_, penalty) => MAX_PENALTY.min(penalty + 1),
-        };
-        self.penalty.store(penalty, Ordering::Relaxed);
-    }
-
-    #[inline]
-    fn penalty(&self) -> u8 {
-        self.penalty.load(Ordering::Relaxed)
+    /// Whether this process is a forked child of the one that connected.
+    fn is_inherited(&self) -> bool {
+        self.runtime.handle().is_none()
     }
 
     /// One more than its calls, doubled for each step of the penalty.
     #[inline]
     fn load(self: &Arc<Self>) -> usize {
         // An idle line is held by its member, and by the list of those that are ready.
-        (Arc::strong_count(self) - 1) << self.penalty()
+        (Arc::strong_count(self) - 1) << self.health.penalty()
     }
 }
 
 impl Drop for Line {
     fn drop(&mut self) {
-        if let Some(connection) = self.connection() {
+        if self.is_inherited() {
+            // The connection is the parent's to close.
+            std::mem::forget(self.carrier.clone());
+        } else if let Some(connection) = self.connection() {
             // Streams of replies outlive their channel, and the connection closes after them.
             let mut state = connection.lock();
             state.protocol.retire();
             state.commit();
+        }
+    }
+}
+
+/// A call as part of a line's load, which tells the line's health what becomes of it.
+pub(super) struct InFlight {
+    line: Arc<Line>,
+    /// The caller last found nothing, so to drop the call now is to give up on the server.
+    pub(super) waiting: bool,
+}
+
+impl InFlight {
+    #[inline]
+    pub(super) fn new(line: &Arc<Line>) -> Self {
+        Self {
+            line: line.clone(),
+            waiting: false,
+        }
+    }
+
+    #[inline]
+    pub(super) fn end(mut self, code: Code) {
+        self.waiting = false;
+        self.line.health.ended(code);
+    }
+
+    /// Lasts until `replies` end or are dropped.
+    pub(super) fn follow(mut self, mut replies: Streaming<Payload>) -> Streaming<Payload> {
+        self.waiting = false;
+        let mut unended = Some(self);
+        Streaming::new(stream::poll_fn(move |cx| {
+            let poll = replies.poll_with_trailers(cx);
+            if let Some(mut call) = unended.take() {
+                call.waiting = poll.is_pending();
+                match &poll {
+                    Poll::Pending => unended = Some(call),
+                    Poll::Ready(Some(Ok(_))) => unended.insert(call).line.health.answered(),
+                    Poll::Ready(Some(Err(status))) => call.end(status.code()),
+                    Poll::Ready(None) => call.end(Code::Ok),
+                }
+            }
+            poll
+        }))
+    }
+}
+
+impl Drop for InFlight {
+    #[inline]
+    fn drop(&mut self) {
+        if self.waiting {
+            self.line.health.given_up();
         }
     }
 }
@@ -140,7 +189,8 @@ pub(super) fn choose(lines: &[Arc<Line>]) -> Option<&Arc<Line>> {
     if worse.load() < better.load() {
         std::mem::swap(&mut better, &mut worse);
     }
-    let probes = worse.penalty() > better.penalty() && random.is_multiple_of(PROBE);
+    let probes = worse.health.penalty() > better.health.penalty()
+        && random.is_multiple_of(worse.health.probe_interval());
     Some(if probes { worse } else { better })
 }
 

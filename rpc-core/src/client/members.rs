@@ -6,19 +6,22 @@ use std::sync::{Arc, Mutex, OnceLock, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
-use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
-use super::ChannelBuilder;
-use super::line::Line;
+use super::health::Progress;
+use super::line::{Driver, Line};
+use super::runtime::Runtime;
+use super::{ChannelBuilder, backoff};
 use crate::address::Address;
 use crate::connection::Connection;
+use crate::fork::Generation;
 use crate::status::Status;
 use crate::timer;
 
-/// The pause after a failure to connect doubles from the first of these to the second.
-const BACK_OFF: [Duration; 2] = [Duration::from_millis(5), Duration::from_millis(500)];
+/// A call waits out a back-off only if it ends within this time, as gRPC's first does. During a
+/// longer one it fails at once, with the last attempt's error.
+const MAX_BACKOFF_WAIT: Duration = Duration::from_millis(1200);
 
 /// What the clones of a channel share. Its tasks hold it weakly, and end when it is dropped.
 pub(super) struct Members {
@@ -30,6 +33,7 @@ pub(super) struct Members {
     /// There may be several members, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
     pub(super) plan: Arc<ChannelBuilder>,
+    progress: Progress,
     roster: Mutex<Roster>,
     /// Tells waiting calls that an attempt has ended, or that the addresses have changed.
     news: watch::Sender<()>,
@@ -43,8 +47,10 @@ struct Roster {
     last_success: u64,
     /// Why there are no members, if the builder was given a bad address.
     mistake: Option<Status>,
-    /// Where a balanced channel connects to new addresses. A lazy one has none until it is called.
-    runtime: Option<Handle>,
+    /// Where the channel connects: the runtime that made it, and after that a caller's.
+    runtime: Option<Runtime>,
+    /// It has been asked to connect, which a lazy channel is by its first call.
+    started: bool,
 }
 
 /// The place of one connection to one address.
@@ -53,9 +59,10 @@ struct Member {
     /// The latest, which may have closed.
     line: Option<Arc<Line>>,
     ready: bool,
-    /// Dropping it ends the attempt under way.
-    attempt: Option<oneshot::Sender<()>>,
-    back_off: Duration,
+    /// The process in which an attempt is under way, and what ends that when dropped.
+    attempt: Option<(Generation, oneshot::Sender<()>)>,
+    /// Failed attempts since the last success.
+    failures: u32,
     not_before: Instant,
     /// The serial number and the error of the last attempt, if that failed.
     failure: Option<(u64, Status)>,
@@ -63,7 +70,10 @@ struct Member {
 
 impl Members {
     pub(super) fn new(plan: ChannelBuilder) -> Arc<Self> {
-        let mut roster = Roster::default();
+        let mut roster = Roster {
+            runtime: Runtime::current(),
+            ..Roster::default()
+        };
         match &plan.addresses {
             Ok(addresses) => roster.assign(addresses, plan.connections),
             Err(mistake) => roster.mistake = Some(mistake.clone()),
@@ -73,6 +83,7 @@ impl Members {
             first: OnceLock::new(),
             balanced: plan.changeable || plan.connections > 1,
             plan: Arc::new(plan),
+            progress: Progress::default(),
             roster: Mutex::new(roster),
             news: watch::Sender::new(()),
         })
@@ -83,10 +94,9 @@ impl Members {
         roster.mistake = None;
         roster.assign(addresses, self.plan.connections);
         self.publish(&roster);
-        let runtime = roster.runtime.clone();
+        let started = roster.started;
         drop(roster);
-        if let Some(runtime) = runtime {
-            let _entered = runtime.enter();
+        if started {
             self.mend(..);
         }
         self.news.send_replace(());
@@ -99,67 +109,90 @@ impl Members {
         (members.map(|member| (member.address.clone(), member.line.clone()))).collect()
     }
 
-    /// Waits until a member has connected, or the next attempt of each has failed.
+    /// Waits until a member has connected, or each has failed again or is in a long back-off.
     pub(super) async fn connect(self: &Arc<Self>) -> Result<(), Status> {
+        // An attempt ends by itself well within this time, if anything drives its runtime.
+        let attempt = (self.plan.settings.hello_timeout).saturating_add(MAX_BACKOFF_WAIT);
+        let outcome = timer::timeout(attempt.saturating_mul(2), self.next_outcome()).await;
+        let idle = "cannot connect: the tokio runtime that made this channel is blocked or idle; \
+                    make the channel on one that keeps running";
+        (outcome.unwrap_or_else(|| Err(Status::unavailable(idle)))).map_err(Status::never_ran)
+    }
+
+    async fn next_outcome(self: &Arc<Self>) -> Result<(), Status> {
         let mut news = self.news.subscribe();
+        // The outcome may be known already.
+        news.mark_changed();
         let began = timer::lock(&self.roster).serial;
         loop {
             // An attempt ends with no outcome if its runtime stops. This caller's may be another.
-            let runtime_runs = self.mend(..);
+            let has_runtime = self.mend(..);
             if !self.ready.load().is_empty() {
                 return Ok(());
             }
-            if !runtime_runs {
-                let problem = "cannot connect: the caller's runtime has stopped";
-                return Err(Status::unavailable(problem).never_ran());
-            }
-            if timer::lock(&self.roster).members.is_empty() {
-                news.mark_changed();
+            if !has_runtime {
+                return Err(Status::unavailable(
+                    "cannot connect: neither the channel nor its caller has a tokio runtime that \
+                     is running; make the channel, or this call, inside one",
+                ));
             }
             // The sender lives as long as `self`.
             let _ = news.changed().await;
             if let Some(outcome) = timer::lock(&self.roster).outcome_since(began) {
-                return outcome.map_err(Status::never_ran);
+                return outcome;
             }
         }
     }
 
     /// Looks at these members, takes lost lines off the list, and begins to replace them.
-    /// False means that the runtime is stopping, and has refused to.
+    /// False means that there is no runtime to do so.
     #[cold]
     pub(super) fn mend(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
         let mut roster = timer::lock(&self.roster);
-        let (mut lost, mut attempts) = (false, Vec::new());
+        roster.started = true;
+        let (mut lost, mut vacant) = (false, Vec::new());
         for (&number, member) in roster.members.range_mut(numbers) {
             if member.ready && member.line.as_ref().is_some_and(|line| line.takes_calls()) {
                 continue;
             }
             lost |= std::mem::take(&mut member.ready);
+            // An attempt from before a fork goes on in the parent alone.
+            std::mem::forget(member.attempt.take_if(|(began, _)| began.is_inherited()));
             if member.attempt.is_none() {
-                let (keep, unwanted) = oneshot::channel();
-                member.attempt = Some(keep);
-                let attempt = Attempt {
-                    members: Arc::downgrade(self),
-                    number,
-                    outcome: None,
-                };
-                let (address, plan) = (member.address.clone(), self.plan.clone());
-                attempts.push(attempt.run(address, plan, member.not_before, unwanted));
+                vacant.push(number);
             }
         }
         if lost {
             self.publish(&roster);
         }
-        if self.balanced {
-            roster.runtime = Handle::try_current().ok();
+        if vacant.is_empty() {
+            return true;
         }
+        let Some(runtime) = roster.live_runtime() else {
+            return false;
+        };
+        let begin = |number| {
+            let member = roster.members.get_mut(&number)?;
+            let (keep, unwanted) = oneshot::channel();
+            member.attempt = Some((Generation::current(), keep));
+            let attempt = Attempt {
+                members: Arc::downgrade(self),
+                number,
+                outcome: None,
+            };
+            let (address, plan) = (member.address.clone(), self.plan.clone());
+            let progress = self.progress.clone();
+            let connect = async move { Line::connect(&address, &plan, progress).await };
+            Some(attempt.run(connect, member.not_before, unwanted))
+        };
+        let attempts: Vec<_> = vacant.into_iter().filter_map(begin).collect();
         // A runtime that is stopping drops an attempt at once, which takes the lock.
         drop(roster);
-        // In a task, so that it gets through even if every call that waits for it times out.
-        let mut outcomes = attempts
-            .into_iter()
-            .map(|attempt| tokio::spawn(attempt).now_or_never());
-        !outcomes.any(|outcome| matches!(outcome, Some(Err(_))))
+        for attempt in attempts {
+            // In a task, so that it gets through even if every call that waits for it times out.
+            runtime.spawn(attempt);
+        }
+        true
     }
 
     fn conclude(&self, number: u64, outcome: Option<Result<Line, Status>>) {
@@ -176,8 +209,7 @@ impl Members {
                     self.first.get_or_init(|| connection.clone());
                 }
                 (member.line, member.ready, member.failure) = (Some(Arc::new(line)), true, None);
-                // There is a pause after a success too, for a server that accepts and hangs up.
-                member.pause(Duration::ZERO);
+                member.back_off(0);
                 roster.last_success = roster.serial;
                 self.publish(roster);
             }
@@ -186,7 +218,7 @@ impl Members {
                     tracing::warn!(%error, "leaving a server out until it can be reached");
                 }
                 member.failure = Some((roster.serial, error));
-                member.pause(2 * member.back_off);
+                member.back_off(member.failures.saturating_add(1));
             }
             None => {}
         }
@@ -202,6 +234,17 @@ impl Members {
 }
 
 impl Roster {
+    /// The channel's runtime while that lives. After that the caller's takes its place.
+    fn live_runtime(&mut self) -> Option<Handle> {
+        self.runtime
+            .as_ref()
+            .and_then(Runtime::if_alive)
+            .or_else(|| {
+                self.runtime = Runtime::current();
+                self.runtime.as_ref()?.if_alive()
+            })
+    }
+
     /// Keeps the members whose address stays, and adds `connections` for each new address.
     fn assign(&mut self, addresses: &[Address], connections: usize) {
         let wanted: HashSet<_> = addresses.iter().collect();
@@ -219,9 +262,12 @@ impl Roster {
         if self.last_success > began {
             return Some(Ok(()));
         }
-        let mut first = None;
+        let (mut first, soon) = (None, Instant::now() + MAX_BACKOFF_WAIT);
         for member in self.members.values() {
-            let (_, error) = member.failure.as_ref().filter(|(at, _)| *at > began)?;
+            let (at, error) = member.failure.as_ref()?;
+            if *at <= began && member.not_before <= soon {
+                return None;
+            }
             first.get_or_insert(error);
         }
         let empty = || Status::unavailable("the channel has no addresses; see `set_addresses`");
@@ -244,18 +290,16 @@ impl Member {
             line: None,
             ready: false,
             attempt: None,
-            back_off: Duration::ZERO,
+            failures: 0,
             not_before: Instant::now(),
             failure: None,
         }
     }
 
-    /// Holds the next attempt back for about this long.
-    fn pause(&mut self, back_off: Duration) {
-        let [least, most] = BACK_OFF;
-        self.back_off = back_off.clamp(least, most);
-        let jitter = 0.5 + fastrand::f64() / 2.0;
-        self.not_before = Instant::now() + self.back_off.mul_f64(jitter);
+    /// Holds the next attempt back, after this many failures in a row.
+    fn back_off(&mut self, failures: u32) {
+        self.failures = failures;
+        self.not_before = Instant::now() + backoff::delay(&self.address, failures, fastrand::f64());
     }
 }
 
@@ -269,14 +313,13 @@ struct Attempt {
 impl Attempt {
     async fn run(
         mut self,
-        address: Address,
-        plan: Arc<ChannelBuilder>,
+        connect: impl Future<Output = Result<(Line, Driver), Status>>,
         not_before: Instant,
         unwanted: oneshot::Receiver<()>,
     ) {
         let connect = async {
             timer::sleep(not_before - Instant::now()).await;
-            Line::connect(&address, &plan).await
+            connect.await
         };
         let connected = tokio::select! {
             biased;

@@ -8,11 +8,12 @@ use std::time::{Duration, Instant};
 
 use futures_util::{FutureExt, TryFutureExt};
 use http::Extensions;
+use tokio::runtime::Handle;
 
 use super::Channel;
 use super::call::{Outcome, fix_deadline, one, polled_after_its_end};
 use super::detour::{Detour, through};
-use super::line::{Carrier, Line, choose};
+use super::line::{Carrier, InFlight, choose};
 use crate::body::Body;
 use crate::buffer::Payload;
 use crate::connection::{Connection, Incoming, send_stream};
@@ -26,7 +27,7 @@ use crate::streaming::Streaming;
 use crate::telemetry::{self, Observation};
 use crate::timer;
 
-/// How often a balanced channel finds another connection for a call that never ran.
+/// How often a call that never ran is sent again, on a balanced channel or over gRPC.
 const RESENDS: u8 = 3;
 
 /// Gives the response only if it has taken the request: through layers, or over gRPC.
@@ -42,8 +43,8 @@ pub(super) struct Routed<'a> {
     sent: Option<Incoming>,
     begun: bool,
     resends: u8,
-    /// On a balanced channel, the line whose load the call is part of.
-    line: Option<Arc<Line>>,
+    /// The attempt under way, where the call may be sent again: on a balanced channel, or over gRPC.
+    in_flight: Option<InFlight>,
     observation: Observation,
 }
 
@@ -64,7 +65,7 @@ impl<'a> Routed<'a> {
             sent: None,
             begun,
             resends: 0,
-            line: None,
+            in_flight: None,
             observation: Observation::default(),
         }
     }
@@ -80,11 +81,14 @@ impl<'a> Routed<'a> {
             Some(_) => self.poll_reply(cx),
         };
         if let Poll::Ready(outcome) = &mut poll
-            && (self.line.is_some() || self.observation.is_open())
+            && (self.in_flight.is_some() || self.observation.is_open())
             && !self.conclude(outcome)
         {
             cx.waker().wake_by_ref();
             return Poll::Pending;
+        }
+        if let Some(in_flight) = &mut self.in_flight {
+            in_flight.waiting = true;
         }
         poll
     }
@@ -130,22 +134,25 @@ impl<'a> Routed<'a> {
     /// False means that the call is to be sent again instead.
     #[inline(never)]
     fn conclude(&mut self, outcome: &mut Outcome) -> bool {
-        let line = self.line.take();
+        let in_flight = self.in_flight.take();
         if let Ok(Response {
             message: Body::Many(replies),
             ..
         }) = outcome
         {
-            let mut observation = std::mem::take(&mut self.observation);
-            let unwatched = std::mem::replace(replies, Streaming::iter([]));
-            *replies = watched(unwatched, move |status| {
-                line.inspect(|line| line.record(status.code()));
-                observation.end(Some(status));
-            });
+            let mut stream = std::mem::replace(replies, Streaming::iter([]));
+            if let Some(in_flight) = in_flight {
+                stream = in_flight.follow(stream);
+            }
+            if self.observation.is_open() {
+                let mut observation = std::mem::take(&mut self.observation);
+                stream = watched(stream, move |status| observation.end(Some(status)));
+            }
+            *replies = stream;
         } else {
             let error = outcome.as_ref().err();
-            if let Some(line) = line {
-                line.record(error.map_or(Code::Ok, Status::code));
+            if let Some(in_flight) = in_flight {
+                in_flight.end(error.map_or(Code::Ok, Status::code));
                 let unsent =
                     |error: &Status| error.code() == Code::Unavailable && !error.may_have_run();
                 if error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS {
@@ -181,23 +188,25 @@ impl<'a> Routed<'a> {
                 self.connect(deadline.map(|(_, left)| left));
                 continue;
             };
-            if members.balanced {
-                self.line = Some(line.clone());
+            if members.balanced || line.connection().is_none() {
+                self.in_flight = Some(InFlight::new(line));
             }
-            match &line.carrier {
-                Carrier::Ringcall(connection) => {
-                    if let Some(poll) = self.send(connection, deadline, cx) {
+            match (&line.carrier, line.runtime.handle()) {
+                // A forked child needs a connection of its own.
+                (_, None) => {}
+                (Carrier::Ringcall(connection), Some(runtime)) => {
+                    if let Some(poll) = self.send(connection, runtime, deadline, cx) {
                         return poll;
                     }
                 }
                 #[cfg(feature = "grpc")]
-                Carrier::Grpc(client) => {
-                    if self.send_grpc(client) {
+                (Carrier::Grpc(client), Some(runtime)) => {
+                    if self.send_grpc(client, runtime) {
                         continue;
                     }
                 }
             }
-            self.line = None;
+            self.in_flight = None;
             members.mend(..);
         }
     }
@@ -215,16 +224,21 @@ impl<'a> Routed<'a> {
     /// Begins to send the request, unless the connection takes no more calls.
     #[cfg(feature = "grpc")]
     #[inline(never)]
-    fn send_grpc(&mut self, client: &Arc<crate::grpc::Client>) -> bool {
+    fn send_grpc(&mut self, client: &Arc<crate::grpc::Client>, runtime: &Handle) -> bool {
         let Some(Ok(request)) = self.request.take_if(|_| client.takes_calls()) else {
             return false;
         };
-        self.request = self.line.as_ref().and_then(|_| request.try_clone()).map(Ok);
-        let (client, method) = (client.clone(), self.method);
+        self.request = request.try_clone().map(Ok);
+        let (client, method, runtime) = (client.clone(), self.method, runtime.clone());
         self.connecting = Some(Box::pin(async move {
             let deadline = request.context.deadline();
-            let call = crate::grpc::before(deadline, client.call(method, request));
-            call.await.map(Some)
+            let mut call = std::pin::pin!(client.call(method, request));
+            // The call spawns a task for a stream of requests.
+            let call = std::future::poll_fn(|cx| {
+                let _entered = runtime.enter();
+                call.as_mut().poll(cx)
+            });
+            crate::grpc::before(deadline, call).await.map(Some)
         }));
         true
     }
@@ -235,6 +249,7 @@ impl<'a> Routed<'a> {
     fn send(
         &mut self,
         connection: &Arc<Connection>,
+        runtime: &Handle,
         deadline: Option<(Instant, Duration)>,
         cx: &mut Context<'_>,
     ) -> Option<Poll<Outcome>> {
@@ -249,7 +264,7 @@ impl<'a> Routed<'a> {
             Some(Ok(Request {
                 context,
                 message: Body::One(message),
-            })) if self.line.is_some() => (context, Some(message.clone())),
+            })) if self.in_flight.is_some() => (context, Some(message.clone())),
             _ => {
                 let Request { context, message } = self.request.take()?.ok()?;
                 taken = context;
@@ -286,7 +301,7 @@ impl<'a> Routed<'a> {
         drop(locked);
         self.sent = Some(Incoming::new(connection.clone(), key));
         if let Some(stream) = stream {
-            tokio::spawn(send_requests(
+            runtime.spawn(send_requests(
                 Sending(connection.clone(), Some(key)),
                 stream,
             ));

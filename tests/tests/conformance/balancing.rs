@@ -316,6 +316,7 @@ async fn a_hung_server_is_avoided_however_callers_give_up(route: Route) {
 async fn cancelled_calls_cost_a_sound_server_no_share(route: Route) {
     let [a, b] = servers(route).await;
     let client = with_peers(balanced(&[&a.address]), 1).await;
+    client.ping().await;
     for started in 1..=20 {
         tokio::select! {
             _ = client.probe.hold("held") => unreachable!(),

@@ -81,7 +81,9 @@ async fn with_own_names() -> Option<tempfile::NamedTempFile> {
     }
     let hosts = tempfile::NamedTempFile::new().unwrap();
     let path = hosts.path();
-    shell(&format!("ip link set lo up; mount --bind {path:?} /etc/hosts"));
+    shell(&format!(
+        "ip link set lo up; mount --bind {path:?} /etc/hosts"
+    ));
     Some(hosts)
 }
 

@@ -7,7 +7,7 @@ use crate::peer::{Peer, Transport};
 use crate::settings::Settings;
 use crate::status::Status;
 use crate::transport::hello::{client, server};
-use crate::transport::{Dial, Established, Joining, Link, Offer};
+use crate::transport::{Dial, Ends, Established, Joining, Link, Offer};
 
 /// The first byte chooses the side and the transports. The rest is what the peer sends.
 pub fn hello(input: &[u8]) -> usize {
@@ -16,19 +16,24 @@ pub fn hello(input: &[u8]) -> usize {
     let only = Transport::ALL.get(usize::from(mode >> 1 & 7)).copied();
     let socket = tokio::io::join(input.0, tokio::io::sink());
     let terms = Settings::default().terms;
+    let end = ([127, 0, 0, 1], 1).into();
+    let ends = Ends {
+        local: end,
+        remote: end,
+    };
     let moves = |transport| transport != Transport::Tcp;
     let agreed = if mode & 1 == 0 {
         let dial = || Dial {
             request: Vec::new(),
             join: Box::new(|reply| join(&reply)),
         };
-        client::negotiate(socket, only, &terms, |to| Ok(moves(to).then(dial))).now_or_never()
+        client::negotiate(socket, ends, only, &terms, |to| Ok(moves(to).then(dial))).now_or_never()
     } else {
         let offer = |to, request: &[u8]| {
             let (reply, join) = (Vec::new(), join(request));
             Ok(moves(to).then_some(Offer { reply, join }))
         };
-        server::negotiate(socket, only, &terms, offer).now_or_never()
+        server::negotiate(socket, ends, only, &terms, offer).now_or_never()
     };
     let Ok(agreed) = agreed.expect("the hello waits for a peer that has closed") else {
         return 0;

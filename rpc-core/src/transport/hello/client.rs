@@ -1,13 +1,14 @@
 //! The client's side of the hello.
 
-use tokio::net::{TcpStream, UnixStream};
+use tokio::net::UnixStream;
 
-use super::message::{self, Answer, Proposal, Terms};
-use super::{Agreed, Duplex, Established, Stream, prepare};
+use super::message::{self, Addresses, Answer, Proposal, Terms};
+use super::{Agreed, Duplex, Established, Stream, open};
 use crate::address::{Address, Place};
 use crate::peer::Transport;
 use crate::status::Status;
-use crate::transport::{Dial, Link, Options, rdma, shm, ucx};
+use crate::transport::shm::{SocketKind, Verifier};
+use crate::transport::{Dial, Ends, Link, Options, rdma, shm, ucx};
 
 /// Connects to `address` on the fastest transport that it allows and both ends have.
 pub(crate) async fn connect(
@@ -15,20 +16,20 @@ pub(crate) async fn connect(
     terms: &Terms,
     options: &Options,
 ) -> Result<Established, Status> {
-    let unreachable = |error: std::io::Error| Status::unavailable(error.to_string());
     match &address.place {
-        Place::Network(place) => {
-            let socket = TcpStream::connect(place).await.map_err(unreachable)?;
-            over_network(socket, address, terms, options).await
-        }
+        Place::Network(_) => over_network(address, terms, options).await,
         Place::File(path) => {
-            let socket = UnixStream::connect(path).await.map_err(unreachable)?;
+            let socket = UnixStream::connect(path).await;
+            let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
             let mut stream = Stream::connect(socket, &address.place, options).await?;
             let transport = address.transport.unwrap_or(Transport::SharedMemory);
-            let answer = propose(&mut stream.io(), transport, Vec::new(), terms).await?;
+            let verifier = Verifier::new(options)?;
+            let proposal = Proposal::new(transport, verifier.claim(), terms);
+            let answer = propose(&mut stream.io(), &proposal).await?;
             if let Some(refusal) = answer.refusal {
                 return Err(Status::unavailable(message::printable(&refusal)));
             }
+            verifier.verify(&answer.reply, stream.socket(), SocketKind::File)?;
             if options.has_tls() {
                 // The segment follows outside TLS, which must have finished reading by then.
                 message::write(&mut stream.io(), &Proposal::default()).await?;
@@ -41,31 +42,31 @@ pub(crate) async fn connect(
 }
 
 async fn over_network(
-    socket: TcpStream,
     address: &Address,
     terms: &Terms,
     options: &Options,
 ) -> Result<Established, Status> {
-    let ends = prepare(&socket)?;
+    let (socket, ends) = open(address).await?;
     let mut stream = Stream::connect(socket, &address.place, options).await?;
     let on_this_host = ends.remote.ip().is_loopback() || ends.remote.ip() == ends.local.ip();
     let dial = |transport| match options.permit(transport).map(|()| transport)? {
-        // Any user here could bind the name of another host's Unix socket, and pose as the server.
+        // Clones of one virtual machine have the same boot id, so credentials do not show this.
         Transport::SharedMemory if options.has_tls() && !on_this_host => Err(Status::unavailable(
             "the server's address is not this host's own, which TLS requires for it",
         )),
-        Transport::SharedMemory => Ok(Some(shm::dial(options.clone()))),
+        Transport::SharedMemory => shm::dial(options.clone()).map(Some),
         Transport::Rdma => rdma::dial(&options.rdma, ends).map(Some),
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::dial(ends).map(Some),
     };
-    let agreed = negotiate(stream.io(), address.transport, terms, dial).await?;
+    let agreed = negotiate(stream.io(), ends, address.transport, terms, dial).await?;
     Established::over_network(stream, ends, agreed, terms)
 }
 
 /// Proposes transports until one works. `dial` gives nothing for the one that needs no move.
 pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
+    ends: Ends,
     only: Option<Transport>,
     terms: &Terms,
     dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
@@ -75,9 +76,12 @@ pub(in crate::transport) async fn negotiate(
         Some(_) => only.as_slice(),
         None => &Transport::AUTOMATIC,
     };
+    let addresses = only
+        .is_none()
+        .then(|| Addresses::new(ends.local, ends.remote));
     for &transport in candidates {
         let outcome = match dial(transport) {
-            Ok(dial) => attempt(&mut socket, transport, dial, terms).await?,
+            Ok(dial) => attempt(&mut socket, transport, dial, terms, addresses.clone()).await?,
             Err(reason) => Err(reason),
         };
         match outcome {
@@ -104,9 +108,14 @@ async fn attempt(
     transport: Transport,
     dial: Option<Dial>,
     terms: &Terms,
+    addresses: Option<Addresses>,
 ) -> Result<Result<(Option<Box<dyn Link>>, Terms), Status>, Status> {
     let (request, join) = dial.map(|dial| (dial.request, dial.join)).unzip();
-    let answer = propose(socket, transport, request.unwrap_or_default(), terms).await?;
+    let proposal = Proposal {
+        addresses,
+        ..Proposal::new(transport, request.unwrap_or_default(), terms)
+    };
+    let answer = propose(socket, &proposal).await?;
     if let Some(refusal) = answer.refusal {
         let reason = format!("the server refused it: {}", message::printable(&refusal));
         return Ok(Err(Status::unavailable(reason)));
@@ -128,20 +137,10 @@ async fn attempt(
     Ok(link.map(|link| (Some(link), answer.terms)))
 }
 
-async fn propose(
-    socket: &mut impl Duplex,
-    transport: Transport,
-    request: Vec<u8>,
-    terms: &Terms,
-) -> Result<Answer, Status> {
-    let proposal = Proposal {
-        terms: *terms,
-        transport: Some(transport.scheme().into()),
-        request,
-    };
+async fn propose(socket: &mut impl Duplex, proposal: &Proposal) -> Result<Answer, Status> {
     // A server that is full answers and closes without reading, so its answer counts for more
     // than a failure to write.
-    let sent = message::write(socket, &proposal).await;
+    let sent = message::write(socket, proposal).await;
     let answer = message::read::<Answer>(socket).await?.check()?;
     sent.map(|()| answer)
 }

@@ -6,8 +6,8 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
 use super::stream::Peek;
-use super::{Duplex, Stream, Terms, prepare};
-use crate::address::{Address, Grpc, Place};
+use super::{Duplex, Stream, Terms, open};
+use crate::address::{Address, Grpc};
 use crate::peer::{Peer, Transport};
 use crate::status::Status;
 use crate::transport::{Ends, Options, failed};
@@ -33,17 +33,11 @@ impl Http2 {
             grpc: true,
             ..stream.peer(Transport::Tcp)
         };
-        let keepalive = Duration::from_millis(terms.keepalive_ms);
+        keep_alive(stream.socket(), Duration::from_millis(terms.keepalive_ms))?;
         let stream: Box<dyn Duplex> = match stream {
-            Stream::Plain(socket) => {
-                keep_alive(&socket, keepalive)?;
-                Box::new(socket)
-            }
+            Stream::Plain(socket) => Box::new(socket),
             #[cfg(feature = "tls")]
-            Stream::Tls(stream) => {
-                keep_alive(stream.get_ref().0, keepalive)?;
-                stream
-            }
+            Stream::Tls(stream) => stream,
         };
         Ok(Self { stream, peer })
     }
@@ -62,12 +56,7 @@ impl Http2 {
         if let Some(problem) = problem {
             return Err(Status::invalid_argument(problem));
         }
-        let Place::Network(place) = &address.place else {
-            unreachable!("no gRPC address names a socket file");
-        };
-        let socket = TcpStream::connect(place).await;
-        let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
-        let ends = prepare(&socket)?;
+        let (socket, ends) = open(address).await?;
         let mut options = options.clone();
         options.use_grpc();
         let stream = Stream::connect(socket, &address.place, &options).await?;

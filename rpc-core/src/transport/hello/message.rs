@@ -1,16 +1,18 @@
 //! The messages of the hello, which docs/wire.md describes.
 
+use std::net::SocketAddr;
 use std::os::fd::AsFd;
 
 use prost::Message;
 use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
+use crate::peer::Transport;
 use crate::status::Status;
 use crate::transport::failed;
 
 pub(super) const MAGIC: [u8; 8] = *b"RINGCALL";
-const VERSION: u32 = 1;
+const VERSION: u32 = 2;
 const MAX_MESSAGE: usize = 16 << 10;
 
 /// One side's limits. The lower of the two sides' holds, except for the keepalive time.
@@ -37,6 +39,41 @@ pub(super) struct Proposal {
     pub(super) transport: Option<String>,
     #[prost(bytes = "vec", tag = "3")]
     pub(super) request: Vec<u8>,
+    /// From a client whose address names no transport. If the server sees other addresses, calls
+    /// must stay on the socket, or they would bypass whatever stands in between.
+    #[prost(message, optional, tag = "4")]
+    pub(super) addresses: Option<Addresses>,
+}
+
+impl Proposal {
+    pub(super) fn new(transport: Transport, request: Vec<u8>, terms: &Terms) -> Self {
+        Self {
+            terms: *terms,
+            transport: Some(transport.scheme().into()),
+            request,
+            addresses: None,
+        }
+    }
+}
+
+/// The two ends of the hello's TCP socket, as one side sees them.
+#[derive(Clone, PartialEq, Message)]
+pub(super) struct Addresses {
+    #[prost(string, tag = "1")]
+    client: String,
+    #[prost(string, tag = "2")]
+    server: String,
+}
+
+impl Addresses {
+    pub(super) fn new(client: SocketAddr, server: SocketAddr) -> Self {
+        // An IPv6 scope means something only on its own host.
+        let text = |end: SocketAddr| SocketAddr::new(end.ip(), end.port()).to_string();
+        Self {
+            client: text(client),
+            server: text(server),
+        }
+    }
 }
 
 /// From the server: an offer, or the reason for none.

@@ -24,6 +24,7 @@ pub(super) use stream::{Duplex, Stream};
 use tokio::net::TcpStream;
 
 use super::{Ends, Link, failed, tcp};
+use crate::address::Address;
 use crate::peer::{Peer, Transport};
 use crate::protocol::Limits;
 use crate::status::Status;
@@ -95,6 +96,15 @@ impl Established {
             peer_keepalive: keepalive(theirs),
         }
     }
+}
+
+/// Connects to the IP address that `address` has been resolved to.
+async fn open(address: &Address) -> Result<(TcpStream, Ends), Status> {
+    let ip = address.socket_addr().expect("a channel resolves names");
+    let socket = TcpStream::connect(ip).await;
+    let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
+    let ends = prepare(&socket)?;
+    Ok((socket, ends))
 }
 
 fn prepare(socket: &TcpStream) -> Result<Ends, Status> {

@@ -4,11 +4,12 @@ use std::pin::pin;
 
 use tokio::net::TcpStream;
 
-use super::message::{self, Answer, Proposal, Terms};
+use super::message::{self, Addresses, Answer, Proposal, Terms};
 use super::{Agreed, Duplex, Established, Stream, prepare};
 use crate::peer::Transport;
 use crate::status::{Code, Status};
-use crate::transport::{Joining, Link, Offer, Options, Socket, rdma, shm, ucx};
+use crate::transport::shm::{SocketKind, Verifier};
+use crate::transport::{Ends, Joining, Link, Offer, Options, Socket, rdma, shm, ucx};
 
 /// More proposals than any client has transports.
 const MAX_PROPOSALS: usize = 16;
@@ -20,7 +21,8 @@ pub(crate) enum Accepted {
     Grpc(super::Http2),
 }
 
-/// Runs the hello with a new client. With `only`, no other transport is offered.
+/// Runs the hello with a new client. With `only`, that transport is offered, and without it
+/// those that a bare address may lead to.
 pub(crate) async fn accept(
     socket: Socket,
     only: Option<Transport>,
@@ -31,16 +33,19 @@ pub(crate) async fn accept(
         Socket::Network(socket) => over_network(socket, only, terms, options).await,
         Socket::File(socket) => {
             let mut stream = Stream::accept(socket, options).await?;
-            let mut io = stream.io();
-            let proposal = first_proposal(&mut io).await?;
-            let transport = choose(&proposal, Some(Transport::SharedMemory));
-            answer(&mut io, terms, transport.as_ref().map(|_| &[][..])).await?;
-            let transport = transport?;
+            let proposal = first_proposal(&mut stream.io()).await?;
+            let claim = choose(&proposal, Some(Transport::SharedMemory)).and_then(|_| {
+                let verifier = Verifier::new(options)?;
+                verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
+                Ok(verifier.claim())
+            });
+            answer(&mut stream.io(), terms, claim.as_deref()).await?;
+            claim?;
             if options.has_tls() {
                 // The client's word that its TLS has finished reading from the socket.
-                message::read::<Proposal>(&mut io).await?;
+                message::read::<Proposal>(&mut stream.io()).await?;
             }
-            let peer = stream.peer(transport);
+            let peer = stream.peer(Transport::SharedMemory);
             let link = shm::share(stream.into_socket(), options.clone()).await?;
             let established = Established::new(link, peer, [terms, &proposal.terms]);
             Ok(Accepted::Ringcall(established))
@@ -74,26 +79,29 @@ async fn over_network(
         return super::Http2::new(stream, ends, terms).map(Accepted::Grpc);
     }
     let offer = |transport, request: &[u8]| match options.permit(transport).map(|()| transport)? {
-        Transport::SharedMemory => shm::offer(options.clone()).map(Some),
+        Transport::SharedMemory => shm::offer(options.clone(), request).map(Some),
         Transport::Rdma => rdma::offer(&options.rdma, ends, request).map(Some),
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::offer(ends, request).map(Some),
     };
-    let agreed = negotiate(stream.io(), only, terms, offer).await?;
+    let agreed = negotiate(stream.io(), ends, only, terms, offer).await?;
     Established::over_network(stream, ends, agreed, terms).map(Accepted::Ringcall)
 }
 
 /// Answers proposals until one works. `offer` gives nothing for the transport that needs no move.
 pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
+    ends: Ends,
     only: Option<Transport>,
     terms: &Terms,
     offer: impl Fn(Transport, &[u8]) -> Result<Option<Offer>, Status>,
 ) -> Result<Agreed, Status> {
     let mut proposal = first_proposal(&mut socket).await?;
     for _ in 0..MAX_PROPOSALS {
-        let offer = choose(&proposal, only)
-            .and_then(|transport| Ok((transport, offer(transport, &proposal.request)?)));
+        let offer = choose(&proposal, only).and_then(|transport| {
+            check_path(&proposal, transport, ends)?;
+            Ok((transport, offer(transport, &proposal.request)?))
+        });
         let reply = offer.as_ref().map(|(_, offer)| match offer {
             Some(offer) => &offer.reply[..],
             None => &[],
@@ -172,8 +180,27 @@ fn choose(proposal: &Proposal, only: Option<Transport>) -> Result<Transport, Sta
         (Some(asked), Some(only)) if asked != only => {
             Err(Status::unavailable(format!("it is bound to {only} alone")))
         }
+        // UCX trusts its peers with all memory, so no client may start it unasked.
+        (Some(asked), None) if !Transport::AUTOMATIC.contains(&asked) => {
+            let scheme = asked.scheme();
+            let problem = format!("it offers {asked} only when it is bound to {scheme}://");
+            Err(Status::unavailable(problem))
+        }
         (Some(asked), _) => Ok(asked),
     }
+}
+
+/// Fails if `transport` would take a bare address's calls out of a proxy, with its TLS and limits.
+fn check_path(proposal: &Proposal, transport: Transport, ends: Ends) -> Result<(), Status> {
+    let differ = |theirs: &Addresses| *theirs != Addresses::new(ends.remote, ends.local);
+    if transport != Transport::Tcp && proposal.addresses.as_ref().is_some_and(differ) {
+        return Err(Status::unavailable(format!(
+            "the two ends see different socket addresses, so a proxy or NAT is between them; \
+             to bypass it, connect to {}://",
+            transport.scheme()
+        )));
+    }
+    Ok(())
 }
 
 async fn answer(

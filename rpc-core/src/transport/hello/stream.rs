@@ -118,6 +118,14 @@ impl<S: Peek> Stream<S> {
         }
     }
 
+    pub(super) fn socket(&self) -> &S {
+        match self {
+            Self::Plain(socket) => socket,
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => stream.get_ref().0,
+        }
+    }
+
     /// The bare socket. Whatever TLS has read ahead is lost.
     pub(super) fn into_socket(self) -> S {
         match self {

@@ -2,6 +2,7 @@
 //! Large buffers stay where they are, and are lent.
 
 mod bell;
+mod credentials;
 mod link;
 mod loan;
 mod ring;
@@ -9,4 +10,5 @@ mod segment;
 mod setup;
 mod wake;
 
+pub(super) use credentials::{SocketKind, Verifier};
 pub(super) use setup::{attach, dial, offer, share};

@@ -9,14 +9,16 @@ use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 
 use super::bell;
+use super::credentials::{SocketKind, Verifier};
 use super::link::{SEGMENT_SIZE, ShmLink};
 use super::segment::Segment;
 use crate::protocol::{Side, violation};
 use crate::status::Status;
 use crate::transport::{Dial, Link, Offer, Options, failed};
 
-/// The server's offer is this many random bytes that name its socket, and as many for the token.
-/// Anyone on the host can list the name, so it cannot serve as the token too.
+/// The server's offer begins with three random values of this size: its socket's name, the token
+/// that the client shows there, and the one that the server shows in return. Anyone on the host can
+/// list the name, and can bind it once the server has given up, so it proves nothing.
 const SECRET: usize = 16;
 
 /// Callers at one offer's socket that may be silent at once.
@@ -28,16 +30,21 @@ fn socket_path(name: &[u8; SECRET]) -> String {
     format!("\0ringcall-{:032x}", u128::from_le_bytes(*name))
 }
 
-pub(in crate::transport) fn offer(options: Options) -> Result<Offer, Status> {
-    let mut secrets = [[0; SECRET]; 2];
+pub(in crate::transport) fn offer(options: Options, request: &[u8]) -> Result<Offer, Status> {
+    let (verifier, claim) = (Verifier::new(&options)?, request.to_vec());
+    let mut secrets = [[0; SECRET]; 3];
     getrandom::fill(secrets.as_flattened_mut()).map_err(failed("make a token"))?;
-    let [name, token] = secrets;
+    let [name, client_token, server_token] = secrets;
     let listener = UnixListener::bind(socket_path(&name)).map_err(failed("open a Unix socket"))?;
     Ok(Offer {
-        reply: secrets.concat(),
+        reply: [secrets.concat(), verifier.claim()].concat(),
         join: Box::pin(async move {
-            let socket = admit(listener, token).await;
-            share(socket.map_err(failed("accept on a Unix socket"))?, options).await
+            let socket = admit(listener, client_token).await;
+            let mut socket = socket.map_err(failed("accept on a Unix socket"))?;
+            verifier.verify(&claim, &socket, SocketKind::Abstract)?;
+            let shown = socket.write_all(&server_token).await;
+            shown.map_err(failed("show the token"))?;
+            share(socket, options).await
         }),
     })
 }
@@ -63,9 +70,12 @@ async fn admit(listener: UnixListener, token: [u8; SECRET]) -> io::Result<UnixSt
     }
 }
 
-pub(in crate::transport) fn dial(options: Options) -> Dial {
-    let join = async |reply: Vec<u8>| {
-        let ([name, token], []) = reply.as_chunks::<SECRET>() else {
+pub(in crate::transport) fn dial(options: Options) -> Result<Dial, Status> {
+    let verifier = Verifier::new(&options)?;
+    let request = verifier.claim();
+    let join = move |reply: Vec<u8>| async move {
+        let (secrets, claim) = reply.split_at(reply.len().min(3 * SECRET));
+        let ([name, client_token, server_token], []) = secrets.as_chunks::<SECRET>() else {
             return Err(violation("a malformed offer of shared memory"));
         };
         let mut socket =
@@ -77,16 +87,21 @@ pub(in crate::transport) fn dial(options: Options) -> Dial {
                     ),
                     _ => failed("reach the server's Unix socket")(error),
                 })?;
-        socket
-            .write_all(token)
-            .await
-            .map_err(failed("show the token"))?;
+        verifier.verify(claim, &socket, SocketKind::Abstract)?;
+        let shown = socket.write_all(client_token).await;
+        shown.map_err(failed("show the token"))?;
+        let seen = socket.read_u128_le().await;
+        if seen.map_err(failed("read the server's token"))? != u128::from_le_bytes(*server_token) {
+            return Err(Status::unavailable(
+                "another process has the name of the server's Unix socket",
+            ));
+        }
         attach(socket, options).await
     };
-    Dial {
-        request: Vec::new(),
+    Ok(Dial {
+        request,
         join: Box::new(move |reply| Box::pin(join(reply))),
-    }
+    })
 }
 
 /// Makes a connection's segment, and passes it to the client at the other end of `socket`.
