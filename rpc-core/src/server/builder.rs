@@ -131,7 +131,8 @@ impl ServerBuilder {
         self
     }
 
-    /// Listens at `address`. `host:port` offers every transport, and a scheme only its own.
+    /// Listens at `address`. `host:port` offers shared memory, RDMA and TCP, and a scheme only its
+    /// own transport.
     pub async fn bind(mut self, address: impl ToString) -> Result<Server, Status> {
         let address: Address = address.to_string().parse()?;
         if address.grpc.is_some() {

@@ -10,5 +10,6 @@ mod middleware;
 mod outcomes;
 mod parity;
 mod probe;
+mod reconnection;
 mod tls;
 mod versions;
