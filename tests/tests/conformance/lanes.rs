@@ -171,7 +171,7 @@ async fn a_malformed_request_is_refused(route: Route) {
     let (server, client) = route.pair().await;
     let place = server.address.replace("ucx://", "");
     let mut socket = TcpStream::connect(place).await.unwrap();
-    let proposal = mock::hello(1, &mock::terms(Some("ucx")));
+    let proposal = mock::hello(mock::VERSION, &mock::terms(Some("ucx")));
     socket.write_all(&proposal).await.unwrap();
     let answer = message(&mut socket).await;
     assert_mentions(String::from_utf8_lossy(&answer), &["version 1 of the UCX"]);

@@ -266,7 +266,8 @@ async fn neither_the_hello_nor_a_call_can_be_read_on_the_network(route: Route) {
         tokio::join!(tap(near.0, far.1), tap(far.0, near.1))
     };
     let call = async {
-        let address = relay.local_addr().unwrap().to_string();
+        let scheme = route.transport().scheme();
+        let address = format!("{scheme}://{}", relay.local_addr().unwrap());
         let channel = connect(&address, trusting(&ca)).await.unwrap();
         assert_eq!(channel.peer().unwrap().transport(), route.transport());
         knock(&channel, WORDS).await;
