@@ -1,6 +1,8 @@
 //! One-sided access to the peer's memory, in both directions.
 
-use std::sync::atomic::Ordering;
+use std::pin::pin;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 
 use futures_util::FutureExt;
 use futures_util::future::try_join_all;
@@ -15,6 +17,7 @@ use crate::harness::{Client, KIB, Local, MIB, Route, assert_mentions, failure, u
 on_every_transport!(
     reads_and_writes_match_a_model_at_any_offset_and_length,
     atomics_from_many_tasks_lose_nothing,
+    the_owner_and_the_peer_count_on_one_word_and_lose_nothing,
     a_batch_takes_effect_in_order_or_not_at_all,
     a_notification_comes_after_its_bytes,
     a_notification_arrives_though_the_channel_is_dropped_at_once,
@@ -24,6 +27,11 @@ on_every_transport!(
     the_end_of_the_connection_fails_operations_and_returns_the_buffer,
     a_killed_peer_cannot_hold_a_region,
 );
+
+on!(one_host [shm: Shm, tcp: Tcp] [
+    a_writer_waits_for_an_owner_that_is_behind_with_its_notifications,
+    a_forked_child_can_neither_use_nor_revoke_its_parents_region,
+]);
 
 #[cfg(feature = "ucx")]
 on!(lanes [ucx: Ucx] [only_a_region_with_every_right_on_a_nic_is_reached_without_frames]);
@@ -181,6 +189,87 @@ async fn atomics_from_many_tasks_lose_nothing(route: Route) {
         assert_eq!(remote.fetch_add(8, 3).await.unwrap(), u64::MAX);
         assert_eq!(region.word(8).unwrap().load(Ordering::SeqCst), 2);
     }
+}
+
+async fn the_owner_and_the_peer_count_on_one_word_and_lose_nothing(route: Route) {
+    const ADDS: usize = 1000;
+    /// The peer counts in the upper half of the word, and the owner in the lower.
+    const PEER: u64 = 1 << 32;
+    let mut rig = Rig::new(route).await;
+    for (region, remote) in rig.both_ways(8).await {
+        let done = Arc::new(AtomicBool::new(false));
+        let owner = tokio::task::spawn_blocking({
+            let done = done.clone();
+            move || {
+                let (word, mut count) = (region.word(0).unwrap(), 0);
+                while !done.load(Ordering::Relaxed) && count < PEER - 1 {
+                    word.fetch_add(1, Ordering::SeqCst);
+                    count += 1;
+                }
+                (region, count)
+            }
+        });
+        let add = Operation::FetchAdd {
+            offset: 0,
+            amount: PEER,
+        };
+        let added = async {
+            while remote.fetch_add(0, 0).await? == 0 {}
+            remote.batch(vec![add; ADDS]).await
+        };
+        let added = added.await;
+        done.store(true, Ordering::Relaxed);
+        added.unwrap();
+        let (region, count) = owner.await.unwrap();
+        let word = region.word(0).unwrap().load(Ordering::SeqCst);
+        assert_eq!((word / PEER, word % PEER), (ADDS as u64, count));
+    }
+}
+
+async fn a_writer_waits_for_an_owner_that_is_behind_with_its_notifications(route: Route) {
+    let mut rig = Rig::new(route).await;
+    let (mut region, remote) = rig.on_server(8).await;
+    let notify = |value| Operation::WriteAndNotify {
+        offset: 0,
+        data: Bytes::new(),
+        value,
+    };
+    remote.batch((0..=u16::MAX).map(notify)).await.unwrap();
+    let mut one_more = pin!(remote.write_and_notify(0, Bytes::from_static(b"one more"), 7));
+    for _ in 0..2 {
+        assert!(one_more.as_mut().now_or_never().is_none());
+        rig.client.ping().await;
+    }
+    assert_eq!(contents(&region), [0; 8]);
+    for value in (0..=u16::MAX).chain([7]) {
+        assert_eq!(region.notified().await.unwrap(), value);
+    }
+    one_more.await.unwrap();
+    assert_eq!(contents(&region), b"one more");
+}
+
+async fn a_forked_child_can_neither_use_nor_revoke_its_parents_region(route: Route) {
+    let mut rig = Rig::new(route).await;
+    let (mut region, remote) = rig.on_client(8, everything()).await;
+    // SAFETY: the child takes no lock but the allocator's, which is safe after a fork.
+    let child = unsafe { libc::fork() };
+    if child == 0 {
+        let errors = [
+            region.write(0, &[1; 8]).err(),
+            region.read(0, &mut [0; 8]).err(),
+            region.word(0).err(),
+            region.notified().now_or_never().and_then(Result::err),
+        ];
+        drop(region);
+        let codes = errors.map(|error| error.map(|status| status.code()));
+        // SAFETY: the call has no preconditions.
+        unsafe { libc::_exit((codes != [Some(Code::FailedPrecondition); 4]).into()) };
+    }
+    let mut status = -1;
+    // SAFETY: the status is a live integer.
+    assert_eq!(unsafe { libc::waitpid(child, &mut status, 0) }, child);
+    assert_eq!(remote.read(0, 8).await.unwrap(), [0; 8][..]);
+    assert_eq!(status, 0, "the child was not refused");
 }
 
 async fn a_batch_takes_effect_in_order_or_not_at_all(route: Route) {

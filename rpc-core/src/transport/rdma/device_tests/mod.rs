@@ -1,5 +1,6 @@
 //! Tests that need a device. `RINGCALL_TEST_RDMA_ADDR` is its address; `scripts/rdma-vm` sets it.
 
+mod fork;
 mod process;
 mod remote;
 mod survey;

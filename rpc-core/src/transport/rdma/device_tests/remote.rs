@@ -164,3 +164,20 @@ async fn the_device_refuses_a_write_to_a_region_that_is_only_for_reading() {
     })
     .await;
 }
+
+#[tokio::test]
+async fn a_read_that_reaches_beyond_a_loan_is_refused() {
+    for (before, len) in [(0, 4001), (1, 4000)] {
+        let mut links = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+        let bytes = pooled(&links[0].pool().unwrap(), &[1; 4000]);
+        let Lend::Lent(mut ticket) = links[0].lend(&bytes) else {
+            panic!("the loan was refused");
+        };
+        ping_pong(&mut links, 1).await;
+        ticket[0] -= before;
+        links[1].fetch(ticket, len, Some(1)).unwrap();
+        // If the read succeeds, this panics over a buffer that it does not expect.
+        let driven = drive(&mut links[1], Traffic::small(0, 1)).await;
+        assert_fails(driven, "not opened");
+    }
+}
