@@ -16,7 +16,7 @@ pub(super) fn describe(device: &RdmaDevice) -> Vec<String> {
     lines.extend(device.ports.iter().flat_map(port));
     lines.extend(device.attributes.iter().flat_map(attributes));
     if let Some(bytes) = device.max_inline {
-        let operations = list(&device.send_operations, "none, so ibv_post_send is used");
+        let operations = list(&device.send_operations, "none");
         lines.push(format!("  send operations of ibv_wr_*: {operations}"));
         lines.push(format!("  inline size: {bytes} B"));
     }

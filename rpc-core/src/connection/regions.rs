@@ -1,6 +1,7 @@
 //! Passes the protocol's regions to the link's one-sided interface.
 
 use std::sync::Arc;
+use std::task::{Poll, Waker};
 
 use super::State;
 use crate::buffer::{Access, Exposed};
@@ -15,8 +16,8 @@ impl State {
         access: Access,
     ) -> Result<u16, Status> {
         self.check_open()?;
-        let open = || self.link.one_sided()?.expose(memory, access);
-        let number = self.protocol.expose(handle, memory, access, open)?;
+        let link = self.link.one_sided();
+        let number = self.protocol.expose(handle, memory, access, link)?;
         // From now on the peer may speak first, so a caller can no longer have the link to itself.
         self.wake_driver();
         Ok(number)
@@ -25,6 +26,19 @@ impl State {
     pub(crate) fn revoke(&mut self, number: u16) {
         self.protocol.revoke(number);
         self.commit();
+    }
+
+    /// Takes a region's oldest notification, and lets its writer know that there is room.
+    pub(crate) fn poll_notice(
+        &mut self,
+        number: u16,
+        waker: &Waker,
+    ) -> Poll<Option<Result<u16, Status>>> {
+        let notice = self.protocol.poll_notice(number, waker);
+        if self.protocol.has_control() {
+            self.commit();
+        }
+        notice
     }
 
     /// Begins a batch, which the caller then launches.

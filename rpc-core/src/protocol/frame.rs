@@ -48,6 +48,8 @@ pub(super) enum Kind {
     Outcome = 17,
     /// An item: several small messages of a stream.
     Bundle = 18,
+    /// The owner of the region numbered `call` has taken some more of its notifications.
+    Taken = 19,
 }
 
 /// The first frame of a call. Its `method` field is set.

@@ -39,6 +39,12 @@ pub(crate) struct Work {
 
 /// Like a wire's, these methods keep an error of the link for its next flush or receive.
 pub(crate) trait OneSided {
+    /// Whether the peer's atomics through a key are atomic against this side's CPU. If not, no key
+    /// is asked for that right, and they travel in frames.
+    fn has_atomics(&self) -> bool {
+        true
+    }
+
     /// Opens `memory` to this link's peer alone, in time for any frame appended afterwards. With
     /// `None` it is served in frames instead.
     fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey>;

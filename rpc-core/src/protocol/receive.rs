@@ -129,6 +129,7 @@ impl Protocol {
             (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Outcome, _) => {
                 self.on_region_frame(frame)?;
             }
+            (Kind::Taken, _) => self.on_taken(frame)?,
             (Kind::Close, _) => {
                 let reason = String::from_utf8_lossy(frame.body);
                 let reason = format!("the peer closed the connection, saying: {reason}");

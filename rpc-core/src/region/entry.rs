@@ -20,10 +20,9 @@ macro_rules! memory_methods {
             own.unwrap_or_else(|| Pool::of_process().clone())
         }
 
-        /// `len` bytes from [`pool`](Self::pool). It fails, rather than waits, if that is used up.
+        /// `len` zeroed bytes from [`pool`](Self::pool). It fails, rather than waits, if that is used up.
         ///
-        /// The buffer is meant for this peer, who may read it at any time. It may hold an earlier
-        /// buffer's bytes, so write all of it before sending it to anyone else.
+        /// The buffer is meant for this peer, who may read it at any time.
         pub fn alloc(&self, len: usize) -> Result<Buffer, Status> {
             self.pool().alloc(len)
         }

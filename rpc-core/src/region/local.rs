@@ -9,6 +9,7 @@ use tokio::sync::oneshot;
 
 use crate::buffer::{Access, Buffer, Exposed};
 use crate::connection::Connection;
+use crate::fork::Generation;
 use crate::status::Status;
 
 /// Names a region to the peer. Send it in any message: as it is under serde, or as a `u64`.
@@ -33,6 +34,9 @@ impl From<RegionHandle> for u64 {
 ///
 /// The peer may change it at any moment, so it is reached by copies and atomic words, never as a
 /// slice. Only an aligned word is sure to be read or written whole.
+///
+/// It stays with the process that exposed it. In a forked child, access fails with
+/// `FailedPrecondition`, and dropping it does nothing.
 pub struct Region {
     lease: Lease,
     handle: RegionHandle,
@@ -41,11 +45,29 @@ pub struct Region {
 }
 
 /// The region's number on its connection.
-struct Lease(Arc<Connection>, u16);
+struct Lease {
+    connection: Arc<Connection>,
+    number: u16,
+    made: Generation,
+}
+
+impl Lease {
+    /// A forked child shares the memory and the link with its parent, and must leave both alone.
+    fn check(&self) -> Result<(), Status> {
+        match self.made.is_inherited() {
+            true => Err(Status::failed_precondition(
+                "the region belongs to the parent of this forked process; connect and expose anew",
+            )),
+            false => Ok(()),
+        }
+    }
+}
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        self.0.lock().revoke(self.1);
+        if !self.made.is_inherited() {
+            self.connection.lock().revoke(self.number);
+        }
     }
 }
 
@@ -60,7 +82,11 @@ impl Region {
         let handle = getrandom::u64().map_err(std::io::Error::other)?;
         let number = connection.lock().expose(handle, &memory, access)?;
         Ok(Self {
-            lease: Lease(connection, number),
+            lease: Lease {
+                connection,
+                number,
+                made: Generation::current(),
+            },
             handle: handle.into(),
             memory,
             returned,
@@ -79,27 +105,33 @@ impl Region {
 
     /// Copies the bytes at `offset` into `bytes`.
     pub fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Status> {
+        self.lease.check()?;
         self.memory.read(offset, bytes)
     }
 
     /// Copies `bytes` to `offset`.
     pub fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
+        self.lease.check()?;
         self.memory.write(offset, bytes)
     }
 
-    /// The word at `offset`, a multiple of 8. Most RDMA cards make their atomics atomic only with
-    /// each other, so do not change a word here while the peer uses atomics on it.
+    /// The word at `offset`, a multiple of 8. Its operations and the peer's atomics are atomic
+    /// against each other.
     pub fn word(&self, offset: usize) -> Result<&AtomicU64, Status> {
+        self.lease.check()?;
         self.memory.word(offset)
     }
 
     /// Waits for the peer's next [`write_and_notify`](super::RemoteRegion::write_and_notify), whose
     /// bytes can then be read, and returns its value. Cancel safe.
     ///
-    /// A region keeps 65,536 notifications. Any more are lost, and reported once as `DataLoss`.
+    /// A region keeps up to 65,536 notifications that have not been taken, and then the peer waits.
     pub async fn notified(&mut self) -> Result<u16, Status> {
-        let Lease(connection, number) = &self.lease;
-        let notice = poll_fn(|cx| connection.lock().protocol.poll_notice(*number, cx.waker()));
+        self.lease.check()?;
+        let Lease {
+            connection, number, ..
+        } = &self.lease;
+        let notice = poll_fn(|cx| connection.lock().poll_notice(*number, cx.waker()));
         let closed = || Err(Status::unavailable("the region's connection has closed"));
         notice.await.unwrap_or_else(closed)
     }
@@ -107,7 +139,12 @@ impl Region {
     /// Ends the peer's access, and returns the buffer once the peer's actions under way have ended
     /// or the connection has. The connection lives on. If the future is dropped, the buffer goes
     /// back to its pool at that time instead.
+    ///
+    /// # Panics
+    ///
+    /// In a forked child, since the buffer is still the parent's.
     pub async fn revoke(self) -> Buffer {
+        self.lease.check().expect("cannot revoke");
         drop((self.lease, self.memory));
         self.returned
             .await

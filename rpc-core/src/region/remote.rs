@@ -118,7 +118,8 @@ impl RemoteRegion {
     }
 
     /// Writes `data` at `offset`, and then gives `value` to the owner's
-    /// [`notified`](super::Region::notified).
+    /// [`notified`](super::Region::notified). While the owner has no room for another notification
+    /// this waits, and so do later operations on the region.
     pub async fn write_and_notify(
         &self,
         offset: usize,

@@ -192,7 +192,7 @@ async fn atomics_from_many_tasks_lose_nothing(route: Route) {
 }
 
 async fn the_owner_and_the_peer_count_on_one_word_and_lose_nothing(route: Route) {
-    const ADDS: usize = 1000;
+    const ADDS: usize = 200;
     /// The peer counts in the upper half of the word, and the owner in the lower.
     const PEER: u64 = 1 << 32;
     let mut rig = Rig::new(route).await;

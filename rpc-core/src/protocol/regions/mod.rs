@@ -2,7 +2,7 @@
 //!
 //! The owner announces each region, so the other side checks every action before it leaves: on
 //! RDMA a bad one would kill the connection. For the same reason a region is closed only after
-//! the other side has agreed. Where the link has no one-sided access, actions travel in frames.
+//! the other side has agreed. An action that the link cannot carry out by itself travels in frames.
 
 mod owner;
 mod user;
@@ -28,6 +28,12 @@ const PIECE: usize = MIN_FRAME - 64;
 /// The frames of actions that may be unanswered, which bounds what the owner buffers.
 const MAX_PIECES: usize = 512;
 
+/// The notifications that may be sent to a region and not be reported as taken.
+const MAX_NOTICES: usize = 1 << 16;
+
+/// How many of them one [`Kind::Taken`] reports.
+const TAKEN: usize = 1 << 10;
+
 /// The body of [`Kind::Expose`].
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -35,7 +41,8 @@ struct Announcement {
     handle: U64,
     len: U64,
     key: [U64; 2],
-    has_key: u8,
+    /// The rights that the key has, which are none if there is no key.
+    key_access: u8,
     access: u8,
 }
 

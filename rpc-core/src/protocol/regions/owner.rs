@@ -1,21 +1,19 @@
 //! The side whose memory a region is.
 
 use std::collections::VecDeque;
-use std::num::NonZero;
 use std::sync::Arc;
 use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
 
 use zerocopy::{IntoBytes, TryFromBytes};
 
-use super::{Announcement, Command, MAX_PIECES, MAX_REGIONS, PIECE, Piece, Verb, check};
+use super::{
+    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
+};
 use crate::buffer::{Access, Exposed};
 use crate::protocol::frame::{Frame, Header, Kind, violation};
-use crate::protocol::{Protocol, RemoteKey, register};
+use crate::protocol::{OneSided, Protocol, RemoteKey, register};
 use crate::status::Status;
-
-/// The notifications that a region keeps until they are taken.
-const MAX_NOTICES: usize = 1 << 16;
 
 struct Local {
     memory: Arc<Exposed>,
@@ -30,26 +28,27 @@ struct Local {
 #[derive(Default)]
 struct Notices {
     kept: VecDeque<u16>,
-    /// Those that came while `kept` was full, or since.
-    lost: u64,
+    /// Those that have been taken, and that the peer has not heard of.
+    unreported: usize,
+    /// The peer has sent more than it may, so none is kept from then on.
+    overrun: bool,
 }
 
 impl Notices {
     fn push(&mut self, notice: u16) {
-        if self.lost > 0 || self.kept.len() == MAX_NOTICES {
-            self.lost += 1;
-        } else {
+        self.overrun |= self.kept.len() == MAX_NOTICES;
+        if !self.overrun {
             self.kept.push_back(notice);
         }
     }
 
     fn pop(&mut self) -> Option<Result<u16, Status>> {
-        if let Some(notice) = self.kept.pop_front() {
-            return Some(Ok(notice));
-        }
-        let lost = NonZero::new(std::mem::take(&mut self.lost))?;
-        let problem = format!("{lost} notifications were lost: a region keeps {MAX_NOTICES}");
-        Some(Err(Status::data_loss(problem)))
+        let Some(notice) = self.kept.pop_front() else {
+            let overrun = || Err(violation("more notifications than a region keeps"));
+            return self.overrun.then(overrun);
+        };
+        self.unreported += 1;
+        Some(Ok(notice))
     }
 }
 
@@ -84,6 +83,22 @@ impl Owner {
     }
 }
 
+/// A key to `memory`, with as much of `access` as the link can be left to carry out.
+fn open(
+    link: &mut dyn OneSided,
+    memory: &Arc<Exposed>,
+    access: Access,
+) -> Option<(RemoteKey, Access)> {
+    let access = match link.has_atomics() {
+        true => access,
+        false => access.without(Access::ATOMIC),
+    };
+    if access == Access::NONE {
+        return None;
+    }
+    Some((link.expose(memory, access)?, access))
+}
+
 impl Protocol {
     /// Whether the peer may act on this side's memory at any time.
     #[inline]
@@ -91,13 +106,13 @@ impl Protocol {
         self.regions.owner.exposed > 0
     }
 
-    /// Announces a region and returns its number. `open` gives its key, if the link has one.
+    /// Announces a region and returns its number. `link` is asked for a key to it.
     pub(crate) fn expose(
         &mut self,
         handle: u64,
         memory: &Arc<Exposed>,
         access: Access,
-        open: impl FnOnce() -> Option<RemoteKey>,
+        link: Option<&mut dyn OneSided>,
     ) -> Result<u16, Status> {
         let owner = &mut self.regions.owner;
         if owner.exposed == MAX_REGIONS {
@@ -108,7 +123,7 @@ impl Protocol {
             owner.regions.push(None);
         }
         let number = owner.regions.iter().rposition(Option::is_none).unwrap_or(0);
-        let key = open();
+        let (key, key_access) = link.and_then(|link| open(link, memory, access)).unzip();
         owner.exposed += 1;
         owner.regions[number] = Some(Local {
             memory: memory.clone(),
@@ -122,7 +137,7 @@ impl Protocol {
             handle: handle.into(),
             len: (memory.len() as u64).into(),
             key: key.unwrap_or_default().map(Into::into),
-            has_key: key.is_some().into(),
+            key_access: key_access.unwrap_or(Access::NONE).0,
             access: access.0,
         };
         self.tell(Kind::Expose, number as u16, announcement.as_bytes());
@@ -195,14 +210,17 @@ impl Protocol {
 
     /// Takes in a write's immediate value: the region's number, and then the writer's 16 bits.
     pub(crate) fn notified(&mut self, immediate: u32) {
-        let Some(local) = self.regions.owner.get(immediate >> 16) else {
+        // A NIC does not compare the value with the key, so a peer can name any region.
+        let local = self.regions.owner.get(immediate >> 16);
+        let Some(local) = local.filter(|local| local.access.contains(Access::WRITE)) else {
             return;
         };
         local.notices.push(immediate as u16);
         self.woken.extend(local.listener.take());
     }
 
-    /// The oldest notification of a region, or `None` if no more can come.
+    /// The oldest notification of a region, or `None` if no more can come. It may leave a frame
+    /// to send.
     pub(crate) fn poll_notice(
         &mut self,
         number: u16,
@@ -213,6 +231,10 @@ impl Protocol {
             return Poll::Ready(left_over.and_then(Notices::pop));
         };
         if let Some(notice) = local.notices.pop() {
+            if local.notices.unreported == TAKEN {
+                local.notices.unreported = 0;
+                self.tell(Kind::Taken, number, &[]);
+            }
             return Poll::Ready(Some(notice));
         }
         register(&mut local.listener, waker, &mut self.woken);

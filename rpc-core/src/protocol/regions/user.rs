@@ -2,12 +2,17 @@
 //!
 //! A batch of actions has a place in the call table, though no number on the wire, so that it is
 //! waited for, flushed and failed as a call is.
+//!
+//! A region's actions start in order. Frames keep that order, and so does the link, but nothing
+//! orders one against the other. So an action waits for those before it that went the other way.
 
 use std::collections::{BTreeMap, VecDeque};
 
 use zerocopy::IntoBytes;
 
-use super::{Announcement, Command, MAX_PIECES, MAX_REGIONS, PIECE, Piece, Verb, check};
+use super::{
+    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
+};
 use crate::buffer::Access;
 use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
 use crate::protocol::{Action, Key, Outcome, Protocol, RemoteKey, Wire, Work};
@@ -17,10 +22,45 @@ struct Remote {
     number: u16,
     len: usize,
     access: Access,
-    key: Option<RemoteKey>,
-    /// Actions that have not ended. Revocation waits for them.
-    busy: usize,
+    key: RemoteKey,
+    key_access: Access,
+    /// Actions that have not started, and the way that each is to go.
+    waiting: VecDeque<(Way, Work)>,
+    /// Actions that have started and not ended, and the way that they all went.
+    running: usize,
+    way: Way,
+    /// Notifications that have been sent, and not reported as taken.
+    notices: usize,
     revoked: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Frames,
+    Link,
+}
+
+impl Remote {
+    /// Takes the oldest waiting action, if it may start now.
+    fn start_next(&mut self) -> Option<(Way, Work)> {
+        let (way, work) = self.waiting.front()?;
+        let notifies = matches!(
+            work.action,
+            Action::Write {
+                immediate: Some(_),
+                ..
+            }
+        );
+        // Nobody takes the notifications of a revoked region, and nobody misses them.
+        let full = notifies && self.notices >= MAX_NOTICES && !self.revoked;
+        if full || (self.running > 0 && *way != self.way) {
+            return None;
+        }
+        self.way = *way;
+        self.running += 1;
+        self.notices += usize::from(notifies);
+        self.waiting.pop_front()
+    }
 }
 
 /// The outcomes of a batch so far.
@@ -148,8 +188,12 @@ impl Protocol {
             number,
             len: usize::try_from(announcement.len.get()).unwrap_or(usize::MAX),
             access: Access(announcement.access),
-            key: (announcement.has_key != 0).then(|| announcement.key.map(u64::from)),
-            busy: 0,
+            key: announcement.key.map(u64::from),
+            key_access: Access(announcement.key_access),
+            waiting: VecDeque::new(),
+            running: 0,
+            way: Way::Frames,
+            notices: 0,
             revoked: false,
         };
         if frame.header.call.get() as usize >= MAX_REGIONS
@@ -162,26 +206,45 @@ impl Protocol {
     }
 
     pub(super) fn on_revoke(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
-        let handle = self
-            .regions
-            .user
-            .handles
-            .get(&(frame.header.call.get() as u16));
-        let handle =
-            *handle.ok_or_else(|| violation("the end of a region that it never exposed"))?;
-        self.update_remote(handle, |remote| remote.revoked = true);
+        self.update_remote(self.handle_of(frame)?, |remote| remote.revoked = true);
         Ok(())
     }
 
-    /// Changes a region, and agrees to its revocation once nothing acts on it.
+    pub(in crate::protocol) fn on_taken(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+        self.update_remote(self.handle_of(frame)?, |remote| {
+            remote.notices = remote.notices.saturating_sub(TAKEN);
+        });
+        Ok(())
+    }
+
+    fn handle_of(&self, frame: &Frame<'_>) -> Result<u64, Status> {
+        let number = u16::try_from(frame.header.call.get()).ok();
+        let handle = number.and_then(|number| self.regions.user.handles.get(&number));
+        (handle.copied()).ok_or_else(|| violation("news of a region that it never exposed"))
+    }
+
+    /// Changes a region, starts the actions that then may, and agrees to its revocation once none
+    /// is left.
     fn update_remote(&mut self, handle: u64, change: impl FnOnce(&mut Remote)) {
         let user = &mut self.regions.user;
         let Some(remote) = user.remotes.get_mut(&handle) else {
             return;
         };
         change(remote);
-        if remote.revoked && remote.busy == 0 {
-            let number = remote.number;
+        let number = remote.number;
+        while let Some((way, work)) = remote.start_next() {
+            match way {
+                Way::Link => self.regions.commands.push_back(Command::Submit(work)),
+                Way::Frames => user.unsent.push_back(Framed {
+                    token: work.token,
+                    number,
+                    offset: work.offset,
+                    action: work.action,
+                    done: 0,
+                }),
+            }
+        }
+        if remote.revoked && remote.running == 0 {
             user.remotes.remove(&handle);
             user.handles.remove(&number);
             self.tell(Kind::Revoked, number, &[]);
@@ -211,16 +274,18 @@ impl Protocol {
             number,
             len,
             access,
-            key: remote_key,
+            key,
+            key_access,
             ..
         } = self.remote(handle)?;
+        let mut needs_frames = false;
         for (offset, action) in &actions {
             let (needed, reach) = action.reach();
             check(len, access, needed, *offset, reach)?;
             self.check_message(reach)?;
+            needs_frames |= !key_access.contains(needed);
         }
         let left = actions.len();
-        self.update_remote(handle, |remote| remote.busy += left);
         let (batch, state) = self.calls.insert();
         (state.opened, state.launched, state.finished) = (true, true, true);
         (state.accepted, state.ended) = (true, left == 0);
@@ -230,8 +295,8 @@ impl Protocol {
         state.batch = Some(Box::new(Batch { outcomes, left }));
         for (place, (offset, mut action)) in actions.into_iter().enumerate() {
             self.serial += 1;
-            let (regions, token) = (&mut self.regions, self.serial);
-            regions.user.pending.insert(
+            let token = self.serial;
+            self.regions.user.pending.insert(
                 token,
                 Pending {
                     handle,
@@ -246,27 +311,19 @@ impl Protocol {
             {
                 *value |= u32::from(number) << 16;
             }
-            match remote_key {
-                Some(key) => {
-                    let work = Work {
-                        token,
-                        key,
-                        offset,
-                        action,
-                    };
-                    regions.commands.push_back(Command::Submit(work));
-                }
-                None => {
-                    let framed = Framed {
-                        token,
-                        number,
-                        offset,
-                        action,
-                        done: 0,
-                    };
-                    regions.user.unsent.push_back(framed);
-                }
-            }
+            // Each change of way costs a round trip, so small actions go along with a framed one.
+            let (needed, reach) = action.reach();
+            let way = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
+                true => Way::Link,
+                false => Way::Frames,
+            };
+            let work = Work {
+                token,
+                key,
+                offset,
+                action,
+            };
+            self.update_remote(handle, |remote| remote.waiting.push_back((way, work)));
         }
         Ok(batch)
     }
@@ -302,7 +359,7 @@ impl Protocol {
         let Some(pending) = self.regions.user.pending.remove(&token) else {
             return;
         };
-        self.update_remote(pending.handle, |remote| remote.busy -= 1);
+        self.update_remote(pending.handle, |remote| remote.running -= 1);
         let Some(call) = self.calls.get(pending.batch) else {
             return;
         };

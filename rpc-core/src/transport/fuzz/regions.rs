@@ -34,7 +34,7 @@ impl Regions {
 
     fn expose(&mut self, access: Access, protocol: &mut Protocol) {
         let (memory, _) = Exposed::new(Pool::of_process().alloc(1024).unwrap()).unwrap();
-        let number = protocol.expose(0, &Arc::new(memory), access, || None);
+        let number = protocol.expose(0, &Arc::new(memory), access, None);
         self.exposed.extend(number);
     }
 

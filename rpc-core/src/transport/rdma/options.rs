@@ -38,7 +38,6 @@ pub struct RdmaOptions {
     pub(super) ack_exponent: u8,
     pub(super) send_depth: u32,
     pub(super) receive_depth: u32,
-    pub(super) extended_posting: bool,
     pub(super) stand_in: Option<StandIn>,
 }
 
@@ -52,7 +51,6 @@ impl Default for RdmaOptions {
             ack_exponent: 14,
             send_depth: 32,
             receive_depth: 32,
-            extended_posting: true,
             stand_in: None,
         }
     }
@@ -120,13 +118,6 @@ impl RdmaOptions {
     pub fn receive_queue_depth(mut self, packets: u32) -> Result<Self, Status> {
         self.receive_depth = within("receive queue depth", packets, DEPTHS)?;
         Ok(self)
-    }
-
-    /// Whether to post with `ibv_wr_*` where the driver has it, which is the default. Otherwise
-    /// work is posted with `ibv_post_send`.
-    pub fn extended_posting(mut self, allowed: bool) -> Self {
-        self.extended_posting = allowed;
-        self
     }
 
     /// The depths that these ask for, cut to what a device allows.

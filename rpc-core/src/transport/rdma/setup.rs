@@ -38,7 +38,7 @@ pub(super) struct Invitation {
 struct Greeting {
     token: U128,
     receive_depth: U32,
-    /// 1 if the device has atomics.
+    /// 1 if the device has atomics that are atomic against its host's CPU.
     atomics: u8,
 }
 

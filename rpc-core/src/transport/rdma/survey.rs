@@ -44,8 +44,8 @@ pub struct RdmaDevice {
     pub attributes: Option<RdmaAttributes>,
     /// Its ports, in order.
     pub ports: Vec<RdmaPort>,
-    /// The operations that a reliable queue pair accepts through `ibv_wr_*`. If there are none,
-    /// the driver has only `ibv_post_send`.
+    /// The operations that a reliable queue pair accepts through `ibv_wr_*`. ringcall needs none
+    /// of them, as it posts with `ibv_post_send`.
     pub send_operations: Vec<&'static str>,
     /// The inline size that a connection's queue pair is granted.
     pub max_inline: Option<u32>,
@@ -75,7 +75,8 @@ pub struct RdmaAttributes {
     pub max_reads_outgoing: u32,
     /// How many of its peer's it can serve at once.
     pub max_reads_incoming: u32,
-    /// Whether it has compare-and-swap and fetch-and-add.
+    /// Whether it has compare-and-swap and fetch-and-add. Regions use them only if they are atomic
+    /// against the CPU too.
     pub atomics: bool,
     /// Whether it has the memory windows that loans and regions need. Without them their bytes
     /// travel in packets.

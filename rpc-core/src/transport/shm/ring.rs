@@ -290,6 +290,23 @@ mod tests {
     }
 
     #[test]
+    fn no_stale_record_is_read_where_the_tags_wrap_round() {
+        let (mut writer, mut reader) = ring();
+        let (wrap, lap) = ((LINE as u64) << 32, SIZE as u64);
+        (writer.position, reader.position) = (wrap - 3 * lap, wrap - 3 * lap);
+        reader.report();
+        for len in [1, 57, 60, 4000, MAX_RECORD].into_iter().cycle().take(100) {
+            let record = decoy(writer.position, len);
+            assert!(writer.has_room(len));
+            writer.publish(&[], &record);
+            assert_eq!(reader.read().unwrap(), Some(&record[..]));
+            assert_eq!(reader.read().unwrap(), None);
+            reader.report();
+        }
+        assert!(reader.position > wrap + 2 * lap);
+    }
+
+    #[test]
     fn a_record_that_is_too_long_is_an_error() {
         let (writer, mut reader) = ring();
         let header = u64::from(tag(0)) << 32 | (MAX_RECORD as u64 + 1);

@@ -5,7 +5,6 @@
 //! job waits for anything but the pieces before it.
 
 use std::collections::VecDeque;
-use std::hash::{BuildHasher, RandomState};
 use std::slice;
 
 use super::nic::{Nic, Operation, Remote, SCRATCH, Span};
@@ -67,9 +66,6 @@ pub(super) struct Lane<T> {
     /// Scratch memory is handed out from the front, and comes back whole with its last piece.
     scratch_used: usize,
     scratch_pieces: usize,
-    /// A random word that stands where an atomic's answer will go. Soft-RoCE leaves it there if the
-    /// answer is lost and a stray duplicate is acknowledged in its place.
-    no_answer: u64,
     pub(super) bytes_copied: u64,
 }
 
@@ -87,7 +83,6 @@ impl<T> Lane<T> {
             scratch,
             scratch_used: 0,
             scratch_pieces: 0,
-            no_answer: RandomState::new().hash_one(()),
             bytes_copied: 0,
         }
     }
@@ -215,10 +210,6 @@ impl<T> Lane<T> {
                 amount,
             },
         };
-        if let Action::CompareSwap { .. } | Action::FetchAdd { .. } = job.action {
-            // SAFETY: an atomic's stage is one aligned word of scratch memory, and is its alone.
-            unsafe { span.start.cast::<u64>().write(self.no_answer) };
-        }
         queue.push_task(operation, self.task);
         if len > SMALL {
             queue.signal_last();
@@ -246,7 +237,7 @@ impl<T> Lane<T> {
     }
 
     /// Takes the completion of the oldest piece, and returns its job if that has now ended.
-    pub(super) fn on_completed(&mut self) -> Option<(T, Result<Outcome, Status>)> {
+    pub(super) fn on_completed(&mut self) -> Option<(T, Outcome)> {
         let Piece { span, stage, last } = self.pieces.pop_front()?;
         let job = self.jobs.front_mut()?;
         let len = span.len as usize;
@@ -276,15 +267,9 @@ impl<T> Lane<T> {
             }),
             Action::Write { .. } => Outcome::Written,
             // SAFETY: as above, and an atomic's stage is one aligned word of scratch memory.
-            _ => match unsafe { span.start.cast::<u64>().read() } {
-                word if word == self.no_answer => {
-                    let lost = "the RDMA device lost the result of an atomic operation";
-                    return Some((job.tag, Err(Status::unavailable(lost))));
-                }
-                word => Outcome::Word(word),
-            },
+            _ => Outcome::Word(unsafe { span.start.cast::<u64>().read() }),
         };
-        Some((job.tag, Ok(outcome)))
+        Some((job.tag, outcome))
     }
 }
 

@@ -97,6 +97,12 @@ impl<N: Nic> RdmaLink<N> {
         self.remote.start(agreement);
     }
 
+    /// Uses the device's atomics, even if they are atomic only against each other.
+    #[cfg(test)]
+    pub(crate) fn force_atomics(&mut self) {
+        self.remote.agreement.atomics = true;
+    }
+
     /// Sends the empty packet that proves the path. The client does this, first of all.
     pub(crate) fn probe(&mut self) {
         self.seal();
@@ -384,6 +390,10 @@ impl<N: Nic> Wire for RdmaLink<N> {
 }
 
 impl<N: Nic> OneSided for RdmaLink<N> {
+    fn has_atomics(&self) -> bool {
+        self.remote.agreement.atomics
+    }
+
     fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey> {
         let key = self.remote.expose(&mut self.nic, memory, access);
         self.bind();

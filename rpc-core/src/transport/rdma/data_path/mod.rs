@@ -19,4 +19,4 @@ pub(super) use nic::{
     Agreement, Completion, Limits, Nic, Operation, Receive, Registration, Span, Window, Work,
 };
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-pub(super) use nic::{Binding, Remote};
+pub(super) use nic::{Backing, Binding, Remote};

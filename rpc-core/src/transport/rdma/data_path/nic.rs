@@ -1,5 +1,6 @@
 //! What the data path needs from a NIC.
 
+use std::any::Any;
 use std::task::{Context, Poll};
 
 use crate::buffer::{Access, Pool, Slab};
@@ -52,7 +53,7 @@ pub(crate) struct Agreement {
     pub(crate) reads: u8,
     /// This side has windows, and the peer can read through them.
     pub(crate) windows: bool,
-    /// Both devices have atomics.
+    /// Both devices have atomics, which are atomic against their hosts' CPUs too.
     pub(crate) atomics: bool,
 }
 
@@ -103,6 +104,22 @@ impl Registration {
         Span {
             key: self.key,
             ..Span::unregistered(start)
+        }
+    }
+}
+
+/// The memory region that a window is bound to.
+pub(crate) struct Backing {
+    pub(crate) registration: Registration,
+    /// What keeps it, if it was made for this window alone.
+    pub(crate) _held: Option<Box<dyn Any + Send>>,
+}
+
+impl From<Registration> for Backing {
+    fn from(registration: Registration) -> Self {
+        Self {
+            registration,
+            _held: None,
         }
     }
 }
@@ -264,6 +281,15 @@ pub(crate) unsafe trait Nic: Send {
 
     /// Registers a slab of any pool, closed to remote access, unless that has been done.
     fn register(&self, slab: &Slab) -> Result<Registration, Status>;
+
+    /// What to bind a window onto `bytes` to, so that it shows no others. They lie in `slab`.
+    ///
+    /// # Safety
+    ///
+    /// The bytes stay mapped until the result is dropped.
+    unsafe fn back(&self, _bytes: *const [u8], slab: Registration) -> Option<Backing> {
+        Some(slab.into())
+    }
 
     /// An unbound window that lives as long as the NIC, if the device has another.
     fn create_window(&mut self) -> Option<Window>;

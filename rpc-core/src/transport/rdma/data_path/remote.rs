@@ -96,7 +96,7 @@ impl RemoteMemory {
                 (copy.freeze(), registration)
             }
         };
-        Some(self.windows.open(Content::Loan(bytes), registration))
+        self.windows.open(nic, Content::Loan(bytes), registration)
     }
 
     /// The peer's NIC checks the ticket, and ends the connection over a false one.
@@ -133,7 +133,7 @@ impl RemoteMemory {
         let registration = pooled::locate(nic, bytes)?;
         self.windows.reserve(nic)?;
         let content = Content::Region(memory.clone(), access);
-        Some(self.windows.open(content, registration).to_words())
+        Some(self.windows.open(nic, content, registration)?.to_words())
     }
 
     pub(super) fn conceal(&mut self, key: RemoteKey) {
@@ -181,16 +181,14 @@ impl RemoteMemory {
             Task::Bind => {}
             Task::Invalidate(number) => self.windows.on_invalidated(number),
             Task::Fetch => {
-                if let Some(((token, number), Ok(Outcome::Read(bytes)))) =
-                    self.fetches.on_completed()
-                {
+                if let Some(((token, number), Outcome::Read(bytes))) = self.fetches.on_completed() {
                     self.releases.push_back(number);
                     self.finished.push_back(Arrival::Fetched(token, bytes));
                 }
             }
             Task::Region => {
                 if let Some((token, outcome)) = self.regions.on_completed() {
-                    (self.finished).push_back(Arrival::Completed(token, outcome));
+                    (self.finished).push_back(Arrival::Completed(token, Ok(outcome)));
                 }
             }
         }

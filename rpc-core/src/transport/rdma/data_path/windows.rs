@@ -4,11 +4,12 @@
 //! invalidation has completed, so nothing depends on the peer having really stopped.
 
 use std::collections::VecDeque;
+use std::ptr;
 use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::nic::{Binding, Nic, Operation, Registration, Remote, Window};
+use super::nic::{Backing, Binding, Nic, Operation, Registration, Remote, Window};
 use super::send_queue::{SendQueue, Task};
 use crate::buffer::{Access, Exposed};
 use crate::status::Status;
@@ -30,6 +31,8 @@ pub(super) enum Content {
 
 struct Slot {
     window: Window,
+    /// It is dropped before the content.
+    backing: Option<Backing>,
     content: Option<Content>,
     /// The peer may use it, and it has not been asked to close.
     open: bool,
@@ -80,6 +83,7 @@ impl Windows {
             let number = self.slots.len().try_into().ok()?;
             self.slots.push(Slot {
                 window: nic.create_window()?,
+                backing: None,
                 content: None,
                 open: false,
             });
@@ -89,17 +93,25 @@ impl Windows {
     }
 
     /// Opens the reserved window onto `content`, which is not empty and lies in `registration`.
-    pub(super) fn open(&mut self, content: Content, registration: Registration) -> Opening {
+    /// It fails only if the device needs a memory region for the window, and cannot have one.
+    pub(super) fn open(
+        &mut self,
+        nic: &impl Nic,
+        content: Content,
+        registration: Registration,
+    ) -> Option<Opening> {
         let (start, len, access) = match &content {
-            Content::Loan(bytes) => {
-                self.loans += 1;
-                self.lent_bytes += bytes.len();
-                (bytes.as_ptr(), bytes.len(), Access::READ)
-            }
+            Content::Loan(bytes) => (bytes.as_ptr(), bytes.len(), Access::READ),
             Content::Region(memory, access) => {
                 (memory.as_ptr().cast_const(), memory.len(), *access)
             }
         };
+        // SAFETY: the slot holds the content for longer than the backing.
+        let backing = unsafe { nic.back(ptr::slice_from_raw_parts(start, len), registration) }?;
+        if let Content::Loan(_) = content {
+            self.loans += 1;
+            self.lent_bytes += len;
+        }
         let number = self.free.pop_front().expect("a window was reserved");
         let slot = &mut self.slots[usize::from(number)];
         let remote = Remote {
@@ -109,14 +121,14 @@ impl Windows {
         self.unbound.push_back(Binding {
             window: slot.window,
             key: remote.key,
-            registration,
+            registration: backing.registration,
             address: remote.address,
             len: len as u32,
             access,
         });
         slot.window.key = remote.key;
-        (slot.content, slot.open) = (Some(content), true);
-        Opening { remote, number }
+        (slot.backing, slot.content, slot.open) = (Some(backing), Some(content), true);
+        Some(Opening { remote, number })
     }
 
     /// Takes the peer's word that it is done with a loan.
@@ -148,7 +160,9 @@ impl Windows {
 
     /// Lets go of the memory behind a window whose invalidation has completed.
     pub(super) fn on_invalidated(&mut self, number: u16) {
-        if let Some(Content::Loan(bytes)) = self.slots[usize::from(number)].content.take() {
+        let slot = &mut self.slots[usize::from(number)];
+        slot.backing = None;
+        if let Some(Content::Loan(bytes)) = slot.content.take() {
             self.loans -= 1;
             self.lent_bytes -= bytes.len();
         }

@@ -94,37 +94,31 @@ async fn a_dial_and_an_offer_join_into_a_link_that_pins_under_a_mebibyte() {
 }
 
 #[tokio::test]
-async fn both_posters_fill_shallow_and_deep_queues_with_no_rnr_retries() {
-    for extended in [true, false] {
-        for (send, receive) in [(4, 4), (4, 64), (63, 5)] {
-            let options = RdmaOptions::new().extended_posting(extended);
-            let options = options.send_queue_depth(send).unwrap();
-            let options = options.receive_queue_depth(receive).unwrap();
-            let [mut client, mut server] = connect(&options, &options).await;
-            for link in [&client, &server] {
-                assert_eq!(link.nic().attributes().rnr_retry, 0);
-                assert!(extended || !link.nic().posts_extended());
-            }
-            exchange(&mut client, &mut server, 600).await;
+async fn shallow_and_deep_queues_are_filled_with_no_rnr_retries() {
+    for (send, receive) in [(4, 4), (4, 64), (63, 5)] {
+        let options = RdmaOptions::new().send_queue_depth(send).unwrap();
+        let options = options.receive_queue_depth(receive).unwrap();
+        let [mut client, mut server] = connect(&options, &options).await;
+        for link in [&client, &server] {
+            assert_eq!(link.nic().attributes().rnr_retry, 0);
         }
+        exchange(&mut client, &mut server, 600).await;
     }
 }
 
 #[tokio::test]
 async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way() {
-    for extended in [true, false] {
-        let options = RdmaOptions::new().extended_posting(extended);
-        let mut links = connect(&options, &options).await;
-        ping_pong(&mut links, 100).await;
-        // The client also sent the probe.
-        for (link, sends) in links.iter().zip([101, 100]) {
-            let counted = link.counters();
-            assert_eq!(
-                [counted.packets, counted.inline_sends, counted.doorbells],
-                [sends; 3]
-            );
-            assert!(counted.signalled_sends <= sends / 4);
-        }
+    let options = RdmaOptions::new();
+    let mut links = connect(&options, &options).await;
+    ping_pong(&mut links, 100).await;
+    // The client also sent the probe.
+    for (link, sends) in links.iter().zip([101, 100]) {
+        let counted = link.counters();
+        assert_eq!(
+            [counted.packets, counted.inline_sends, counted.doorbells],
+            [sends; 3]
+        );
+        assert!(counted.signalled_sends <= sends / 4);
     }
 }
 

@@ -42,17 +42,13 @@ pub(super) async fn hand_over(links: &mut [DeviceLink; 2], buffers: &[Bytes]) ->
     traffic
 }
 
-async fn with_each_poster(test: impl AsyncFn([DeviceLink; 2])) {
-    for extended in [true, false] {
-        let options = RdmaOptions::new().extended_posting(extended);
-        let links = connect(&options, &options).await;
-        assert!(extended || !links[0].nic().posts_extended());
-        assert!(
-            links[0].nic().has_windows(),
-            "the device has no type 2B windows"
-        );
-        test(links).await;
-    }
+async fn links_with_windows() -> [DeviceLink; 2] {
+    let links = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+    assert!(
+        links[0].nic().has_windows(),
+        "the device has no type 2B windows"
+    );
+    links
 }
 
 /// Lends this many buffers each way, among frames, and waits until the pools have them back.
@@ -72,13 +68,15 @@ pub(super) async fn lend_both_ways(mut links: [DeviceLink; 2], loans: usize) {
     finish(&mut links, &mut traffic, whole).await;
 }
 
-/// Has each side do this many reads, writes and atomics on a region of the other's.
+/// Has each side do this many reads, writes and, if the links have them, atomics on a region of the
+/// other's.
 pub(super) async fn use_regions_both_ways(mut links: [DeviceLink; 2], actions: usize) {
     let (rng, pool) = (&mut Rng::with_seed(2), Pool::new(256 << 20));
     let mut traffic = Traffic::pair(2, [100; 2], links[0].max_frame());
     let [a, b] = &mut traffic;
-    a.bulk.expose(&mut b.bulk, rng, &pool, actions);
-    b.bulk.expose(&mut a.bulk, rng, &pool, actions);
+    let atomics = links[0].has_atomics();
+    a.bulk.expose(&mut b.bulk, rng, &pool, actions, atomics);
+    b.bulk.expose(&mut a.bulk, rng, &pool, actions, atomics);
     finish(&mut links, &mut traffic, || true).await;
     assert!(traffic.iter().all(|side| side.bulk.refused == 0));
     drop(links);
@@ -86,89 +84,89 @@ pub(super) async fn use_regions_both_ways(mut links: [DeviceLink; 2], actions: u
 }
 
 #[tokio::test]
-async fn both_posters_lend_both_ways_beside_frames_and_get_every_buffer_back() {
-    with_each_poster(async |links| lend_both_ways(links, 100).await).await;
+async fn loans_go_both_ways_beside_frames_and_every_buffer_comes_back() {
+    lend_both_ways(links_with_windows().await, 100).await;
 }
 
 #[tokio::test]
-async fn both_posters_read_write_notify_and_do_atomics_in_order() {
-    with_each_poster(async |links| use_regions_both_ways(links, 300).await).await;
+async fn reads_writes_notifications_and_the_devices_atomics_keep_their_order() {
+    // No CPU touches these words. Soft-RoCE spoils an atomic if it sends a packet again.
+    let patient = RdmaOptions::new()
+        .ack_timeout(Duration::from_secs(30))
+        .unwrap();
+    let mut links = connect(&patient, &patient).await;
+    links.iter_mut().for_each(DeviceLink::force_atomics);
+    use_regions_both_ways(links, 300).await;
 }
 
 #[tokio::test]
 async fn a_window_is_bound_again_and_again_and_pooled_bytes_are_never_copied() {
-    with_each_poster(async |mut links| {
-        let pool = links[0].pool().unwrap();
-        let rng = &mut Rng::with_seed(3);
-        // That is more often than a window has keys.
-        for _ in 0..300 {
-            let kept = hand_over(&mut links, &[pooled(&pool, &pattern(rng, 2000))]).await;
-            assert_eq!(kept[1].bulk.kept.len(), 1);
-            drop(kept);
-            finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
-        }
-        assert!(links.iter().all(|link| link.counters().bytes_copied == 0));
-    })
-    .await;
+    let mut links = links_with_windows().await;
+    let pool = links[0].pool().unwrap();
+    let rng = &mut Rng::with_seed(3);
+    // That is more often than a window has keys.
+    for _ in 0..300 {
+        let kept = hand_over(&mut links, &[pooled(&pool, &pattern(rng, 2000))]).await;
+        assert_eq!(kept[1].bulk.kept.len(), 1);
+        drop(kept);
+        finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
+    }
+    assert!(links.iter().all(|link| link.counters().bytes_copied == 0));
 }
 
 #[tokio::test]
 async fn a_ticket_is_no_good_on_another_connection_or_after_its_release() {
-    with_each_poster(async |mut links| {
-        let pool = Pool::new(1 << 20);
-        let Lend::Lent(ticket) = links[0].lend(&pooled(&pool, &[1; 4000])) else {
-            panic!("the loan was refused");
-        };
-        ping_pong(&mut links, 1).await;
-        let [_lender, mut stranger] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
-        stranger.fetch(ticket, 4000, Some(1)).unwrap();
-        assert_fails(
-            drive(&mut stranger, Traffic::small(0, 1)).await,
-            "not opened",
-        );
+    let mut links = links_with_windows().await;
+    let pool = Pool::new(1 << 20);
+    let Lend::Lent(ticket) = links[0].lend(&pooled(&pool, &[1; 4000])) else {
+        panic!("the loan was refused");
+    };
+    ping_pong(&mut links, 1).await;
+    let [_lender, mut stranger] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+    stranger.fetch(ticket, 4000, Some(1)).unwrap();
+    assert_fails(
+        drive(&mut stranger, Traffic::small(0, 1)).await,
+        "not opened",
+    );
 
-        links[1].fetch(ticket, 4000, None).unwrap();
-        finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
-        links[1].fetch(ticket, 4000, Some(1)).unwrap();
-        assert_fails(
-            drive(&mut links[1], Traffic::small(0, 1)).await,
-            "not opened",
-        );
-    })
-    .await;
+    links[1].fetch(ticket, 4000, None).unwrap();
+    finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
+    links[1].fetch(ticket, 4000, Some(1)).unwrap();
+    assert_fails(
+        drive(&mut links[1], Traffic::small(0, 1)).await,
+        "not opened",
+    );
 }
 
 #[tokio::test]
 async fn the_device_refuses_a_write_to_a_region_that_is_only_for_reading() {
-    with_each_poster(async |mut links| {
-        let memory = zeroed_region(&links[0].pool().unwrap(), 64);
-        let key = links[0].expose(&memory, Access::READ).unwrap();
-        ping_pong(&mut links, 1).await;
-        let action = Action::Write {
-            data: vec![1; 8].into(),
-            immediate: None,
-        };
-        links[1].submit(Work {
-            token: 1,
-            key,
-            offset: 0,
-            action,
-        });
-        assert_fails(
-            drive(&mut links[1], Traffic::small(0, 1)).await,
-            "not opened",
-        );
-        let mut word = [9; 8];
-        memory.read(0, &mut word).unwrap();
-        assert_eq!(word, [0; 8]);
-    })
-    .await;
+    let mut links = links_with_windows().await;
+    let memory = zeroed_region(&links[0].pool().unwrap(), 64);
+    let key = links[0].expose(&memory, Access::READ).unwrap();
+    ping_pong(&mut links, 1).await;
+    let action = Action::Write {
+        data: vec![1; 8].into(),
+        immediate: None,
+    };
+    links[1].submit(Work {
+        token: 1,
+        key,
+        offset: 0,
+        action,
+    });
+    assert_fails(
+        drive(&mut links[1], Traffic::small(0, 1)).await,
+        "not opened",
+    );
+    let mut word = [9; 8];
+    memory.read(0, &mut word).unwrap();
+    assert_eq!(word, [0; 8]);
 }
 
 #[tokio::test]
 async fn a_read_that_reaches_beyond_a_loan_is_refused() {
     for (before, len) in [(0, 4001), (1, 4000)] {
-        let mut links = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
+        let mut links = links_with_windows().await;
         let bytes = pooled(&links[0].pool().unwrap(), &[1; 4000]);
         let Lend::Lent(mut ticket) = links[0].lend(&bytes) else {
             panic!("the loan was refused");

@@ -16,8 +16,6 @@ async fn the_survey_agrees_with_what_a_connection_gets() {
         let device = device.unwrap();
         assert_eq!(device.problem, None);
         assert_eq!(device.max_inline, details["inline size"].parse().ok());
-        let extended = device.send_operations.contains(&"send");
-        assert_eq!(extended, details["poster"] == "ibv_wr_*");
         let windows = device.attributes.as_ref().unwrap().windows;
         assert_eq!(windows, details["memory windows"] == "yes");
 

@@ -5,8 +5,7 @@ use std::process::Command;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::*;
-use crate::transport::rdma::traffic::{ALL_RIGHTS, zeroed_region};
-use crate::transport::{Action, OneSided, Outcome};
+use crate::transport::OneSided;
 
 /// Sole use of the pair, which is mended afterwards.
 struct Pair {
@@ -45,15 +44,11 @@ impl Pair {
     }
 
     fn lose(&self, share: &str) {
-        self.lose_from(0, share);
-        self.lose_from(1, share);
-    }
-
-    fn lose_from(&self, side: usize, share: &str) {
-        let interface = &self.interfaces[side];
-        run(&format!(
-            "tc qdisc replace dev {interface} root netem loss {share}"
-        ));
+        for interface in &self.interfaces {
+            run(&format!(
+                "tc qdisc replace dev {interface} root netem loss {share}"
+            ));
+        }
     }
 
     fn has_dropped(&self) -> bool {
@@ -83,9 +78,9 @@ fn run(line: &str) -> String {
 }
 
 #[tokio::test]
-async fn soft_roce_is_driven_through_the_extended_poster() {
+async fn the_atomics_of_soft_roce_are_not_used() {
     for link in Pair::take().await.connect().await {
-        assert!(link.nic().posts_extended());
+        assert!(!link.has_atomics());
     }
 }
 
@@ -115,36 +110,6 @@ async fn a_loan_that_follows_a_lost_packet_arrives() {
 }
 
 #[tokio::test]
-async fn an_atomic_behind_a_write_gets_its_word_though_both_answers_are_lost() {
-    let pair = Pair::take().await;
-    let mut links = pair.connect_patiently().await;
-    // The region's owner is then on the interface whose losses are counted.
-    links.reverse();
-    let memory = zeroed_region(&links[1].pool().unwrap(), 8);
-    let key = links[1].expose(&memory, ALL_RIGHTS).unwrap();
-    ping_pong(&mut links, 1).await;
-    let mut traffic: [Traffic; 2] = Default::default();
-    let bulk = &mut traffic[0].bulk;
-    let write = Action::Write {
-        data: 7_u64.to_ne_bytes().to_vec().into(),
-        immediate: None,
-    };
-    bulk.plan(0, write, Outcome::Written);
-    bulk.plan(0, Action::FetchAdd { amount: 1 }, Outcome::Word(7));
-    pair.lose_from(0, "100%");
-    bulk.submit(&mut links[0], key);
-    traffic[0].turn(&mut links[0]).unwrap();
-    while !pair.has_dropped() {
-        tokio::task::yield_now().await;
-    }
-    pair.lose("0%");
-    remote::finish(&mut links, &mut traffic, || true).await;
-    let mut word = [0; 8];
-    memory.read(0, &mut word).unwrap();
-    assert_eq!(u64::from_ne_bytes(word), 8);
-}
-
-#[tokio::test]
 async fn loans_ride_out_one_percent_loss() {
     let pair = Pair::take().await;
     let links = pair.connect().await;
@@ -154,7 +119,7 @@ async fn loans_ride_out_one_percent_loss() {
 }
 
 #[tokio::test]
-async fn reads_writes_and_atomics_ride_out_one_percent_loss() {
+async fn reads_and_writes_ride_out_one_percent_loss() {
     let pair = Pair::take().await;
     let links = pair.connect().await;
     pair.lose("1%");

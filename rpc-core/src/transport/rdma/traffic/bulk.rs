@@ -50,7 +50,7 @@ pub(crate) struct Bulk {
     pub(crate) kept: Vec<Bytes>,
     /// How many loans and regions this side's link would not take.
     pub(crate) refused: usize,
-    unexposed: Option<Arc<Exposed>>,
+    unexposed: Option<(Arc<Exposed>, Access)>,
     /// What to do to the peer's region, and what must come of it there and here.
     actions: Vec<(usize, Action)>,
     notices: VecDeque<u32>,
@@ -80,13 +80,24 @@ impl Bulk {
     }
 
     /// Has this side expose a region of `pool`, on which `peer` then acts in one batch.
-    pub(crate) fn expose(&mut self, peer: &mut Self, rng: &mut Rng, pool: &Pool, count: usize) {
+    pub(crate) fn expose(
+        &mut self,
+        peer: &mut Self,
+        rng: &mut Rng,
+        pool: &Pool,
+        count: usize,
+        atomics: bool,
+    ) {
+        let (access, kinds) = match atomics {
+            true => (ALL_RIGHTS, 6),
+            false => (Access::READ | Access::WRITE, 4),
+        };
         let mut memory = vec![0; 600_000];
-        self.unexposed = Some(zeroed_region(pool, memory.len()));
+        self.unexposed = Some((zeroed_region(pool, memory.len()), access));
         for _ in 0..count {
             // The actions crowd the first words, so that any that passes another is noticed.
             let (mut offset, len) = (rng.usize(..24), mixed_len(rng, memory.len() - 24));
-            let (action, outcome) = match rng.u8(..6) {
+            let (action, outcome) = match rng.u8(..kinds) {
                 0..2 => {
                     let found = Bytes::copy_from_slice(&memory[offset..][..len]);
                     (Action::Read { len }, Outcome::Read(found))
@@ -113,12 +124,12 @@ impl Bulk {
     }
 
     /// Adds to the batch of actions on the peer's region.
-    pub(crate) fn plan(&mut self, offset: usize, action: Action, outcome: Outcome) {
+    fn plan(&mut self, offset: usize, action: Action, outcome: Outcome) {
         self.actions.push((offset, action));
         self.outcomes.push_back(outcome);
     }
 
-    pub(crate) fn submit(&mut self, link: &mut dyn Link, key: [u64; 2]) {
+    fn submit(&mut self, link: &mut dyn Link, key: [u64; 2]) {
         let tokens = (1..=self.actions.len() as u64).rev();
         for (token, (offset, action)) in tokens.zip(self.actions.drain(..)) {
             link.one_sided().unwrap().submit(Work {
@@ -140,8 +151,8 @@ impl Bulk {
         if !self.notes.is_empty() {
             return;
         }
-        let note = if let Some(memory) = self.unexposed.take() {
-            let key = link.one_sided().unwrap().expose(&memory, ALL_RIGHTS);
+        let note = if let Some((memory, access)) = self.unexposed.take() {
+            let key = link.one_sided().unwrap().expose(&memory, access);
             key.map_or([NOT_EXPOSED; 4], |[a, b]| [EXPOSED, a, b, 0])
         } else {
             let note = match self.unlent.front().map(|bytes| link.lend(bytes)) {

@@ -1,11 +1,10 @@
-//! Keeps Soft-RoCE from spoiling a bind or an atomic when it sends earlier work again.
+//! Keeps Soft-RoCE from spoiling a bind when it sends earlier work again.
 //!
 //! After a loss, that driver goes through its send queue again from the oldest request that has
 //! not completed, and repeats any bind on the way. The second bind fails, and the queue pair then
-//! ignores acknowledgements without ever reporting an error. It also takes the acknowledgement of
-//! a repeated send or write for the answer to the atomic behind it, which then succeeds with no word.
+//! ignores acknowledgements without ever reporting an error.
 //!
-//! Both are safe if nothing before them is still on the wire. The fence flag waits only for READs
+//! A bind is safe if nothing before it is still on the wire. The fence flag waits only for READs
 //! and atomics, but the driver holds an invalidation until all earlier work has completed. So each
 //! follows the invalidation of a spare window, which is then bound again for the next time.
 
@@ -28,7 +27,7 @@ impl Barrier {
             registration,
             address: memory.start as u64,
             len: 1,
-            access: Access(0),
+            access: Access::NONE,
         };
         Self {
             spare,
@@ -82,9 +81,5 @@ impl Barrier {
 }
 
 fn must_wait(work: &Work) -> bool {
-    use Operation::{Bind, CompareSwap, FetchAdd};
-    matches!(
-        work.operation,
-        Bind(_) | CompareSwap { .. } | FetchAdd { .. }
-    )
+    matches!(work.operation, Operation::Bind(_))
 }

@@ -96,8 +96,9 @@ impl RawChannel {
 
 impl Drop for RawChannel {
     fn drop(&mut self) {
+        let Some(raw) = self.0.own() else { return };
         // SAFETY: every id holds the channel, so none is left.
-        unsafe { sys::rdma_destroy_event_channel(self.0.get()) }
+        unsafe { sys::rdma_destroy_event_channel(raw) };
     }
 }
 
@@ -142,9 +143,34 @@ impl Id {
     }
 
     /// The device that the id is bound to, or null.
-    pub(super) fn context(&self) -> *mut sys::ibv_context {
-        // SAFETY: the id is live.
-        unsafe { (*self.raw()).verbs }
+    pub(super) fn device(&self) -> *mut sys::ibv_device {
+        // SAFETY: the id is live, and keeps its context open if it has one.
+        let context = unsafe { (*self.raw()).verbs.as_ref() };
+        context.map_or(ptr::null_mut(), |context| context.device)
+    }
+
+    /// Gives the id a queue pair, in the context of the domain that `attributes` name.
+    ///
+    /// # Safety
+    ///
+    /// The domain and the completion queue are live, of one context, and on the id's device.
+    pub(super) unsafe fn create_queue_pair(
+        &self,
+        attributes: &mut sys::ibv_qp_init_attr_ex,
+    ) -> io::Result<()> {
+        // SAFETY: the caller's promise. librdmacm makes the queue pair in the context that it finds
+        // in the id, and afterwards reaches it only through `qp`, as the kernel does by its number.
+        unsafe {
+            let shared = ptr::replace(&raw mut (*self.raw()).verbs, (*attributes.pd).context);
+            let created = returned(sys::rdma_create_qp_ex(self.raw(), attributes));
+            (*self.raw()).verbs = shared;
+            created
+        }
+    }
+
+    /// The id, unless this is a forked child.
+    pub(super) fn own(&self) -> Option<*mut sys::rdma_cm_id> {
+        self.raw.own()
     }
 
     /// Applies the options. This must come before the route is resolved.
@@ -172,7 +198,7 @@ impl Id {
         let code = unsafe { sys::rdma_bind_addr(self.raw(), raw.as_ptr().cast_mut().cast()) };
         match returned(code) {
             // A loopback address binds, but to no device.
-            Ok(()) if !self.context().is_null() => {}
+            Ok(()) if !self.device().is_null() => {}
             Err(e) if !matches!(e.raw_os_error(), Some(libc::ENODEV | libc::EADDRNOTAVAIL)) => {
                 return Err(cannot(&format!("bind RDMA to {}", address.ip()))(e));
             }
@@ -332,9 +358,10 @@ impl Id {
 
 impl Drop for Id {
     fn drop(&mut self) {
+        let Some(raw) = self.raw.own() else { return };
         // SAFETY: a queue pair holds its id, so it is gone. The call would wait for events that
         // are not acknowledged, but each is as soon as it is read.
-        unsafe { sys::rdma_destroy_id(self.raw()) };
+        unsafe { sys::rdma_destroy_id(raw) };
     }
 }
 

@@ -24,8 +24,9 @@ struct Channel {
 
 impl Drop for Channel {
     fn drop(&mut self) {
+        let Some(raw) = self.raw.own() else { return };
         // SAFETY: the queue holds the channel, so it is gone.
-        unsafe { sys::ibv_destroy_comp_channel(self.raw.get()) };
+        unsafe { sys::ibv_destroy_comp_channel(raw) };
     }
 }
 
@@ -122,9 +123,10 @@ impl CompletionQueue {
 
 impl Drop for CompletionQueue {
     fn drop(&mut self) {
+        let Some(raw) = self.raw.own() else { return };
         // SAFETY: the queue pair holds this queue, so it is gone. The call would wait for events
         // that are not acknowledged, but each is as soon as it is read.
-        unsafe { sys::ibv_destroy_cq(self.raw()) };
+        unsafe { sys::ibv_destroy_cq(raw) };
     }
 }
 

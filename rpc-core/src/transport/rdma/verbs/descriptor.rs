@@ -1,14 +1,17 @@
 //! Waiting on the libraries' descriptors without blocking the runtime.
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::os::fd::{BorrowedFd, RawFd};
 use std::task::{Context, Poll, ready};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use crate::fork::Generation;
+
 /// An event channel's descriptor, as tokio watches it. Dropping this does not close it.
-pub(super) struct Descriptor(AsyncFd<RawFd>);
+pub(super) struct Descriptor(ManuallyDrop<AsyncFd<RawFd>>, Generation);
 
 impl Descriptor {
     /// # Safety
@@ -19,7 +22,7 @@ impl Descriptor {
         rustix::io::ioctl_fionbio(unsafe { BorrowedFd::borrow_raw(fd) }, true)?;
         // SAFETY: the caller's promise.
         let watched = unsafe { AsyncFd::register_with_interest(fd, Interest::READABLE) };
-        Ok(Self(watched?))
+        Ok(Self(ManuallyDrop::new(watched?), Generation::current()))
     }
 
     /// Calls `read` if the descriptor has fired, and waits again if it would block.
@@ -32,6 +35,16 @@ impl Descriptor {
             if let Ok(result) = ready!(self.0.poll_read_ready(cx))?.try_io(|_| read()) {
                 return Poll::Ready(result);
             }
+        }
+    }
+}
+
+impl Drop for Descriptor {
+    fn drop(&mut self) {
+        // A forked child would take the descriptor out of the `epoll` that its parent waits on.
+        if !self.1.is_inherited() {
+            // SAFETY: the field is not used again.
+            unsafe { ManuallyDrop::drop(&mut self.0) }
         }
     }
 }

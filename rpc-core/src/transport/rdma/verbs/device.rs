@@ -1,12 +1,12 @@
 //! A device, with the protection domain that all of its connections share.
 
-use std::ptr;
 use std::sync::{Arc, Mutex, Once, Weak};
 
 use super::cannot;
 use super::cm::{Id, Reads};
 use super::pool::DevicePool;
 use super::sys::{self, Handle, created};
+use crate::fork::PerProcess;
 use crate::status::Status;
 use crate::timer::lock;
 
@@ -18,7 +18,7 @@ const SOFT_ROCE: u32 = 0xff_ffff;
 const SOFT_ROCE_WRITE: u32 = 16 << 10;
 
 /// The devices that are in use.
-static DEVICES: Mutex<Vec<Weak<Device>>> = Mutex::new(Vec::new());
+static DEVICES: PerProcess<Mutex<Vec<Weak<Device>>>> = PerProcess::new(Mutex::default);
 
 /// Keeps a child process from taking over registered pages, on kernels where it could.
 pub(super) fn protect_from_fork() {
@@ -32,14 +32,15 @@ pub(super) fn protect_from_fork() {
     });
 }
 
-/// librdmacm owns the device contexts, and keeps those in this list open even if they are
-/// unplugged. It leaves out devices that do not open.
-struct Contexts(Handle<*mut sys::ibv_context>);
+/// A device, opened by this process. librdmacm's own context will not do: it is opened once, so a
+/// forked child gets its parent's, whose doorbells it cannot ring.
+struct Context(Handle<sys::ibv_context>);
 
-impl Drop for Contexts {
+impl Drop for Context {
     fn drop(&mut self) {
-        // SAFETY: the list came from `rdma_get_devices`.
-        unsafe { sys::rdma_free_devices(self.0.get()) }
+        let Some(raw) = self.0.own() else { return };
+        // SAFETY: whatever was made in the context held the device, so it is gone.
+        unsafe { sys::ibv_close_device(raw) };
     }
 }
 
@@ -51,8 +52,11 @@ pub(super) struct Features {
     pub(super) reads: Reads,
     /// Whether memory can be opened to the peer of one queue pair, and then closed.
     pub(super) windows: bool,
+    /// Whether a window keeps the peer inside its memory region only, and not inside itself.
+    pub(super) loose_windows: bool,
+    /// Whether it has atomics that are atomic against the CPU, and not only against each other.
     pub(super) atomics: bool,
-    /// Whether binds and atomics need a [`Barrier`](super::barrier::Barrier).
+    /// Whether binds need a [`Barrier`](super::barrier::Barrier).
     pub(super) needs_barrier: bool,
     pub(super) max_write: u32,
 }
@@ -90,9 +94,10 @@ impl Features {
                 incoming: reads(attributes.max_qp_rd_atom),
             },
             windows,
+            loose_windows: soft_roce,
             needs_barrier: windows && soft_roce,
             max_write: if soft_roce { SOFT_ROCE_WRITE } else { u32::MAX },
-            atomics: attributes.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
+            atomics: attributes.atomic_cap == sys::ibv_atomic_cap::IBV_ATOMIC_GLOB,
         };
         Ok((features, extended))
     }
@@ -102,19 +107,19 @@ pub(super) struct Device {
     pub(super) features: Features,
     pool: Mutex<Weak<DevicePool>>,
     domain: Handle<sys::ibv_pd>,
-    _contexts: Contexts,
+    context: Context,
 }
 
 impl Device {
     /// The device that rdma_cm has chosen for this id.
     pub(super) fn of(id: &Id) -> Result<Arc<Self>, Status> {
-        if id.context().is_null() {
+        if id.device().is_null() {
             return Err(Status::unavailable("rdma_cm chose no RDMA device"));
         }
         let mut devices = lock(&DEVICES);
         devices.retain(|device| device.strong_count() > 0);
         let mut live = devices.iter().filter_map(Weak::upgrade);
-        if let Some(device) = live.find(|device| device.context() == id.context()) {
+        if let Some(device) = live.find(|device| device.carries(id)) {
             return Ok(device);
         }
         let device = Arc::new(Self::open(id)?);
@@ -123,21 +128,20 @@ impl Device {
     }
 
     fn open(id: &Id) -> Result<Self, Status> {
-        let context = id.context();
-        // SAFETY: the count is optional.
-        let contexts = created(unsafe { sys::rdma_get_devices(ptr::null_mut()) });
-        let contexts = Contexts(contexts.map_err(cannot("list the RDMA devices"))?);
-        // SAFETY: the id keeps its context open.
-        let (features, _) = unsafe { Features::query(context) }?;
+        // SAFETY: the id keeps its device, and from here on so does the context.
+        let context = created(unsafe { sys::ibv_open_device(id.device()) });
+        let context = Context(context.map_err(cannot("open the RDMA device"))?);
+        // SAFETY: the context is open.
+        let (features, _) = unsafe { Features::query(context.0.get()) }?;
         // SAFETY: as above.
-        let domain = created(unsafe { sys::ibv_alloc_pd(context) });
+        let domain = created(unsafe { sys::ibv_alloc_pd(context.0.get()) });
         let what = format!("make a protection domain on {}", features.name);
         let domain = domain.map_err(cannot(&what))?;
         Ok(Self {
             features,
             pool: Mutex::default(),
             domain,
-            _contexts: contexts,
+            context,
         })
     }
 
@@ -156,14 +160,20 @@ impl Device {
     }
 
     pub(super) fn context(&self) -> *mut sys::ibv_context {
-        // SAFETY: the domain is live.
-        unsafe { (*self.domain()).context }
+        self.context.0.get()
+    }
+
+    /// Whether rdma_cm has chosen this device for the id.
+    pub(super) fn carries(&self, id: &Id) -> bool {
+        // SAFETY: the context is open.
+        id.device() == unsafe { (*self.context()).device }
     }
 }
 
 impl Drop for Device {
     fn drop(&mut self) {
+        let Some(raw) = self.domain.own() else { return };
         // SAFETY: whatever was made in the domain held the device, so it is gone.
-        unsafe { sys::ibv_dealloc_pd(self.domain()) };
+        unsafe { sys::ibv_dealloc_pd(raw) };
     }
 }

@@ -11,11 +11,12 @@ use super::device::Device;
 use super::sys::{self, Handle, created, ibv_access_flags as access};
 use super::{Registration, Span, cannot};
 use crate::buffer::Pages;
+use crate::fork::PerProcess;
 use crate::status::Status;
 
 /// The bytes that the process has registered for single connections, and for pools.
-static REGIONS: AtomicUsize = AtomicUsize::new(0);
-static SLABS: AtomicUsize = AtomicUsize::new(0);
+static REGIONS: PerProcess<AtomicUsize> = PerProcess::new(AtomicUsize::default);
+static SLABS: PerProcess<AtomicUsize> = PerProcess::new(AtomicUsize::default);
 
 /// The most that this process may pin, if it has a limit that applies to it.
 pub(super) fn memlock_limit() -> Option<u64> {
@@ -78,6 +79,20 @@ impl Registered {
         })
     }
 
+    /// Registers bytes for one connection.
+    ///
+    /// # Safety
+    ///
+    /// They stay mapped until the result is dropped.
+    pub(super) unsafe fn bytes(
+        device: &Arc<Device>,
+        start: *mut u8,
+        len: usize,
+    ) -> io::Result<Self> {
+        // SAFETY: the caller's promise.
+        unsafe { Self::new(device, start, Share::take(&REGIONS, len, usize::MAX)?) }
+    }
+
     /// # Safety
     ///
     /// The bytes of `share`, from `start`, stay mapped until the result is dropped.
@@ -106,9 +121,10 @@ impl Registered {
 
 impl Drop for Registered {
     fn drop(&mut self) {
+        let Some(raw) = self.raw.own() else { return };
         // SAFETY: the region is live. A link holds the memory that its work and windows name, and
         // with it the region, so none of them is left.
-        unsafe { sys::ibv_dereg_mr(self.raw.get()) };
+        unsafe { sys::ibv_dereg_mr(raw) };
     }
 }
 
@@ -124,10 +140,8 @@ impl Region {
         let len = len.next_multiple_of(rustix::param::page_size());
         let pages = Pages::private(len, None).map_err(io::Error::from);
         let pages = pages.map_err(cannot("map memory for RDMA"))?;
-        let registered = Share::take(&REGIONS, len, usize::MAX).and_then(|share| {
-            // SAFETY: the order of the fields drops the pages last.
-            unsafe { Registered::new(device, pages.as_ptr(), share) }
-        });
+        // SAFETY: the order of the fields drops the pages last.
+        let registered = unsafe { Registered::bytes(device, pages.as_ptr(), len) };
         let what = format!("register {} KiB with {}", len / 1024, device.features.name);
         let registered = registered.map_err(|error| cannot_pin(&what, error))?;
         Ok(Self { registered, pages })

@@ -1,5 +1,5 @@
 //! Owned wrappers of libibverbs and librdmacm. Each resource holds those that it was made from, so
-//! they are freed in the right order.
+//! they are freed in the right order. A forked child frees none, since they are still its parent's.
 
 mod barrier;
 mod cm;
@@ -23,7 +23,8 @@ pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Binding, Completion, Limits, Nic, Operation, Receive, Registration, Remote, Span, Window, Work,
+    Backing, Binding, Completion, Limits, Nic, Operation, Receive, Registration, Remote, Span,
+    Window, Work,
 };
 use crate::status::Status;
 

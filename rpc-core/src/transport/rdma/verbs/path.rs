@@ -3,6 +3,7 @@
 use std::net::Ipv6Addr;
 
 use super::cm::Id;
+use super::device::Device;
 use super::sys;
 
 /// The values of `ibv_rate` from 2 on, in Gb/s. rdma-mummy-sys lacks `ibv_rate_to_mbps`.
@@ -12,7 +13,7 @@ const RATES: [&str; 23] = [
 ];
 
 /// The port, and then the path record. iWARP has no record.
-pub(super) fn describe(id: &Id) -> Vec<(&'static str, String)> {
+pub(super) fn describe(device: &Device, id: &Id) -> Vec<(&'static str, String)> {
     // SAFETY: the id is live. Its route is null or a record that lives as long as it does, and
     // changes only while one of its events is read.
     let (port, path) = unsafe { ((*id.raw()).port_num, (*id.raw()).route.path_rec.as_ref()) };
@@ -30,8 +31,8 @@ pub(super) fn describe(id: &Id) -> Vec<(&'static str, String)> {
         ("remote GID", gid(&path.dgid)),
     ]);
     // On Ethernet the kernel leaves rubbish in the LIDs.
-    // SAFETY: an id with a route has a device, which it keeps open.
-    let attributes = unsafe { sys::query_port(id.context(), port) };
+    // SAFETY: the context is open.
+    let attributes = unsafe { sys::query_port(device.context(), port) };
     if attributes.is_ok_and(|port| port.link_layer != sys::LINK_LAYER_ETHERNET) {
         rows.push(("local LID", u16::from_be(path.slid).to_string()));
         rows.push(("remote LID", u16::from_be(path.dlid).to_string()));

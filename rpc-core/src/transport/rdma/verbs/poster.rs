@@ -1,112 +1,14 @@
 //! Turns lists of work into calls to the driver.
+//!
+//! Sends go through `ibv_post_send`, which every driver has. Few have `ibv_wr_*`, and there
+//! Broadcom's builds only one request of a batch right.
 
 use std::{io, mem, ptr};
 
-use super::device::Device;
-use super::sys::{self, Handle, ibv_access_flags as rights, ibv_send_flags as flags, returned};
+use super::sys::{self, ibv_access_flags as rights, ibv_send_flags as flags, returned};
 use super::{Binding, Operation, Receive, Remote, Span, Work};
 use crate::buffer::Access;
 
-/// The operations that [`Poster::Extended`] uses, which a queue pair must be told of beforehand.
-/// A driver refuses a queue pair that asks for one that it lacks.
-pub(super) fn send_operations(device: &Device) -> u64 {
-    use sys::ibv_qp_create_send_ops_flags as with;
-    let mut operations = with::IBV_QP_EX_WITH_SEND
-        | with::IBV_QP_EX_WITH_RDMA_READ
-        | with::IBV_QP_EX_WITH_RDMA_WRITE
-        | with::IBV_QP_EX_WITH_RDMA_WRITE_WITH_IMM;
-    if device.features.atomics {
-        operations |=
-            with::IBV_QP_EX_WITH_ATOMIC_CMP_AND_SWP | with::IBV_QP_EX_WITH_ATOMIC_FETCH_AND_ADD;
-    }
-    if device.features.windows {
-        operations |= with::IBV_QP_EX_WITH_BIND_MW | with::IBV_QP_EX_WITH_LOCAL_INV;
-    }
-    operations.0.into()
-}
-
-/// One of the two interfaces to a send queue.
-pub(super) enum Poster {
-    /// `ibv_wr_*`, which writes straight into the queue.
-    Extended(Handle<sys::ibv_qp_ex>),
-    /// `ibv_post_send`, which every driver has.
-    Chained(Chain<sys::ibv_send_wr>),
-}
-
-impl Poster {
-    /// # Safety
-    ///
-    /// That of `Nic::post`. The poster was made for this queue pair, which is live.
-    pub(super) unsafe fn post(&mut self, qp: *mut sys::ibv_qp, work: &[Work]) -> io::Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe {
-            match self {
-                Self::Extended(qp) => post_extended(qp.get(), work),
-                Self::Chained(chain) => chain.post(qp, work),
-            }
-        }
-    }
-}
-
-/// # Safety
-///
-/// That of [`Poster::post`].
-unsafe fn post_extended(qp: *mut sys::ibv_qp_ex, work: &[Work]) -> io::Result<()> {
-    // SAFETY: the caller's promise. Each request sets its id and flags, then its operation, then
-    // its data, as ibv_wr_post(3) asks.
-    unsafe {
-        sys::ibv_wr_start(qp);
-        for work in work {
-            (*qp).wr_id = work.id;
-            (*qp).wr_flags = send_flags(work);
-            match work.operation {
-                Operation::Send { .. } => sys::ibv_wr_send(qp),
-                Operation::Read { remote, .. } => {
-                    sys::ibv_wr_rdma_read(qp, remote.key, remote.address)
-                }
-                Operation::Write {
-                    remote, immediate, ..
-                } => match immediate {
-                    Some(value) => {
-                        sys::ibv_wr_rdma_write_imm(qp, remote.key, remote.address, value.to_be())
-                    }
-                    None => sys::ibv_wr_rdma_write(qp, remote.key, remote.address),
-                },
-                Operation::CompareSwap {
-                    remote,
-                    expected,
-                    new,
-                    ..
-                } => {
-                    sys::ibv_wr_atomic_cmp_swp(qp, remote.key, remote.address, expected, new);
-                }
-                Operation::FetchAdd { remote, amount, .. } => {
-                    sys::ibv_wr_atomic_fetch_add(qp, remote.key, remote.address, amount);
-                }
-                // These two take no data.
-                Operation::Bind(binding) => {
-                    let bind = prepare_bind(binding);
-                    sys::ibv_wr_bind_mw(qp, bind.mw, bind.rkey, &bind.bind_info);
-                    continue;
-                }
-                Operation::Invalidate { key } => {
-                    sys::ibv_wr_local_inv(qp, key);
-                    continue;
-                }
-            }
-            match work.operation.local() {
-                Some(data) if work.operation.is_inline() => {
-                    sys::ibv_wr_set_inline_data(qp, data.start.cast(), data.len as usize);
-                }
-                Some(data) => sys::ibv_wr_set_sge(qp, data.key, data.start as u64, data.len),
-                None => sys::ibv_wr_set_sge_list(qp, 0, &piece(None)),
-            }
-        }
-        returned(sys::ibv_wr_complete(qp))
-    }
-}
-
-/// Soft-RoCE wants the inline flag from `ibv_wr_*` too, although the manual does not.
 fn send_flags(work: &Work) -> u32 {
     let flag = |on: bool, flag: flags| if on { flag.0 } else { 0 };
     flag(work.signalled, flags::IBV_SEND_SIGNALED)
@@ -157,7 +59,7 @@ fn piece(span: Option<Span>) -> sys::ibv_sge {
 ///
 /// # Safety
 ///
-/// That of [`Poster::post`].
+/// The window of a bind is live.
 unsafe fn request(work: &Work) -> sys::ibv_send_wr {
     use sys::ibv_wr_opcode as opcode;
     let mut request = sys::ibv_send_wr {
@@ -252,8 +154,8 @@ impl<R> Chain<R> {
 impl Chain<sys::ibv_send_wr> {
     /// # Safety
     ///
-    /// That of [`Poster::post`].
-    unsafe fn post(&mut self, qp: *mut sys::ibv_qp, work: &[Work]) -> io::Result<()> {
+    /// That of `Nic::post`. The queue pair is live.
+    pub(super) unsafe fn post(&mut self, qp: *mut sys::ibv_qp, work: &[Work]) -> io::Result<()> {
         // SAFETY: the caller's promise.
         let requests = (work.iter()).map(|work| (unsafe { request(work) }, work.operation.local()));
         let first = self.build(requests, |request, piece, next| {
@@ -287,5 +189,74 @@ impl Chain<sys::ibv_recv_wr> {
         });
         // SAFETY: the caller's promise. The list is read only during the call.
         returned(unsafe { sys::ibv_post_recv(qp, first, &mut ptr::null_mut()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// What a request asks for: its id, opcode and flags, and the length of its memory.
+    type Seen = Vec<(u64, sys::ibv_wr_opcode::Type, u32, Option<u32>)>;
+
+    /// A driver's `post_send`, which notes each request in the queue pair's context.
+    unsafe extern "C" fn note(
+        qp: *mut sys::ibv_qp,
+        mut next: *mut sys::ibv_send_wr,
+        _bad: *mut *mut sys::ibv_send_wr,
+    ) -> libc::c_int {
+        // SAFETY: the context is the test's list, and the chain is valid during the call.
+        unsafe {
+            let seen = &mut *(*qp).qp_context.cast::<Seen>();
+            while let Some(request) = next.as_ref() {
+                let len = (request.num_sge == 1).then(|| (*request.sg_list).length);
+                seen.push((request.wr_id, request.opcode, request.send_flags, len));
+                next = request.next;
+            }
+        }
+        0
+    }
+
+    #[test]
+    fn a_batch_reaches_a_driver_that_has_only_ibv_post_send_whole_and_in_order() {
+        use sys::ibv_wr_opcode::{IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND};
+        let span = |len| Span::unregistered(ptr::null_mut()).part(0, len);
+        let remote = Remote { address: 8, key: 9 };
+        let operations = [
+            Operation::Send {
+                data: span(40),
+                inline: true,
+            },
+            Operation::Write {
+                data: span(0),
+                inline: false,
+                remote,
+                immediate: Some(1),
+            },
+            Operation::Read {
+                into: span(5000),
+                remote,
+            },
+        ];
+        let work = (0..).zip(operations).map(|(id, operation)| Work {
+            id,
+            signalled: id == 2,
+            operation,
+        });
+        let mut seen = Seen::new();
+        // SAFETY: both structures are integers and pointers, and the driver touches no data.
+        unsafe {
+            let (mut context, mut qp): (sys::ibv_context, sys::ibv_qp) = mem::zeroed();
+            context.ops.post_send = Some(note);
+            (qp.context, qp.qp_context) = (&raw mut context, (&raw mut seen).cast());
+            let mut chain = Chain::<sys::ibv_send_wr>::new();
+            chain.post(&raw mut qp, &Vec::from_iter(work)).unwrap();
+        }
+        let expected = [
+            (0, IBV_WR_SEND, flags::IBV_SEND_INLINE.0, Some(40)),
+            (1, IBV_WR_RDMA_WRITE_WITH_IMM, 0, None),
+            (2, IBV_WR_RDMA_READ, flags::IBV_SEND_SIGNALED.0, Some(5000)),
+        ];
+        assert_eq!(seen, expected);
     }
 }

@@ -8,12 +8,13 @@ use super::barrier::Barrier;
 use super::cm::{Id, Reads};
 use super::completion_queue::CompletionQueue;
 use super::device::Device;
-use super::memory::{Region, cannot_pin};
+use super::memory::{Region, Registered, cannot_pin};
 use super::pool::{self, DevicePool};
-use super::poster::{Chain, Poster, send_operations};
-use super::sys::{self, Handle, created, ibv_qp_init_attr_mask as mask, returned};
+use super::poster::Chain;
+use super::sys::{self, Handle, ibv_qp_init_attr_mask as mask};
 use super::{
-    Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work, cannot, path,
+    Backing, Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work,
+    cannot, path,
 };
 use crate::buffer::{Pool, Slab};
 use crate::status::Status;
@@ -25,7 +26,7 @@ const INLINE_SIZES: [u32; 3] = [220, 96, 48];
 /// The windows and the queue pair are destroyed first, and then the fields in their order.
 pub(crate) struct QueuePair {
     limits: Limits,
-    poster: Poster,
+    sends: Chain<sys::ibv_send_wr>,
     barrier: Option<Barrier>,
     receives: Chain<sys::ibv_recv_wr>,
     completions: CompletionQueue,
@@ -77,7 +78,7 @@ impl QueuePair {
             mut limits,
             memory,
             device,
-        } = match reserved.device.context() == id.context() {
+        } = match reserved.device.carries(&id) {
             true => reserved,
             false => Reservation::new(&id, options)?,
         };
@@ -87,22 +88,18 @@ impl QueuePair {
             false => limits,
         };
         let completions = CompletionQueue::new(&device, sizes.places())?;
-        let mut create = |extended| {
-            with_most_inline(|size| {
-                sizes.max_inline = size;
-                create(&id, &device, &completions, &mut sizes, extended)
-            })
-        };
-        let poster = match options.extended_posting {
-            true => create(true).or_else(|_| create(false)),
-            false => create(false),
-        };
+        let granted = with_most_inline(|size| {
+            sizes.max_inline = size;
+            let mut wanted = initial_attributes(device.domain(), completions.raw(), sizes, None);
+            // SAFETY: both are the device's, and it is the one that the id is on.
+            unsafe { id.create_queue_pair(&mut wanted) }.map(|()| wanted.cap.max_inline_data)
+        });
         let what = format!("create a queue pair on {}", device.features.name);
-        limits.max_inline = sizes.max_inline;
+        limits.max_inline = granted.map_err(|error| cannot_pin(&what, error))?;
         let mut queue_pair = Self {
             limits,
             barrier: None,
-            poster: poster.map_err(|error| cannot_pin(&what, error))?,
+            sends: Chain::new(),
             receives: Chain::new(),
             completions,
             memory,
@@ -137,10 +134,6 @@ impl QueuePair {
         self.device.features.atomics
     }
 
-    pub(crate) fn posts_extended(&self) -> bool {
-        matches!(self.poster, Poster::Extended(_))
-    }
-
     fn raw(&self) -> *mut sys::ibv_qp {
         // SAFETY: the id is live.
         unsafe { (*self.id.raw()).qp }
@@ -159,7 +152,7 @@ impl QueuePair {
         unsafe {
             let (mut attributes, mut initial) = (mem::zeroed(), mem::zeroed());
             let code = sys::ibv_query_qp(self.raw(), &mut attributes, wanted.0 as _, &mut initial);
-            returned(code).unwrap();
+            sys::returned(code).unwrap();
             attributes
         }
     }
@@ -171,7 +164,7 @@ pub(super) fn with_most_inline<T>(mut create: impl FnMut(u32) -> io::Result<T>) 
     created.map_or_else(|| create(0), Ok)
 }
 
-/// What to ask of a new queue pair. With `operations` it is to be posted to with `ibv_wr_*`.
+/// What to ask of a new queue pair. The survey names `operations`, to see if `ibv_wr_*` has them.
 pub(super) fn initial_attributes(
     domain: *mut sys::ibv_pd,
     completions: *mut sys::ibv_cq,
@@ -198,28 +191,6 @@ pub(super) fn initial_attributes(
     }
 }
 
-/// Gives the id a queue pair, and notes the inline size that was granted.
-fn create(
-    id: &Id,
-    device: &Device,
-    completions: &CompletionQueue,
-    limits: &mut Limits,
-    extended: bool,
-) -> io::Result<Poster> {
-    let operations = extended.then(|| send_operations(device));
-    let mut attributes =
-        initial_attributes(device.domain(), completions.raw(), *limits, operations);
-    // SAFETY: the id, the domain and the completion queue are live, and of one device.
-    returned(unsafe { sys::rdma_create_qp_ex(id.raw(), &mut attributes) })?;
-    limits.max_inline = attributes.cap.max_inline_data;
-    // SAFETY: the id now has a queue pair.
-    let interface = extended.then(|| created(unsafe { sys::ibv_qp_to_qp_ex((*id.raw()).qp) }));
-    Ok(match interface {
-        Some(Ok(interface)) => Poster::Extended(interface),
-        _ => Poster::Chained(Chain::new()),
-    })
-}
-
 // SAFETY: the region is zeroed, of the size that the limits ask for, and outlives the queue pair.
 unsafe impl Nic for QueuePair {
     fn limits(&self) -> Limits {
@@ -227,13 +198,8 @@ unsafe impl Nic for QueuePair {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let poster = match self.posts_extended() {
-            true => "ibv_wr_*",
-            false => "ibv_post_send",
-        };
         let mut rows = vec![("device", self.device.features.name.clone())];
-        rows.extend(path::describe(&self.id));
-        rows.push(("poster", poster.into()));
+        rows.extend(path::describe(&self.device, &self.id));
         rows
     }
 
@@ -253,6 +219,19 @@ unsafe impl Nic for QueuePair {
         pool::register(&self.device, slab)
     }
 
+    unsafe fn back(&self, bytes: *const [u8], slab: Registration) -> Option<Backing> {
+        if !self.device.features.loose_windows {
+            return Some(slab.into());
+        }
+        let start = bytes.cast::<u8>().cast_mut();
+        // SAFETY: the caller's promise.
+        let own = unsafe { Registered::bytes(&self.device, start, bytes.len()) }.ok()?;
+        Some(Backing {
+            registration: own.registration(),
+            _held: Some(Box::new(own)),
+        })
+    }
+
     fn create_window(&mut self) -> Option<Window> {
         // SAFETY: the device is live, and outlives the window.
         let raw = unsafe { sys::alloc_window(self.device.domain()) }.ok()?;
@@ -268,9 +247,8 @@ unsafe impl Nic for QueuePair {
     unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
         let raw = self.raw();
         let work = self.barrier.as_mut().map_or(work, |b| b.guard(work));
-        // SAFETY: the caller's promise, and the poster was made with the queue pair. A barrier
-        // names only the queue pair's own window and memory.
-        unsafe { self.poster.post(raw, work) }.map_err(cannot("post an RDMA send"))
+        // SAFETY: the caller's promise. A barrier names only the queue pair's own window and memory.
+        unsafe { self.sends.post(raw, work) }.map_err(cannot("post an RDMA send"))
     }
 
     unsafe fn post_receives(
@@ -308,15 +286,16 @@ unsafe impl Nic for QueuePair {
 
 impl Drop for QueuePair {
     fn drop(&mut self) {
+        let Some(id) = self.id.own() else { return };
         // SAFETY: the id is live and has a queue pair. Disconnecting puts that in the error state
         // and tells the peer; once it is destroyed, the device touches none of its memory. The
         // windows are live, and go first because Soft-RoCE has a bound one hold its queue pair.
         unsafe {
-            sys::rdma_disconnect(self.id.raw());
+            sys::rdma_disconnect(id);
             for window in &self.windows {
                 sys::ibv_dealloc_mw(window.get());
             }
-            sys::rdma_destroy_qp(self.id.raw());
+            sys::rdma_destroy_qp(id);
         }
     }
 }

@@ -11,6 +11,8 @@ pub(super) use rdma_mummy_sys::*;
 #[cfg(not(feature = "rdma-dlopen"))]
 pub(super) use rdma_sys::*;
 
+use crate::fork::Generation;
+
 // From an unnamed enum in rdma_cma.h, which neither binding exports.
 pub(super) const OPTION_LEVEL_ID: c_int = 0;
 pub(super) const OPTION_TOS: c_int = 0;
@@ -128,12 +130,12 @@ pub(super) fn returned(code: c_int) -> io::Result<()> {
 /// The result of a call that returns null with `errno` set.
 pub(super) fn created<T>(pointer: *mut T) -> io::Result<Handle<T>> {
     NonNull::new(pointer)
-        .map(Handle)
+        .map(|pointer| Handle(pointer, Generation::current()))
         .ok_or_else(io::Error::last_os_error)
 }
 
 /// A pointer to an object of the libraries.
-pub(super) struct Handle<T>(NonNull<T>);
+pub(super) struct Handle<T>(NonNull<T>, Generation);
 
 // SAFETY: libibverbs and librdmacm are thread-safe, and tie no object to a thread.
 unsafe impl<T> Send for Handle<T> {}
@@ -143,6 +145,11 @@ unsafe impl<T> Sync for Handle<T> {}
 impl<T> Handle<T> {
     pub(super) fn get(&self) -> *mut T {
         self.0.as_ptr()
+    }
+
+    /// The pointer to free, unless this is a forked child, which would free its parent's object.
+    pub(super) fn own(&self) -> Option<*mut T> {
+        (!self.1.is_inherited()).then(|| self.get())
     }
 }
 

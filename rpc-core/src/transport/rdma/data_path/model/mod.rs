@@ -22,27 +22,26 @@ use crate::status::Status;
 use crate::timer::lock;
 use crate::transport::rdma::RdmaOptions;
 
-/// What a driver does with a list of work that it cannot take whole.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Poster {
-    /// `ibv_wr_*` takes none of it.
-    Extended,
-    /// `ibv_post_send` takes the front of it.
-    Chained,
+/// What a NIC's atomics are atomic against.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Atomics {
+    /// It has none.
+    None,
+    /// Each other. It reads the word in one move, and writes it back in another.
+    Device,
+    /// The CPU too.
+    Global,
 }
 
 /// What one NIC can do.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Device {
     pub(super) limits: Limits,
-    pub(super) poster: Poster,
     /// With this many READs and atomics in flight, another holds up the send queue.
     pub(super) reads: u8,
     /// How many windows it has.
     pub(super) windows: usize,
-    pub(super) atomics: bool,
-    /// Whether its atomics succeed without writing their result.
-    pub(super) loses_words: bool,
+    pub(super) atomics: Atomics,
     /// The bytes of slabs that it registers.
     pub(super) lockable: usize,
 }
@@ -54,11 +53,9 @@ impl Default for Device {
                 max_inline: 96,
                 ..RdmaOptions::new().limits(u32::MAX)
             },
-            poster: Poster::Extended,
             reads: 16,
             windows: 1000,
-            atomics: true,
-            loses_words: false,
+            atomics: Atomics::Global,
             lockable: 64 << 20,
         }
     }

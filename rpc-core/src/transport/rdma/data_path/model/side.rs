@@ -3,10 +3,10 @@
 use std::collections::VecDeque;
 
 use super::memory::{Regions, Windows, read, spoil, write};
-use super::{Device, Poster};
+use super::{Atomics, Device};
 use crate::buffer::Access;
 use crate::status::Status;
-use crate::transport::rdma::data_path::nic::{Completion, Operation, Receive, Work};
+use crate::transport::rdma::data_path::nic::{Completion, Operation, Receive, Span, Work};
 
 struct Posted {
     work: Work,
@@ -41,6 +41,8 @@ pub(super) struct Side {
     unacknowledged: VecDeque<Posted>,
     /// Acknowledged since the last signalled request.
     silent: usize,
+    /// What an atomic has yet to write back to the peer's word.
+    write_back: Option<(Span, u64)>,
     send_places_taken: usize,
     /// How many more requests the driver accepts before it fails, if it will.
     pub(super) send_allowance: Option<usize>,
@@ -71,10 +73,8 @@ impl Side {
         let limits = self.device.limits;
         let free = (limits.send_depth + limits.task_depth) as usize - self.send_places_taken;
         let room = free.min(self.send_allowance.unwrap_or(free));
-        let accepted = match self.device.poster {
-            Poster::Extended if work.len() > room => 0,
-            _ => work.len().min(room),
-        };
+        // `ibv_post_send` takes the front of a list that it cannot take whole.
+        let accepted = work.len().min(room);
         self.send_places_taken += accepted;
         self.send_allowance = self.send_allowance.map(|left| left - accepted);
         for &work in &work[..accepted] {
@@ -91,7 +91,6 @@ impl Side {
                     false => regions.check(span),
                 }
                 match posted.is_answered() {
-                    true if self.device.loses_words => {}
                     true => spoil(span),
                     false => posted.bytes = read(span),
                 }
@@ -151,6 +150,9 @@ impl Side {
 
     /// Starts the oldest request. All but a READ and an invalidation take effect at once.
     pub(super) fn transmit(&mut self, peer: &mut Self, regions: &Regions) -> bool {
+        if self.finish_atomic(peer) {
+            return true;
+        }
         let unanswered = self
             .unacknowledged
             .iter()
@@ -171,16 +173,25 @@ impl Side {
         true
     }
 
+    /// Says whether an atomic was half done.
+    fn finish_atomic(&mut self, peer: &Self) -> bool {
+        let left = self.write_back.take().filter(|_| !peer.dropped);
+        left.map(|(word, new)| write(word, &new.to_ne_bytes()))
+            .is_some()
+    }
+
     fn start(&mut self, next: &mut Posted, peer: &mut Self, regions: &Regions) -> Option<()> {
-        let atomic = |remote, change: &dyn Fn(u64) -> u64| {
-            assert!(self.device.atomics && peer.device.atomics, "no atomics");
+        let mut atomic = |remote, change: &dyn Fn(u64) -> u64| {
+            let both = [self.device.atomics, peer.device.atomics];
+            assert!(!both.contains(&Atomics::None), "no atomics");
             let word = peer.windows.reach(remote, 8, Access::ATOMIC)?;
             assert!(word.start.cast::<u64>().is_aligned());
             let old = read(word);
-            write(
-                word,
-                &change(u64::from_ne_bytes(old[..].try_into().unwrap())).to_ne_bytes(),
-            );
+            let new = change(u64::from_ne_bytes(old[..].try_into().unwrap()));
+            match peer.device.atomics {
+                Atomics::Global => write(word, &new.to_ne_bytes()),
+                _ => self.write_back = Some((word, new)),
+            }
             Some(old)
         };
         match next.work.operation {
@@ -224,6 +235,9 @@ impl Side {
 
     /// Ends the oldest request. Only now does a READ look at the peer's memory.
     pub(super) fn acknowledge(&mut self, peer: &Self, regions: &Regions) -> bool {
+        if self.finish_atomic(peer) {
+            return true;
+        }
         let Some(Posted { work, bytes }) = self.unacknowledged.pop_front() else {
             return false;
         };
@@ -245,9 +259,7 @@ impl Side {
                 write(into, &read(from));
             }
             Operation::CompareSwap { into, .. } | Operation::FetchAdd { into, .. } => {
-                if !self.device.loses_words {
-                    write(into, &bytes);
-                }
+                write(into, &bytes);
             }
             Operation::Invalidate { key } => self.windows.invalidate(key, regions),
             Operation::Bind(_) => {}

@@ -1,5 +1,6 @@
 //! The data path on the strict model.
 
+mod regions;
 mod remote;
 
 use std::task::{Context, Poll, Waker};
@@ -7,7 +8,7 @@ use std::task::{Context, Poll, Waker};
 use fastrand::Rng;
 
 use super::link::RdmaLink;
-use super::model::{Device, Fabric, ModelNic, Poster};
+use super::model::{Atomics, Device, Fabric, ModelNic};
 use super::nic::{Agreement, Limits};
 use crate::protocol::Wire;
 use crate::transport::rdma::traffic::Traffic;
@@ -15,20 +16,15 @@ use crate::transport::{Arrival, Link};
 
 type ModelLink = RdmaLink<ModelNic>;
 
-const POSTERS: [Poster; 2] = [Poster::Extended, Poster::Chained];
-
 fn context() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }
 
-fn defaults(poster: Poster) -> [Device; 2] {
-    [Device {
-        poster,
-        ..Device::default()
-    }; 2]
+fn defaults() -> [Device; 2] {
+    [Device::default(); 2]
 }
 
-fn random_devices(rng: &mut Rng, poster: Poster) -> [Device; 2] {
+fn random_devices(rng: &mut Rng) -> [Device; 2] {
     [(); 2].map(|()| Device {
         limits: Limits {
             send_depth: rng.choice([4, 5, 8, 13, 32]).unwrap(),
@@ -37,11 +33,13 @@ fn random_devices(rng: &mut Rng, poster: Poster) -> [Device; 2] {
             max_inline: rng.choice([0, 16, 48, 220]).unwrap(),
             max_write: rng.choice([16 << 10, u32::MAX]).unwrap(),
         },
-        poster,
         reads: rng.choice([1, 2, 16]).unwrap(),
         windows: rng.choice([0, 3, 1000, 1000]).unwrap(),
-        atomics: rng.u8(..8) > 0,
-        loses_words: false,
+        atomics: match rng.u8(..8) {
+            0 => Atomics::None,
+            1 => Atomics::Device,
+            _ => Atomics::Global,
+        },
         lockable: rng.choice([0, 1 << 20, 64 << 20, 64 << 20]).unwrap(),
     })
 }
@@ -55,7 +53,7 @@ fn connect(seed: u64, devices: [Device; 2]) -> (Fabric, [ModelLink; 2]) {
             peer_depth: peer.limits.receive_depth,
             reads: this.reads,
             windows: this.windows > 0 && peer.reads > 0,
-            atomics: this.atomics && peer.atomics,
+            atomics: [this.atomics, peer.atomics] == [Atomics::Global; 2],
         });
     }
     links[0].probe();
@@ -103,7 +101,7 @@ impl Driver {
 }
 
 fn drivers(seed: u64, rng: &mut Rng, counts: [usize; 2]) -> (Fabric, [Driver; 2]) {
-    let (fabric, links) = connect(seed, random_devices(rng, POSTERS[seed as usize % 2]));
+    let (fabric, links) = connect(seed, random_devices(rng));
     let mut traffic = Traffic::pair(seed, counts, links[0].max_frame()).into_iter();
     let drivers = links.map(|link| Driver {
         link,
@@ -148,7 +146,7 @@ fn every_frame_arrives_in_order_and_then_the_link_falls_silent() {
 #[test]
 fn packets_that_came_before_the_peer_went_are_received_before_the_error() {
     for seed in 0..100 {
-        let (fabric, [mut leaver, mut link]) = connect(seed, defaults(Poster::Chained));
+        let (fabric, [mut leaver, mut link]) = connect(seed, defaults());
         let [mut sent, mut read] = Traffic::pair(seed, [20, 100], link.max_frame());
         sent.turn(&mut leaver).unwrap();
         fabric.settle();
@@ -169,7 +167,7 @@ fn packets_that_came_before_the_peer_went_are_received_before_the_error() {
 /// Makes `rounds` exchanges of `batch` small frames each way, and returns what each side counted
 /// as packets, inline sends, doorbells and signalled sends.
 fn echo(seed: u64, rounds: usize, batch: usize) -> [[u64; 4]; 2] {
-    let (fabric, mut links) = connect(seed, defaults(POSTERS[seed as usize % 2]));
+    let (fabric, mut links) = connect(seed, defaults());
     let before = links.each_ref().map(Link::counters);
     for _ in 0..rounds {
         for (from, to) in [(0, 1), (1, 0)] {
@@ -217,7 +215,7 @@ fn frames_share_a_packet_and_packets_share_a_doorbell() {
 
 #[test]
 fn a_peer_that_does_not_read_gets_no_more_than_it_has_room_for() {
-    let (fabric, [mut sender, mut reader]) = connect(0, defaults(Poster::Chained));
+    let (fabric, [mut sender, mut reader]) = connect(0, defaults());
     let [mut sent, mut read] = Traffic::pair(0, [1000, 0], sender.max_frame());
     for _ in 0..10 {
         sent.turn(&mut sender).unwrap();
@@ -240,26 +238,24 @@ fn a_peer_that_does_not_read_gets_no_more_than_it_has_room_for() {
 
 #[test]
 fn a_refused_post_ends_the_link_and_nothing_is_sent_twice() {
-    for (poster, delivered) in [(Poster::Extended, 0), (Poster::Chained, 2)] {
-        let (fabric, [mut sender, mut reader]) = connect(0, defaults(poster));
-        let frames = (0..5).map(|number| vec![number; 5000]);
-        let (mut sent, mut read) = (Traffic::default(), Traffic::default());
-        sent.unsent.extend(frames.clone());
-        read.expected.extend(frames.take(delivered));
+    let (fabric, [mut sender, mut reader]) = connect(0, defaults());
+    let frames = (0..5).map(|number| vec![number; 5000]);
+    let (mut sent, mut read) = (Traffic::default(), Traffic::default());
+    sent.unsent.extend(frames.clone());
+    read.expected.extend(frames.take(2));
 
-        fabric.refuse_sends_after(0, 2);
-        assert!(sent.turn(&mut sender).is_err());
-        fabric.refuse_sends_after(0, usize::MAX);
-        assert!(sender.flush().is_err());
-        fabric.settle();
-        read.turn(&mut reader).unwrap();
-        assert!(read.is_done());
-    }
+    fabric.refuse_sends_after(0, 2);
+    assert!(sent.turn(&mut sender).is_err());
+    fabric.refuse_sends_after(0, usize::MAX);
+    assert!(sender.flush().is_err());
+    fabric.settle();
+    read.turn(&mut reader).unwrap();
+    assert!(read.is_done());
 }
 
 #[test]
 fn a_send_to_a_peer_that_is_gone_wakes_the_link_with_an_error() {
-    let (fabric, [mut link, peer]) = connect(0, defaults(Poster::Extended));
+    let (fabric, [mut link, peer]) = connect(0, defaults());
     drop(peer);
     while link.poll_wake(&mut context()).is_ready() {}
     link.arm().unwrap();
@@ -279,7 +275,7 @@ fn a_malformed_packet_is_an_error() {
         (&[255, 255, 0, 0, 1], "granted 65535 credits"),
         (&[0, 0, 2, 0, 0, 0, 0], "too short"),
     ] {
-        let (fabric, [mut link, _peer]) = connect(0, defaults(Poster::Extended));
+        let (fabric, [mut link, _peer]) = connect(0, defaults());
         assert!(matches!(link.receive(), Ok(Arrival::Idle)));
         fabric.forge(0, packet);
         fabric.settle();

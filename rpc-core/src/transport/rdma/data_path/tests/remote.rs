@@ -9,7 +9,7 @@ use crate::buffer::{Access, Pool};
 use crate::protocol::{Lend, Ticket};
 use crate::transport::rdma::data_path::windows::MAX_LOANS;
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};
-use crate::transport::{Action, OneSided, Outcome, Work};
+use crate::transport::{Action, OneSided, Work};
 
 const MIB: usize = 1 << 20;
 
@@ -18,7 +18,7 @@ fn users_pool() -> Pool {
 }
 
 fn with(change: impl Fn(&mut Device)) -> (Fabric, [ModelLink; 2]) {
-    let mut devices = defaults(Poster::Extended);
+    let mut devices = defaults();
     devices.iter_mut().for_each(change);
     connect(0, devices)
 }
@@ -69,11 +69,12 @@ fn loans_and_work_on_regions_end_well_on_any_device_and_leave_every_pool_whole()
         let pool = users_pool();
         for side in [[0, 1], [1, 0]] {
             let [this, peer] = drivers.get_disjoint_mut(side).unwrap();
+            let atomics = this.link.has_atomics();
             let (this, peer) = (&mut this.traffic.bulk, &mut peer.traffic.bulk);
             let [loans, actions] = [(); 2].map(|()| rng.choice([0, 10, 80]).unwrap());
             this.lend_some(peer, rng, &pool, loans);
             if actions > 0 {
-                this.expose(peer, rng, &pool, actions);
+                this.expose(peer, rng, &pool, actions, atomics);
             }
         }
         run(seed, rng, &fabric, &mut drivers);
@@ -110,7 +111,7 @@ fn pooled_bytes_are_not_copied_and_heap_bytes_are_copied_once() {
 
 #[test]
 fn an_application_that_keeps_every_buffer_holds_only_half_of_the_pool() {
-    let mut devices = defaults(Poster::Chained);
+    let mut devices = defaults();
     devices[1].lockable = 4 * MIB;
     let (fabric, mut links) = connect(0, devices);
     let buffers = vec![pattern(&mut Rng::with_seed(0), MIB / 4); 100];
@@ -122,7 +123,7 @@ fn an_application_that_keeps_every_buffer_holds_only_half_of_the_pool() {
 
 #[test]
 fn a_side_that_can_register_nothing_refuses_to_lend_and_still_fetches() {
-    let mut devices = defaults(Poster::Chained);
+    let mut devices = defaults();
     devices[1].lockable = 0;
     let (fabric, mut links) = connect(0, devices);
     let heap = pattern(&mut Rng::with_seed(0), MIB);
@@ -144,7 +145,8 @@ fn what_a_device_lacks_is_left_to_frames() {
         assert!(matches!(link.lend(&bytes), Lend::Refused));
         assert_eq!(link.expose(&memory, Access::READ), None);
     }
-    let (_fabric, [mut link, _]) = with(|device| (device.atomics, device.windows) = (false, 1));
+    let (_fabric, [mut link, _]) =
+        with(|device| (device.atomics, device.windows) = (Atomics::None, 1));
     assert_eq!(link.expose(&memory, ALL_RIGHTS), None);
     assert!(link.expose(&memory, Access::READ | Access::WRITE).is_some());
     assert!(matches!(link.lend(&bytes), Lend::Refused));
@@ -267,31 +269,4 @@ fn a_batch_is_one_doorbell_and_a_concealed_region_is_out_of_reach() {
     assert_eq!(Arc::strong_count(&memory), 1);
     links[1].submit(write(64));
     assert!(failure(&fabric, &mut links[1]).contains("access"));
-}
-
-#[test]
-fn an_atomic_whose_result_the_device_loses_fails_alone_and_may_have_run() {
-    let (fabric, mut links) = with(|device| device.loses_words = true);
-    let memory = zeroed_region(&users_pool(), 8);
-    let key = links[0].expose(&memory, ALL_RIGHTS).unwrap();
-    finish(&fabric, &mut links, &mut Default::default());
-    let mut outcome = |action| {
-        links[1].submit(Work {
-            token: 0,
-            key,
-            offset: 0,
-            action,
-        });
-        links[1].flush().unwrap();
-        fabric.settle();
-        links[1].refresh();
-        match links[1].receive().unwrap() {
-            Arrival::Completed(_, outcome) => outcome,
-            _ => panic!("the work did not end"),
-        }
-    };
-    let status = outcome(Action::FetchAdd { amount: 5 }).err().unwrap();
-    assert!(status.message().contains("lost the result") && status.may_have_run());
-    let added = Outcome::Read(5_u64.to_ne_bytes().to_vec().into());
-    assert!(outcome(Action::Read { len: 8 }).unwrap() == added);
 }
