@@ -1,33 +1,19 @@
 //! What a forked child may do with a device that its parent has used.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::process::Command;
-use std::{env, thread};
 
 use tokio::runtime::{Builder, Runtime};
 
 use super::*;
 use crate::transport::rdma::traffic::pooled;
 
-/// Runs the current test again with no other beside it, whose threads could hold a lock of the
-/// libraries at the fork. Returns false in that second run.
-fn passes_alone() -> bool {
-    const ALONE: &str = "RINGCALL_TEST_ALONE";
-    if env::var_os(ALONE).is_some() {
-        return false;
-    }
-    let mut command = Command::new(env::current_exe().unwrap());
-    command.args(["--exact", thread::current().name().unwrap(), "--nocapture"]);
-    assert!(command.env(ALONE, "1").status().unwrap().success());
-    true
-}
-
 fn runtime() -> Runtime {
     Builder::new_current_thread().enable_all().build().unwrap()
 }
 
 fn in_child(run: impl FnOnce()) {
-    // SAFETY: the only other thread that runs is the timer's, which a child makes anew.
+    // SAFETY: these tests run one at a time, so the only other thread is the timer's, which a
+    // child makes anew.
     let child = unsafe { libc::fork() };
     if child == 0 {
         // SAFETY: neither call has preconditions. The first ends a child that hangs.
@@ -57,9 +43,6 @@ async fn used_links() -> [DeviceLink; 2] {
 
 #[test]
 fn a_child_connects_while_its_parents_links_are_open_and_after_they_have_closed() {
-    if passes_alone() {
-        return;
-    }
     let parent = runtime();
     let mut links = parent.block_on(used_links());
     in_child(|| drop(runtime().block_on(used_links())));
@@ -71,9 +54,6 @@ fn a_child_connects_while_its_parents_links_are_open_and_after_they_have_closed(
 
 #[test]
 fn a_child_that_drops_links_and_listeners_takes_nothing_from_its_parent() {
-    if passes_alone() {
-        return;
-    }
     let (parent, options) = (runtime(), RdmaOptions::new());
     let mut inherited = Some(parent.block_on(async {
         let listener = Listener::new(&options, ends()).unwrap();

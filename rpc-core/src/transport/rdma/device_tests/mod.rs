@@ -1,4 +1,5 @@
 //! Tests that need a device. `RINGCALL_TEST_RDMA_ADDR` is its address; `scripts/rdma-vm` sets it.
+//! They share the device's pool, so run them with `--test-threads 1`.
 
 mod fork;
 mod process;
