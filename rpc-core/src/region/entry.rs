@@ -20,9 +20,9 @@ macro_rules! memory_methods {
             own.unwrap_or_else(|| Pool::of_process().clone())
         }
 
-        /// `len` zeroed bytes from [`pool`](Self::pool). It fails, rather than waits, if that is used up.
+        /// `len` zeros from [`pool`](Self::pool). It fails, rather than waits, if that is used up.
         ///
-        /// The buffer is meant for this peer, who may read it at any time.
+        /// A trusted shared-memory peer can read the buffer at any time, sent or not.
         pub fn alloc(&self, len: usize) -> Result<Buffer, Status> {
             self.pool().alloc(len)
         }
