@@ -126,7 +126,12 @@ mod new {
         async fn rate(&self, months: u64) -> Result<u64, Status>;
         async fn limit(&self) -> Result<u32, Status>;
         async fn fee(&self, amount: i64) -> Result<u64, Status>;
-        async fn open(&self, note: &str, credit: u64, debit: u64) -> Result<Account, Status>;
+        async fn open(
+            &self,
+            #[rpc(ignorable)] note: &str,
+            credit: u64,
+            debit: u64,
+        ) -> Result<Account, Status>;
     }
 }
 
@@ -148,6 +153,6 @@ async fn versions_of_a_service_give_the_right_value_or_an_error(route: Route) {
     failure(bank.fee(-500).await, Code::Internal);
     failure(bank.limit().await, Code::Internal);
     let renamed = failure(bank.rate(12).await, Code::Internal);
-    assert_mentions(renamed.message(), &["years"]);
+    assert_mentions(renamed.message(), &["months"]);
     failure(bank.close().await, Code::Unimplemented);
 }

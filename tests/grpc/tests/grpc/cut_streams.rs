@@ -70,20 +70,22 @@ async fn a_handler_gets_an_error_from_requests_whose_source_fails_or_panics() {
 #[tokio::test]
 async fn a_handler_gets_an_error_from_requests_whose_task_is_dropped() {
     let mut rig = Rig::plain().await;
-    let client = rig.client("http");
-    client.tags().await.unwrap();
-    let mut call = client.commit_all(silent());
-    let other = tokio::runtime::Builder::new_current_thread().build();
+    let other = tokio::runtime::Builder::new_current_thread()
+        .enable_io()
+        .build();
     let other = other.unwrap();
-    {
-        // The task that sends the requests is spawned on a runtime that stops.
+    // The task that sends the requests is spawned on the channel's runtime, which stops.
+    let client = {
         let _entered = other.enter();
-        let mut cx = std::task::Context::from_waker(std::task::Waker::noop());
-        let polled = std::pin::Pin::new(&mut call).poll(&mut cx);
-        assert!(matches!(polled, Poll::Pending));
-    }
+        rig.client("http")
+    };
     let (stop, stopped) = oneshot::channel::<()>();
     let thread = std::thread::spawn(move || drop(other.block_on(stopped)));
+    client.tags().await.unwrap();
+    let mut call = client.commit_all(silent());
+    let mut cx = std::task::Context::from_waker(std::task::Waker::noop());
+    let polled = std::pin::Pin::new(&mut call).poll(&mut cx);
+    assert!(matches!(polled, Poll::Pending));
     rig.expect(Event::Began).await;
     drop(stop);
     thread.join().unwrap();
