@@ -36,59 +36,46 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
-mod address;
-mod body;
-mod buffer;
+// The rooms, each of which imports only from those below it: see docs/architecture.md.
 mod client;
-pub mod codec;
-mod connection;
-mod counters;
-mod deadline;
-mod envelope;
-mod fork;
-#[cfg(feature = "grpc")]
-mod grpc;
-pub mod inspect;
-pub mod metadata;
-mod method;
-pub mod middleware;
-mod peer;
-mod protocol;
-mod region;
 mod server;
-mod settings;
-mod status;
-mod streaming;
-#[doc(hidden)]
-pub mod stub;
-pub mod telemetry;
-mod timer;
+
+mod service;
+
+mod connection;
+
 mod transport;
 
-pub use address::Address;
-pub use body::Body;
-pub use buffer::*;
+mod protocol;
+
+mod memory;
+
+mod types;
+
+mod sys;
+
 pub use bytes::{self, Bytes};
-pub use client::{Call, Channel, ChannelBuilder};
+pub use client::{Call, Channel, ChannelBuilder, inspect};
 pub use connection::Spin;
-pub use counters::Counters;
-pub use envelope::{Context, IntoRequest, IntoStreamingRequest, Request, Response};
+pub use connection::region::{Completion, Operation, Region, RegionHandle, RemoteRegion};
 pub use futures_core::Stream;
-#[cfg(feature = "grpc")]
-pub use grpc::Health;
 pub use http::Extensions;
-pub use metadata::MetadataMap;
-pub use method::{Method, Shape};
-pub use peer::{Peer, Process, Transport};
-pub use region::{Completion, Operation, Region, RegionHandle, RemoteRegion};
+pub use memory::*;
+#[cfg(feature = "grpc")]
+pub use server::Health;
 pub use server::{Routes, Server, ServerBuilder, Service};
-pub use status::{Code, Status};
-pub use streaming::{Sender, Streaming};
-pub use stub::exports::*;
+#[doc(hidden)]
+pub use service::stub;
+pub use service::stub::exports::*;
+pub use service::{codec, middleware, telemetry};
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub use transport::fuzz;
 pub use transport::rdma::exports::*;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
+pub use types::{
+    Address, Code, Context, Counters, IntoRequest, IntoStreamingRequest, MetadataMap, Method, Peer,
+    Process, Request, Response, Sender, Shape, Status, Streaming, Transport, metadata,
+};
 pub use {prost, prost_types, serde};

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::address::Address;
+use crate::types::Address;
 
 /// Exponential back-off with jitter.
 struct Backoff {

@@ -1,10 +1,9 @@
 //! A channel's settings.
 
 use super::Channel;
-use crate::address::Address;
-use crate::middleware::{Stack, middleware_setters};
-use crate::settings::{Settings, shared_setters};
-use crate::status::Status;
+use crate::connection::{Settings, shared_setters};
+use crate::service::middleware::{Stack, middleware_setters};
+use crate::types::{Address, Status};
 
 /// Sets up a [`Channel`].
 #[derive(Clone, Debug)]
@@ -40,7 +39,7 @@ impl ChannelBuilder {
     shared_setters!(ClientTlsConfig);
     middleware_setters!();
     #[cfg(feature = "grpc")]
-    crate::grpc::ping_setter!();
+    crate::connection::grpc::ping_setter!();
 
     /// The connections to each server: 1 by default, and from 1 to 1,024. One connection is served
     /// by one task on each side, so more can use more cores. Calls are spread over them as on a

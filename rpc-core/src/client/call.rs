@@ -10,13 +10,12 @@ use tokio::task::coop;
 
 use super::Channel;
 use super::routed::Routed;
-use crate::body::Body;
 use crate::connection::{Connection, Incoming};
-use crate::envelope::{Expiry, Request, Response};
-use crate::method::{Method, Shape};
-use crate::protocol::{Answer, deadline_passed};
-use crate::status::Status;
-use crate::{deadline, telemetry, timer};
+use crate::memory::Body;
+use crate::protocol::Answer;
+use crate::service::telemetry;
+use crate::sys::clock;
+use crate::types::{Expiry, Method, Request, Response, Shape, Status, deadline, deadline_passed};
 
 pub(super) type Outcome = Result<Response<Body>, Status>;
 
@@ -173,7 +172,7 @@ impl Untyped<'_> {
             Err(status) => return Some(Poll::Ready(Err(status.never_ran()))),
         };
         if let Some(timeout) = timeout {
-            let deadline = deadline.unwrap_or_else(|| timer::after(Instant::now(), timeout));
+            let deadline = deadline.unwrap_or_else(|| clock::after(Instant::now(), timeout));
             state.protocol.set_deadline(key, deadline);
         }
         let answer = locked.exchange(key, cx);
@@ -231,7 +230,7 @@ fn settle_deadline(
     let now = Instant::now();
     let own = match *expiry {
         Expiry::Never => None,
-        Expiry::After(timeout) => Some(timer::after(now, timeout)),
+        Expiry::After(timeout) => Some(clock::after(now, timeout)),
         Expiry::At(deadline) => Some(deadline),
     };
     let deadline = own.into_iter().chain(inherited).min().unwrap_or(now);

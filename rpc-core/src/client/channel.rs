@@ -7,13 +7,12 @@ use super::detour::Detour;
 use super::line::Line;
 use super::members::Members;
 use super::{Call, ChannelBuilder};
-use crate::body::Body;
 use crate::connection::Connection;
-use crate::counters::Counters;
-use crate::envelope::{Request, Response};
-use crate::method::Method;
-use crate::peer::Peer;
-use crate::status::Status;
+use crate::connection::region::{
+    Region, RegionHandle, RemoteRegion, memory_methods, no_connection,
+};
+use crate::memory::{Access, Body, Buffer, Pool};
+use crate::types::{Counters, Method, Peer, Request, Response, Status};
 
 /// A client's way to one server, or to [several](Self::balanced). Clones share its connections,
 /// each of which carries many calls at once.
@@ -134,8 +133,14 @@ impl Channel {
         members.filter_map(|(_, line)| line)
     }
 
+    memory_methods!();
+
+    fn connection(&self) -> Result<Arc<Connection>, Status> {
+        self.current().ok_or_else(no_connection)
+    }
+
     /// The latest ringcall connection, unless calls may take others.
-    pub(crate) fn current(&self) -> Option<Arc<Connection>> {
+    fn current(&self) -> Option<Arc<Connection>> {
         if self.members.balanced {
             return None;
         }

@@ -3,12 +3,10 @@
 use std::time::Instant;
 
 use super::Channel;
-use crate::body::Body;
-use crate::envelope::Request;
-use crate::method::Method;
-use crate::middleware::{Interceptors, Next, Outcome, Stack, shaped};
-use crate::protocol::deadline_passed;
-use crate::timer;
+use crate::memory::Body;
+use crate::service::middleware::{Interceptors, Next, Outcome, Stack, shaped};
+use crate::sys::timer;
+use crate::types::{Method, Request, deadline_passed};
 
 /// What a call passes before a connection is chosen for it.
 pub(super) struct Detour {

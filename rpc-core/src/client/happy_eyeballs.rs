@@ -9,9 +9,8 @@ use std::time::Duration;
 use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
-use crate::address::{Address, Place};
-use crate::status::{Code, Status};
-use crate::timer;
+use crate::sys::timer;
+use crate::types::{Address, Code, Place, Status};
 
 /// The head start of each attempt over the next.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);

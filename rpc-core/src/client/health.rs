@@ -7,7 +7,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU8};
 
-use crate::status::Code;
+use crate::types::Code;
 
 /// The most times that a connection's load is doubled.
 const MAX_PENALTY: u8 = 10;

@@ -10,14 +10,13 @@ use futures_util::{FutureExt, stream};
 use super::health::{Health, Progress};
 use super::runtime::Runtime;
 use super::{ChannelBuilder, happy_eyeballs};
-use crate::address::Address;
-use crate::buffer::Payload;
 use crate::connection::{self, Connection};
-use crate::envelope::Origin;
+use crate::memory::Payload;
 use crate::protocol::{Budget, Side};
-use crate::status::{Code, Status};
-use crate::streaming::Streaming;
-use crate::{telemetry, timer, transport};
+use crate::service::telemetry;
+use crate::sys::timer;
+use crate::transport;
+use crate::types::{Address, Code, Origin, Status, Streaming};
 
 /// A connection, which closes once this is dropped and its calls have ended.
 ///
@@ -33,7 +32,7 @@ pub(super) struct Line {
 pub(super) enum Carrier {
     Ringcall(Arc<Connection>),
     #[cfg(feature = "grpc")]
-    Grpc(Arc<crate::grpc::Client>),
+    Grpc(Arc<crate::connection::grpc::Client>),
 }
 
 /// Carries a connection until it ends.
@@ -198,7 +197,8 @@ async fn dial(address: Address, plan: &ChannelBuilder) -> Result<(Carrier, Drive
     let settings = &plan.settings;
     #[cfg(feature = "grpc")]
     if address.grpc.is_some() {
-        let connect = crate::grpc::Client::connect(&address, settings, plan.ping_interval);
+        let connect =
+            crate::connection::grpc::Client::connect(&address, settings, plan.ping_interval);
         let (client, driver) = connect.await?;
         tracing::info!(%address, "connected");
         let driver = driver.map(move |reason| tracing::debug!(%address, ?reason, "disconnected"));

@@ -13,11 +13,10 @@ use super::health::Progress;
 use super::line::{Driver, Line};
 use super::runtime::Runtime;
 use super::{ChannelBuilder, backoff};
-use crate::address::Address;
 use crate::connection::Connection;
-use crate::fork::Generation;
-use crate::status::Status;
-use crate::timer;
+use crate::sys::fork::Generation;
+use crate::sys::{lock, timer};
+use crate::types::{Address, Status};
 
 /// A call waits out a back-off only if it ends within this time, as gRPC's first does. During a
 /// longer one it fails at once, with the last attempt's error.
@@ -90,7 +89,7 @@ impl Members {
     }
 
     pub(super) fn set_addresses(self: &Arc<Self>, addresses: &[Address]) {
-        let mut roster = timer::lock(&self.roster);
+        let mut roster = lock(&self.roster);
         roster.mistake = None;
         roster.assign(addresses, self.plan.connections);
         self.publish(&roster);
@@ -104,7 +103,7 @@ impl Members {
 
     /// Each member's address, and its latest line.
     pub(super) fn list(&self) -> Vec<(Address, Option<Arc<Line>>)> {
-        let roster = timer::lock(&self.roster);
+        let roster = lock(&self.roster);
         let members = roster.members.values();
         (members.map(|member| (member.address.clone(), member.line.clone()))).collect()
     }
@@ -123,7 +122,7 @@ impl Members {
         let mut news = self.news.subscribe();
         // The outcome may be known already.
         news.mark_changed();
-        let began = timer::lock(&self.roster).serial;
+        let began = lock(&self.roster).serial;
         loop {
             // An attempt ends with no outcome if its runtime stops. This caller's may be another.
             let has_runtime = self.mend(..);
@@ -138,7 +137,7 @@ impl Members {
             }
             // The sender lives as long as `self`.
             let _ = news.changed().await;
-            if let Some(outcome) = timer::lock(&self.roster).outcome_since(began) {
+            if let Some(outcome) = lock(&self.roster).outcome_since(began) {
                 return outcome;
             }
         }
@@ -148,7 +147,7 @@ impl Members {
     /// False means that there is no runtime to do so.
     #[cold]
     pub(super) fn mend(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
-        let mut roster = timer::lock(&self.roster);
+        let mut roster = lock(&self.roster);
         roster.started = true;
         let (mut lost, mut vacant) = (false, Vec::new());
         for (&number, member) in roster.members.range_mut(numbers) {
@@ -196,7 +195,7 @@ impl Members {
     }
 
     fn conclude(&self, number: u64, outcome: Option<Result<Line, Status>>) {
-        let mut guard = timer::lock(&self.roster);
+        let mut guard = lock(&self.roster);
         let roster = &mut *guard;
         let Some(member) = roster.members.get_mut(&number) else {
             return;

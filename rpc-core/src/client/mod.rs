@@ -7,6 +7,7 @@ mod channel;
 mod detour;
 mod happy_eyeballs;
 mod health;
+pub mod inspect;
 mod line;
 mod members;
 mod routed;

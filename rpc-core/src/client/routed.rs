@@ -14,18 +14,15 @@ use super::Channel;
 use super::call::{Outcome, fix_deadline, one, polled_after_its_end};
 use super::detour::{Detour, through};
 use super::line::{Carrier, InFlight, choose};
-use crate::body::Body;
-use crate::buffer::Payload;
 use crate::connection::{Connection, Incoming, send_stream};
-use crate::envelope::{Request, Response};
-use crate::metadata::MetadataMap;
-use crate::method::Method;
-use crate::middleware::watched;
-use crate::protocol::{Key, Protocol, deadline_passed};
-use crate::status::{Code, Status};
-use crate::streaming::Streaming;
-use crate::telemetry::{self, Observation};
-use crate::timer;
+use crate::memory::{Body, Payload};
+use crate::protocol::{Key, Protocol};
+use crate::service::middleware::watched;
+use crate::service::telemetry::{self, Observation};
+use crate::sys::timer;
+use crate::types::{
+    Code, MetadataMap, Method, Request, Response, Status, Streaming, deadline_passed,
+};
 
 /// How often a call that never ran is sent again, on a balanced channel or over gRPC.
 const RESENDS: u8 = 3;
@@ -224,7 +221,11 @@ impl<'a> Routed<'a> {
     /// Begins to send the request, unless the connection takes no more calls.
     #[cfg(feature = "grpc")]
     #[inline(never)]
-    fn send_grpc(&mut self, client: &Arc<crate::grpc::Client>, runtime: &Handle) -> bool {
+    fn send_grpc(
+        &mut self,
+        client: &Arc<crate::connection::grpc::Client>,
+        runtime: &Handle,
+    ) -> bool {
         let Some(Ok(request)) = self.request.take_if(|_| client.takes_calls()) else {
             return false;
         };
@@ -238,7 +239,9 @@ impl<'a> Routed<'a> {
                 let _entered = runtime.enter();
                 call.as_mut().poll(cx)
             });
-            crate::grpc::before(deadline, call).await.map(Some)
+            crate::connection::grpc::before(deadline, call)
+                .await
+                .map(Some)
         }));
         true
     }

@@ -4,7 +4,7 @@ use futures_util::FutureExt;
 use tokio::runtime::Handle;
 use tokio::task::coop;
 
-use crate::fork::Generation;
+use crate::sys::fork::Generation;
 
 /// A runtime of this process, or of one that this was forked from.
 pub(super) struct Runtime {

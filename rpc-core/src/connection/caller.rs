@@ -6,10 +6,11 @@ use std::task::{Context, Poll, ready};
 use rustix::time::{ClockId, clock_gettime};
 
 use super::pace::Pause;
-use super::spin::{Moment, POLLS_PER_CLOCK, stir};
+use super::spin::{POLLS_PER_CLOCK, stir};
 use super::{Duty, Locked, State};
 use crate::protocol::{Answer, Key, Protocol, register};
-use crate::status::Status;
+use crate::sys::clock::Moment;
+use crate::types::Status;
 
 /// How a spin ended.
 enum Spun<T> {

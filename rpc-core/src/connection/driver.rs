@@ -8,12 +8,13 @@ use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-use super::spin::{Moment, PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
+use super::spin::{PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
 use super::{Connection, Duty, Locked, State};
 use crate::protocol::Side;
-use crate::status::Status;
-use crate::timer;
+use crate::sys::clock::Moment;
+use crate::sys::lock;
 use crate::transport::Lifeline;
+use crate::types::Status;
 
 /// The nanoseconds that the task spins at a time while handlers are pending, which probably wait
 /// for its thread, or for the runtime's timers and sockets.
@@ -92,10 +93,7 @@ impl Drop for Owner {
         // The waker holds the task, which holds the connection.
         let waker = state.driver.take();
         state.protocol.woken.extend(waker);
-        state
-            .protocol
-            .woken
-            .extend(timer::lock(&self.0.task).take());
+        state.protocol.woken.extend(lock(&self.0.task).take());
     }
 }
 
@@ -126,7 +124,7 @@ impl<D: Dispatch> Driver<D> {
     #[inline]
     fn resume(&mut self, state: &mut Locked<'_>, now: Moment, cx: &mut Context<'_>) -> bool {
         if !(state.driver.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker())) {
-            let old = timer::lock(&state.connection.task).replace(cx.waker().clone());
+            let old = lock(&state.connection.task).replace(cx.waker().clone());
             state.protocol.woken.extend(old);
             state.driver = Some(cx.waker().clone());
         }

@@ -6,9 +6,11 @@
 
 mod caller;
 mod driver;
-mod mutex;
+#[cfg(feature = "grpc")]
+pub(crate) mod grpc;
 mod pace;
-mod regions;
+pub(crate) mod region;
+mod settings;
 mod spin;
 mod state;
 mod stream;
@@ -21,20 +23,18 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 
 pub(crate) use driver::{Dispatch, Dispatched, drive};
-use mutex::{Guard, Mutex};
+pub(crate) use settings::{Settings, shared_setters};
 pub use spin::Spin;
-pub(crate) use spin::{Moment, stir};
+pub(crate) use spin::stir;
 use state::Duty;
 pub(crate) use state::State;
 pub(crate) use stream::{Incoming, send_stream};
 
-use crate::buffer::postpone;
-use crate::counters::Counters;
-use crate::envelope::Origin;
-use crate::peer::Peer;
 use crate::protocol::{Budget, Protocol, Side};
-use crate::timer;
+use crate::sys::mutex::{Guard, Mutex};
+use crate::sys::{lock, postpone};
 use crate::transport::{Established, Lifeline};
+use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
     state: Mutex<State>,
@@ -118,7 +118,7 @@ impl Wake for Flusher {
     fn wake(self: Arc<Self>) {
         if let Some(connection) = self.0.upgrade() {
             connection.flush_wanted.store(true, Ordering::Release);
-            let task = timer::lock(&connection.task).clone();
+            let task = lock(&connection.task).clone();
             task.into_iter().for_each(Waker::wake);
         }
     }

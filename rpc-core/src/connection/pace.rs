@@ -1,6 +1,7 @@
 //! Decides when a caller that spins for its replies gives its thread to others.
 
-use super::spin::{Moment, PATIENCE, Stamp, stir};
+use super::spin::{PATIENCE, Stamp, stir};
+use crate::sys::clock::Moment;
 
 /// Lone calls between two probes, beyond which only the yields at the end of each slice probe.
 const MAX_INTERVAL: u32 = 64;

@@ -2,9 +2,8 @@
 
 use std::cell::Cell;
 use std::sync::LazyLock;
-use std::time::{Duration, Instant};
 
-use rustix::time::{ClockId, clock_gettime};
+use crate::sys::clock::Moment;
 
 /// How a connection waits for its peer.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -38,27 +37,12 @@ pub(super) const POLLS_PER_CLOCK: u32 = 8;
 /// The most waits in a row that sleep without trying to spin.
 const MAX_SKIP: u32 = 255;
 
-/// A reading of the monotonic clock in nanoseconds, whose sums cost far less than `Instant`'s.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) struct Moment(u64);
-
 impl Moment {
-    #[inline]
-    pub(super) fn now() -> Self {
-        let time = clock_gettime(ClockId::Monotonic);
-        Self(time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64)
-    }
-
     /// Slices end at the same moments all over a host, so two peers yield together, and between
     /// them delay one call instead of two.
     #[inline]
     pub(super) fn slice_end(self) -> Self {
         Self((self.0 / SLICE + 1) * SLICE)
-    }
-
-    #[inline]
-    pub(super) fn since(self, earlier: Self) -> Duration {
-        Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
     /// The nanoseconds that other tasks took of a yield that began at `then`. They do not count
@@ -69,26 +53,6 @@ impl Moment {
             ..=YIELD => 0,
             gap => gap - TURN,
         }
-    }
-
-    /// This moment, or one just before it.
-    pub(crate) fn instant(self) -> Instant {
-        static START: LazyLock<(Instant, Moment)> =
-            LazyLock::new(|| (Instant::now(), Moment::now()));
-        let (instant, moment) = *START;
-        match self >= moment {
-            true => instant + self.since(moment),
-            false => instant - moment.since(self),
-        }
-    }
-}
-
-impl std::ops::Add<u64> for Moment {
-    type Output = Self;
-
-    #[inline]
-    fn add(self, nanos: u64) -> Self {
-        Self(self.0 + nanos)
     }
 }
 

@@ -8,11 +8,10 @@ use rustix::time::Timespec;
 use super::pace::Pace;
 use super::spin::{Spin, Spinner};
 use super::tick::Clock;
-use crate::counters::Counters;
-use crate::fork::Generation;
 use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
-use crate::status::{Code, Status};
+use crate::sys::fork::Generation;
 use crate::transport::{Arrival, Link};
+use crate::types::{Code, Counters, Status};
 
 /// The frames after which one [`State::receive`] takes in no more packets, so that they are served.
 const BATCH: usize = 32;

@@ -9,10 +9,9 @@ use futures_util::stream;
 use tokio::task::coop;
 
 use super::{Connection, Locked, stir};
-use crate::buffer::Payload;
+use crate::memory::Payload;
 use crate::protocol::{Answer, Key, Packer, Parcel, Protocol, Side, Unpacker};
-use crate::status::{Code, Status};
-use crate::streaming::Streaming;
+use crate::types::{Code, Status, Streaming};
 
 /// The receiving end of a call. On a client it owns the call, and cancels it when dropped.
 pub(crate) struct Incoming<C: Deref<Target = Connection> = Arc<Connection>> {

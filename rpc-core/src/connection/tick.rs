@@ -6,8 +6,9 @@ use std::time::{Duration, Instant};
 
 use super::{Connection, Duty, State};
 use crate::protocol::Key;
-use crate::status::Status;
-use crate::timer::{self, Alarm};
+use crate::sys::clock;
+use crate::sys::timer::Alarm;
+use crate::types::Status;
 
 /// Heartbeats in one keepalive time.
 const BEATS: u32 = 8;
@@ -54,7 +55,7 @@ impl Clock {
             alarm: Alarm::default(),
             patience: own,
             beat,
-            next_beat: timer::after(now, beat),
+            next_beat: clock::after(now, beat),
             heard: true,
             silence: Duration::ZERO,
             next_deadline: None,
@@ -141,7 +142,7 @@ impl State {
 
     fn beat(&mut self, now: Instant) {
         let clock = &mut self.clock;
-        clock.next_beat = timer::after(now, clock.beat);
+        clock.next_beat = clock::after(now, clock.beat);
         clock.silence = match std::mem::take(&mut clock.heard) {
             true => Duration::ZERO,
             false => clock.silence + clock.beat,

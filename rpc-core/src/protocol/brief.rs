@@ -9,9 +9,8 @@ use std::time::{Duration, Instant};
 use super::frame::{Frame, Header, Kind, LAST, OPEN, SPLIT};
 use super::send::{append_frame, as_frame};
 use super::{Accepted, Key, Number, OVERHEAD, Protocol, Side, Wire, wake};
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::method::{Method, Shape};
+use crate::memory::Payload;
+use crate::types::{MetadataMap, Method, Shape};
 
 impl Protocol {
     /// Like [`Protocol::open`], for a call with one message each way and no metadata.

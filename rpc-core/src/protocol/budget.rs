@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
-use crate::status::Status;
+use crate::types::Status;
 
 /// A connection draws on its server's allowance in steps of this size, and its first step is
 /// free, so that small calls touch no counter that other cores share.

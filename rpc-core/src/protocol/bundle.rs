@@ -8,9 +8,8 @@ use bytes::{Buf, Bytes};
 use futures_util::StreamExt;
 
 use super::{Protocol, violation};
-use crate::buffer::Payload;
-use crate::status::Status;
-use crate::streaming::Streaming;
+use crate::memory::Payload;
+use crate::types::{Status, Streaming};
 
 /// The most messages in a bundle, and so the most that the first waits for.
 const MAX_MESSAGES: usize = 32;

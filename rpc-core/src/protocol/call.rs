@@ -7,12 +7,11 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::receive::Assembly;
-use super::regions::Batch;
+use super::region::Batch;
 use super::send::Item;
 use super::{Side, WINDOW};
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::status::Status;
+use crate::memory::Payload;
+use crate::types::{MetadataMap, Status};
 
 /// Names a call on this side. It goes stale when the call is removed, and never names another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

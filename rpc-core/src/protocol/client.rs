@@ -11,10 +11,8 @@ use super::send::Item;
 use super::{
     Binding, Key, Limits, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down, wake,
 };
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::method::Method;
-use crate::status::{Code, Status};
+use crate::memory::Payload;
+use crate::types::{Code, MetadataMap, Method, Status};
 
 /// The only reply to a call.
 pub(crate) type Answer = (MetadataMap, Payload);

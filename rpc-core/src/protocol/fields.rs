@@ -7,11 +7,8 @@ use prost::Message;
 use prost::encoding::{WireType, encode_key, encode_varint};
 
 use super::frame::violation;
-use crate::buffer::{Payload, PayloadWriter};
-use crate::codec::{Decode, Prost};
-use crate::metadata::MetadataMap;
-use crate::method::{Method, Shape};
-use crate::status::{Code, Status};
+use crate::memory::{Payload, PayloadWriter};
+use crate::types::{Code, MetadataMap, Method, Shape, Status};
 
 /// The body of a head or an end. A head uses only `metadata`.
 #[derive(Message)]
@@ -87,7 +84,7 @@ pub(super) fn encode_status(status: &Status, limit: usize) -> Payload {
 
 fn decode(mut payload: Payload) -> Result<(MetadataMap, Fields), Status> {
     let bad = |error: &dyn Display| violation(format_args!("bad metadata: {error}"));
-    let mut fields: Fields = Prost::decode(&mut payload).map_err(|error| bad(&error))?;
+    let mut fields: Fields = payload.decode_protobuf().map_err(|error| bad(&error))?;
     let mut metadata = MetadataMap::new();
     for Pair { key, value } in std::mem::take(&mut fields.metadata) {
         metadata

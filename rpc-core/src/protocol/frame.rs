@@ -6,8 +6,8 @@ use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use super::Ticket;
-use crate::status::Status;
-use crate::timer;
+use crate::sys::clock;
+use crate::types::Status;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable, Unaligned)]
 #[repr(u8)]
@@ -179,7 +179,7 @@ impl<'a> Frame<'a> {
     #[inline]
     pub(super) fn deadline(&self, clock: impl Fn() -> Instant) -> Option<Instant> {
         let timeout = Duration::from_nanos(self.timeout?.get());
-        Some(timer::after(clock(), timeout))
+        Some(clock::after(clock(), timeout))
     }
 
     /// The body of a frame whose kind has a fixed layout.

@@ -11,9 +11,8 @@ mod call;
 mod client;
 mod fields;
 mod frame;
-mod one_sided;
 mod receive;
-mod regions;
+mod region;
 mod send;
 mod server;
 #[cfg(test)]
@@ -31,15 +30,15 @@ use call::{Received, Table};
 pub(crate) use client::Answer;
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
-pub use one_sided::Outcome;
-pub(crate) use one_sided::{Action, OneSided, RemoteKey, Work};
-pub(crate) use regions::Command;
+pub(crate) use region::Command;
+pub use region::one_sided::Outcome;
+pub(crate) use region::one_sided::{Action, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
 pub(crate) use server::Accepted;
 pub(crate) use wire::{Lend, MIN_FRAME, Ticket, Wire};
 
-use crate::status::Status;
+use crate::types::{Status, deadline_passed};
 
 /// The bytes of one stream that may be sent and not yet consumed. A message may start while any
 /// of the window is left, so one that is larger than the window still moves.
@@ -112,7 +111,7 @@ pub(crate) struct Protocol {
 
     client: client::Client,
     server: server::Server,
-    regions: regions::Regions,
+    regions: region::Regions,
     /// A region's frame goes before the next call's.
     regions_turn: bool,
 
@@ -139,7 +138,7 @@ impl Protocol {
             serial: 0,
             client: client::Client::default(),
             server: server::Server::default(),
-            regions: regions::Regions::default(),
+            regions: region::Regions::default(),
             regions_turn: false,
             woken: Vec::new(),
             calls_begun: 0,
@@ -276,10 +275,6 @@ fn wake(place: &mut Option<Waker>, woken: &mut Vec<Waker>) {
     if let Some(waker) = place.take() {
         woken.push(waker);
     }
-}
-
-pub(crate) fn deadline_passed() -> Status {
-    Status::deadline_exceeded("the call's deadline passed")
 }
 
 fn call_over() -> Status {

@@ -11,9 +11,8 @@ use super::{
     Key, OVERHEAD, Parcel, Protocol, Side, Ticket, WINDOW, bundle, call_over, fields, register,
     wake,
 };
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::status::Status;
+use crate::memory::Payload;
+use crate::types::{MetadataMap, Status};
 
 /// Nothing smaller is lent, which bounds the parts of a message by its size.
 pub(super) const MIN_LOAN: usize = 1024;

@@ -10,9 +10,8 @@ use zerocopy::IntoBytes;
 use super::call::{Call, State};
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
 use super::{Key, Lend, OVERHEAD, Parcel, Protocol, Side, Wire, call_over, fields, register, wake};
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::status::Status;
+use crate::memory::Payload;
+use crate::types::{MetadataMap, Status};
 
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;

@@ -9,10 +9,8 @@ use super::call::Received;
 use super::frame::{Frame, Header, Kind, violation};
 use super::send::Item;
 use super::{Binding, Key, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down};
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::method::Shape;
-use crate::status::Status;
+use crate::memory::Payload;
+use crate::types::{MetadataMap, Shape, Status};
 
 #[derive(Default)]
 pub(super) struct Server {

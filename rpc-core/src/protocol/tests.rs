@@ -11,10 +11,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::*;
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::method::{Method, Shape};
-use crate::status::Code;
+use crate::memory::Payload;
+use crate::types::{Code, MetadataMap, Method, Shape};
 
 static UNARY: Method = Method::new("test", "unary", Shape::Unary, "raw");
 static BOTH_WAYS: Method = Method::new("test", "both", Shape::Bidirectional, "raw");

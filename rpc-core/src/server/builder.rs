@@ -4,14 +4,12 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::completion::Counts;
-use super::{Routes, Server, Service};
-use crate::address::Address;
-use crate::inspect;
-use crate::middleware::{Stack, middleware_setters};
-use crate::settings::{Settings, shared_setters};
-use crate::status::Status;
-use crate::timer;
+use super::{Routes, Server, Service, inspect};
+use crate::connection::{Settings, shared_setters};
+use crate::service::middleware::{Stack, middleware_setters};
+use crate::sys::timer;
 use crate::transport::Listener;
+use crate::types::{Address, Status};
 
 /// Sets up a [`Server`].
 #[derive(Debug)]
@@ -32,7 +30,7 @@ pub struct ServerBuilder {
     #[cfg(feature = "grpc")]
     pub(super) ping_interval: Option<Duration>,
     #[cfg(feature = "grpc")]
-    pub(super) health: crate::Health,
+    pub(super) health: super::Health,
 }
 
 impl ServerBuilder {
@@ -53,7 +51,7 @@ impl ServerBuilder {
             #[cfg(feature = "grpc")]
             ping_interval: None,
             #[cfg(feature = "grpc")]
-            health: crate::Health::default(),
+            health: super::Health::default(),
         }
     }
 
@@ -66,7 +64,7 @@ impl ServerBuilder {
     shared_setters!(ServerTlsConfig);
     middleware_setters!();
     #[cfg(feature = "grpc")]
-    crate::grpc::ping_setter!();
+    crate::connection::grpc::ping_setter!();
 
     /// Also answers gRPC clients, on the same port and with the same handlers, middleware, TLS and
     /// limits, and adds gRPC's [health](crate::Health) and reflection services. Off by default.
@@ -76,7 +74,7 @@ impl ServerBuilder {
         self
     }
 
-    /// Whether clients may ask what the server serves, through [`inspect::list`] or gRPC's
+    /// Whether clients may ask what the server serves, through [`inspect::list`](crate::inspect::list) or gRPC's
     /// reflection. On by default. When it is off they get `Unimplemented`, and no error tells a
     /// real method from a made-up one: calls to both meet the middleware.
     pub fn listing(mut self, allow: bool) -> Self {
@@ -141,7 +139,7 @@ impl ServerBuilder {
         }
         #[cfg(feature = "grpc")]
         if self.accept_grpc {
-            if let crate::address::Place::File(_) = address.place {
+            if let crate::types::Place::File(_) = address.place {
                 let problem = format!("accept_grpc needs a port, and {address} is a socket file");
                 return Err(Status::invalid_argument(problem));
             }
@@ -178,7 +176,7 @@ impl ServerBuilder {
     /// Takes the place of the standard reflection, unless a service of the user's already has.
     #[cfg(feature = "grpc")]
     fn refuse_reflection(&mut self) {
-        for (method, _) in crate::grpc::Reflection::VERSIONS {
+        for (method, _) in crate::server::grpc::Reflection::VERSIONS {
             if self.routes.get(method.service(), method.name()).is_err() {
                 inspect::refuse(&mut self.routes, method);
             }

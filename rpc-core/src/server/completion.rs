@@ -9,11 +9,9 @@ use tokio::runtime::Handle;
 
 use super::in_flight::{InFlight, Permit};
 use super::routes::{Boxed, Handler, Outcome, Routes, Started, guarded};
-use crate::body::Body;
-use crate::deadline;
-use crate::envelope::Request;
-use crate::streaming::Streaming;
-use crate::telemetry::in_current_trace;
+use crate::memory::Body;
+use crate::service::telemetry::in_current_trace;
+use crate::types::{Request, Streaming, deadline};
 
 /// What a server counts of its calls.
 #[derive(Debug, Default)]

@@ -7,12 +7,12 @@ use std::time::Duration;
 use super::routes::{Handler, Route, Started};
 use super::running::{Running, answer};
 use super::serve::Shared;
-use crate::body::Body;
-use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked, Moment};
-use crate::envelope::{self, Expiry, Origin, Request, Response};
-use crate::protocol::{Accepted, Answer, Binding, Key, deadline_passed};
-use crate::status::Status;
-use crate::telemetry::{self, Observation};
+use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked};
+use crate::memory::Body;
+use crate::protocol::{Accepted, Answer, Binding, Key};
+use crate::service::telemetry::{self, Observation};
+use crate::sys::clock::Moment;
+use crate::types::{self, Expiry, Origin, Request, Response, Status, deadline_passed};
 
 /// The calls that are started for one release of the lock and one reading of the clock.
 const BATCH: usize = 16;
@@ -105,7 +105,7 @@ impl Dispatcher {
             Some(message) => Body::One(message),
             None => Body::Many(Incoming::new(self.connection.clone(), key).into_stream()),
         };
-        let context = envelope::Context {
+        let context = types::Context {
             metadata: call.metadata,
             extensions: http::Extensions::new(),
             expiry: deadline.map_or(Expiry::Never, Expiry::At),

@@ -7,10 +7,9 @@ use std::task::Context;
 use futures_util::FutureExt;
 
 use super::routes::{Handler, Outcome, Route, Routes, Started, guarded, poll_handler};
-use crate::body::Body;
-use crate::envelope::{Request, Response};
-use crate::method::Method;
-use crate::middleware::{Interceptors, Stack, shaped};
+use crate::memory::Body;
+use crate::service::middleware::{Interceptors, Stack, shaped};
+use crate::types::{Method, Request, Response};
 
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.

@@ -6,6 +6,7 @@ mod dispatch;
 #[cfg(feature = "grpc")]
 mod grpc;
 mod in_flight;
+mod inspect;
 mod layered;
 mod routes;
 mod running;
@@ -13,5 +14,7 @@ mod serve;
 mod throttle;
 
 pub use builder::ServerBuilder;
+#[cfg(feature = "grpc")]
+pub use grpc::Health;
 pub use routes::{Routes, Service};
 pub use serve::Server;

@@ -10,12 +10,9 @@ use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 
-use crate::body::Body;
-use crate::deadline;
-use crate::envelope::{Request, Response};
-use crate::method::{Method, Shape};
-use crate::status::Status;
-use crate::telemetry::UNKNOWN;
+use crate::memory::Body;
+use crate::service::telemetry::UNKNOWN;
+use crate::types::{Method, Request, Response, Shape, Status, deadline};
 
 /// Quick finishes in a row that earn a method the right to run in the connection's task.
 const QUICK_CALLS: u8 = 16;
@@ -159,11 +156,11 @@ pub(super) struct Route {
 
 impl Route {
     pub(super) fn handler(&self) -> Box<dyn Handler> {
-        crate::timer::lock(&self.handler).copy()
+        crate::sys::lock(&self.handler).copy()
     }
 
     pub(super) fn set_handler(&self, handler: Box<dyn Handler>) {
-        *crate::timer::lock(&self.handler) = handler;
+        *crate::sys::lock(&self.handler) = handler;
     }
 
     /// Waits for `handler`, and drops it if the call is `interrupted` first. One that runs to

@@ -8,14 +8,11 @@ use std::time::Instant;
 
 use super::in_flight::Permit;
 use super::routes::{Boxed, Outcome, Route, Started, guarded, panicked, poll_handler};
-use crate::body::Body;
-use crate::buffer::Payload;
 use crate::connection::{Connection, State, send_stream, stir};
-use crate::metadata::MetadataMap;
-use crate::protocol::{Answer, Key, deadline_passed};
-use crate::status::Status;
-use crate::streaming::Streaming;
-use crate::telemetry::Observation;
+use crate::memory::{Body, Payload};
+use crate::protocol::{Answer, Key};
+use crate::service::telemetry::Observation;
+use crate::types::{MetadataMap, Status, Streaming, deadline_passed};
 
 /// Ends a call with its only reply, or with its error.
 #[inline]

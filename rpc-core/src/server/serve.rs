@@ -12,14 +12,13 @@ use tokio::task::JoinSet;
 use super::ServerBuilder;
 use super::dispatch::Dispatcher;
 use super::throttle::Throttle;
-use crate::address::Address;
 use crate::connection::{self, Connection};
-use crate::envelope::Origin;
-use crate::fork::LeakInChild;
 use crate::protocol::{Budget, Side};
-use crate::status::{Code, Status};
+use crate::service::telemetry;
+use crate::sys::fork::LeakInChild;
+use crate::sys::timer;
 use crate::transport::{self, Accepted, Listener, Socket};
-use crate::{telemetry, timer};
+use crate::types::{Address, Code, Origin, Status};
 
 /// The pause after a failure to accept, which is most often a lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -69,7 +68,7 @@ impl Server {
 
     /// What gRPC's health checks are told, under [`accept_grpc`](ServerBuilder::accept_grpc).
     #[cfg(feature = "grpc")]
-    pub fn health(&self) -> crate::Health {
+    pub fn health(&self) -> super::Health {
         self.shared.plan.health.clone()
     }
 

@@ -3,7 +3,7 @@
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
-use crate::timer::lock;
+use crate::sys::lock;
 
 /// The lines that one throttle lets through in each period.
 const BURST: u64 = 10;

@@ -7,7 +7,7 @@
 //! The last credit is kept for such a packet. So a side with none left has just given some to its
 //! peer, and the two can never both be left without.
 
-use crate::status::Status;
+use crate::types::Status;
 
 #[derive(Debug)]
 pub(super) struct Credits {

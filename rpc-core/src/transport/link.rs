@@ -7,11 +7,9 @@ use std::task::{Context, Poll, Waker};
 use bytes::Bytes;
 
 use super::{OneSided, Outcome};
-use crate::buffer::Pool;
-use crate::counters::Counters;
-use crate::peer::Process;
+use crate::memory::Pool;
 use crate::protocol::{Ticket, Wire};
-use crate::status::Status;
+use crate::types::{Counters, Process, Status};
 
 /// What [`Link::receive`] found.
 #[derive(Debug)]

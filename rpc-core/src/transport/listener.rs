@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use socket2::{Domain, SockAddr, SockRef, Type};
 use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
 
-use crate::address::{Address, Place};
+use crate::types::{Address, Place};
 
 /// The kernel caps this at `net.core.somaxconn`.
 const BACKLOG: i32 = 4096;

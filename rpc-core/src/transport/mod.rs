@@ -4,7 +4,7 @@
 mod credits;
 #[cfg(any(fuzzing, test))]
 pub mod fuzz;
-mod hello;
+mod handshake;
 mod link;
 mod listener;
 pub(crate) mod rdma;
@@ -17,20 +17,19 @@ mod ucx;
 
 pub(crate) use crate::protocol::{Action, OneSided, Outcome, RemoteKey, Work};
 #[cfg(feature = "grpc")]
-pub(crate) use hello::Http2;
-pub(crate) use hello::{Accepted, Established, Lifeline, Terms, accept, connect, refuse};
+pub(crate) use handshake::Http2;
+pub(crate) use handshake::{Accepted, Established, Lifeline, Terms, accept, connect, refuse};
 pub(crate) use link::{Arrival, Dial, Ends, Joining, Link, Offer};
 pub(crate) use listener::{Listener, Socket};
 
-use crate::peer::Transport;
-use crate::status::Status;
+use crate::types::{Status, Transport};
 
 /// The settings of each transport.
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Options {
     pub(crate) rdma: rdma::RdmaOptions,
     /// Pools that every shared-memory peer may read.
-    pub(crate) shared_pools: Vec<crate::buffer::Pool>,
+    pub(crate) shared_pools: Vec<crate::memory::Pool>,
     /// Whether to use in place what any shared-memory peer lends.
     pub(crate) trust_shared_memory: bool,
     /// Whether a server takes gRPC clients too.

@@ -8,13 +8,11 @@ use std::time::{Duration, Instant};
 
 use super::regions::Regions;
 use super::{Input, MAX_MESSAGE, Puppet, RUNTIME, zeros};
-use crate::buffer::Payload;
-use crate::metadata::MetadataMap;
-use crate::method::{Method, Shape};
+use crate::memory::Payload;
 use crate::protocol::{Budget, Key, Limits, Parcel, Protocol, Side, Unpacker};
-use crate::status::Status;
-use crate::transport::hello::Stream;
+use crate::transport::handshake::Stream;
 use crate::transport::{Arrival, Link, tcp};
+use crate::types::{MetadataMap, Method, Shape, Status};
 
 const LIMITS: Limits = Limits {
     message: MAX_MESSAGE,

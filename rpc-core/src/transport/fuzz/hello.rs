@@ -3,11 +3,10 @@
 use futures_util::FutureExt;
 
 use super::{Input, Puppet};
-use crate::peer::{Peer, Transport};
-use crate::settings::Settings;
-use crate::status::Status;
-use crate::transport::hello::{client, server};
+use crate::connection::Settings;
+use crate::transport::handshake::{client, server};
 use crate::transport::{Dial, Ends, Established, Joining, Link, Offer};
+use crate::types::{Peer, Status, Transport};
 
 /// The first byte chooses the side and the transports. The rest is what the peer sends.
 pub fn hello(input: &[u8]) -> usize {

@@ -16,9 +16,8 @@ pub use ring::ring;
 use tokio::runtime::{Builder, Runtime};
 
 use super::{Arrival, Link};
-use crate::counters::Counters;
 use crate::protocol::{Lend, MIN_FRAME, Ticket, Wire};
-use crate::status::Status;
+use crate::types::{Counters, Status};
 
 const MAX_MESSAGE: usize = 3 << 20;
 

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{Input, zeros};
-use crate::buffer::{Access, Exposed, Pool};
+use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Action, Key, Protocol};
 
 #[derive(Default)]

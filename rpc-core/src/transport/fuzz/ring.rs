@@ -12,8 +12,8 @@ use tokio::net::UnixStream;
 
 use super::{Input, MAX_MESSAGE, RUNTIME, zeros};
 use crate::protocol::Lend;
-use crate::status::Status;
 use crate::transport::{Arrival, Link, Options, shm};
+use crate::types::Status;
 
 /// The first byte chooses the side. The rest is steps of the peer and of this side.
 pub fn ring(input: &[u8]) -> usize {

@@ -19,10 +19,10 @@ use super::data_path::{
     Agreement, Completion, Limits, Nic, Operation, RdmaLink, Receive, Registration, Span, Window,
     Work,
 };
-use crate::buffer::{Pages, Pool, Slab};
-use crate::status::Status;
-use crate::timer::lock;
+use crate::memory::{Pages, Pool, Slab};
+use crate::sys::lock;
 use crate::transport::{Joining, Link};
+use crate::types::Status;
 
 /// The longest that a poll waits for an answer, which not every packet gets.
 const PATIENCE: Duration = Duration::from_millis(1);
@@ -304,7 +304,8 @@ unsafe impl Nic for FreeNic {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Channel, Server, inspect};
+    use crate::service::inspect;
+    use crate::{Channel, Server};
 
     #[tokio::test]
     async fn a_whole_lone_call_is_one_inline_send_and_one_doorbell() {

@@ -25,7 +25,7 @@ mod traffic;
 pub(crate) use options::RdmaOptions;
 
 use super::{Dial, Ends, Offer};
-use crate::status::Status;
+use crate::types::Status;
 
 pub(crate) fn dial(options: &RdmaOptions, ends: Ends) -> Result<Dial, Status> {
     let Some(stand_in) = options.stand_in.clone() else {

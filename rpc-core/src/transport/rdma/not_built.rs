@@ -2,8 +2,8 @@
 
 use super::RdmaOptions;
 use super::survey::RdmaSurvey;
-use crate::status::Status;
 use crate::transport::{Dial, Ends, Offer};
+use crate::types::Status;
 
 pub(crate) fn dial(_options: &RdmaOptions, _ends: Ends) -> Result<Dial, Status> {
     Err(not_built())

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use super::data_path::Limits;
 use super::free_nic::StandIn;
-use crate::status::Status;
+use crate::types::Status;
 
 /// The depths that a send or receive queue may have. Credits need at least four receives.
 pub(super) const DEPTHS: RangeInclusive<u32> = 4..=4096;

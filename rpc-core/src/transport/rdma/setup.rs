@@ -16,8 +16,8 @@ use super::data_path::{Agreement, Nic, RdmaLink};
 use super::options::DEPTHS;
 pub(super) use super::verbs::survey;
 use super::verbs::{Event, Id, QueuePair, Reservation, Terms};
-use crate::status::Status;
 use crate::transport::{Dial, Ends, Joining, Link, Offer};
+use crate::types::Status;
 
 /// Changes with the layout or the size of a packet, or of anything in this file.
 const VERSION: u8 = 1;
@@ -223,10 +223,12 @@ async fn within<T>(
     peer: IpAddr,
     set_up: impl Future<Output = Result<T, Status>>,
 ) -> Result<T, Status> {
-    crate::timer::timeout(limit, set_up).await.ok_or_else(|| {
-        Status::unavailable(format!(
-            "no RDMA connection with {peer} within {limit:?}; check the path with `rping`, or \
+    crate::sys::timer::timeout(limit, set_up)
+        .await
+        .ok_or_else(|| {
+            Status::unavailable(format!(
+                "no RDMA connection with {peer} within {limit:?}; check the path with `rping`, or \
              raise `RdmaOptions::connect_timeout`"
-        ))
-    })?
+            ))
+        })?
 }

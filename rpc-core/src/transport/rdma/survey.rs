@@ -4,7 +4,7 @@ use std::net::Ipv6Addr;
 
 use serde::Serialize;
 
-use crate::status::Status;
+use crate::types::Status;
 
 /// This host's RDMA devices, as `ringcall doctor` shows them.
 #[derive(Clone, Debug, Serialize)]

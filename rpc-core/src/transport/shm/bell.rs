@@ -15,9 +15,8 @@ use rustix::net::{
 use tokio::io::Interest;
 use tokio::net::UnixStream;
 
-use crate::peer::Process;
-use crate::status::Status;
 use crate::transport::peer_closed;
+use crate::types::{Process, Status};
 
 const SEND: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 

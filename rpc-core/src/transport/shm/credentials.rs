@@ -9,8 +9,8 @@ use prost::Message;
 use rustix::process::{geteuid, getpid};
 use tokio::net::UnixStream;
 
-use crate::status::Status;
 use crate::transport::{Options, failed};
+use crate::types::Status;
 
 /// A process, by its own account. Namespaces are named by their inode numbers.
 #[derive(Clone, Message)]

@@ -12,12 +12,10 @@ use super::loan::{self, Board, Loans};
 use super::ring::{self, Reader, Ring, Writer};
 use super::segment::Segment;
 use super::wake::{DATA, Flag, ROOM};
-use crate::buffer::Pool;
-use crate::counters::Counters;
-use crate::peer::Process;
+use crate::memory::Pool;
 use crate::protocol::{Lend, Side, Ticket, Wire};
-use crate::status::Status;
 use crate::transport::{Arrival, Link, Options};
+use crate::types::{Counters, Process, Status};
 
 /// One page of control words, and then the ring that each side writes.
 pub(super) const SEGMENT_SIZE: usize = CONTROL + 2 * ring::SIZE;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 
 use super::segment::{Circle, Segment};
 use crate::protocol::{HEADER, violation};
-use crate::status::Status;
+use crate::types::Status;
 
 pub(super) const SIZE: usize = 64 << 10;
 pub(super) const MAX_RECORD: usize = SIZE / 4 - WORD;

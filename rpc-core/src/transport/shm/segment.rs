@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64};
 
 use rustix::fs::{self, SealFlags};
 
-use crate::buffer::Pages;
+use crate::memory::Pages;
 use crate::protocol::violation;
-use crate::status::Status;
 use crate::transport::failed;
+use crate::types::Status;
 
 /// A mapping that the peer can write at any time. It is reached only through atomics and copies.
 pub(super) struct Segment(Pages);

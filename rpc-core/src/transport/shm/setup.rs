@@ -13,8 +13,8 @@ use super::credentials::{SocketKind, Verifier};
 use super::link::{SEGMENT_SIZE, ShmLink};
 use super::segment::Segment;
 use crate::protocol::{Side, violation};
-use crate::status::Status;
 use crate::transport::{Dial, Link, Offer, Options, failed};
+use crate::types::Status;
 
 /// The server's offer begins with three random values of this size: its socket's name, the token
 /// that the client shows there, and the one that the server shows in return. Anyone on the host can

@@ -15,9 +15,8 @@ use socket::Socket;
 use writer::Writer;
 
 use super::{Arrival, Link, failed};
-use crate::counters::Counters;
 use crate::protocol::{Lend, Ticket, Wire};
-use crate::status::Status;
+use crate::types::{Counters, Status};
 
 /// A record starts with its length, as a little-endian `u32`.
 const PREFIX: usize = 4;
@@ -34,7 +33,7 @@ struct TcpLink {
     writer: Writer,
 }
 
-pub(super) fn link(stream: super::hello::Stream) -> Result<Box<dyn Link>, Status> {
+pub(super) fn link(stream: super::handshake::Stream) -> Result<Box<dyn Link>, Status> {
     Ok(Box::new(TcpLink {
         socket: Socket::new(stream).map_err(failed("set up the socket"))?,
         reader: Reader::default(),

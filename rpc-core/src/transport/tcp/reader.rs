@@ -6,8 +6,8 @@ use super::socket::Socket;
 use super::writer::MAX_LOANS;
 use super::{MAX_PACKET, PREFIX, SLICE};
 use crate::protocol::violation;
-use crate::status::Status;
 use crate::transport::Arrival;
+use crate::types::Status;
 
 /// The buffer starts small, for the sake of idle connections, and grows when reads fill it.
 const MIN_BUFFER: usize = 2 << 10;

@@ -11,11 +11,11 @@ use rustix::net::{RecvFlags, SendFlags};
 use socket2::MaybeUninitSlice;
 use tokio::io::unix::AsyncFd;
 
-use crate::status::Status;
-use crate::transport::hello::Stream;
+use crate::transport::handshake::Stream;
 #[cfg(feature = "tls")]
 use crate::transport::tls::{self, Session};
 use crate::transport::{failed, peer_closed};
+use crate::types::Status;
 
 /// Unsent bytes that the kernel may hold. More would only make small calls queue behind slices.
 const NOT_SENT: u32 = 128 << 10;

@@ -6,9 +6,8 @@ use bytes::{Buf, Bytes};
 
 use super::socket::Socket;
 use super::{MAX_PACKET, PREFIX, SLICE};
-use crate::counters::Counters;
 use crate::protocol::Lend;
-use crate::status::Status;
+use crate::types::{Counters, Status};
 
 /// Appends are refused once this much waits for the next write.
 const HIGH_WATER: usize = 64 << 10;

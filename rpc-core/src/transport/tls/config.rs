@@ -10,8 +10,7 @@ use rustls::server::WebPkiClientVerifier;
 use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
 
 use super::{PROTOCOL, Role, Tls};
-use crate::peer::Transport;
-use crate::status::Status;
+use crate::types::{Status, Transport};
 
 /// One certificate or several, in PEM.
 #[derive(Clone, Debug)]

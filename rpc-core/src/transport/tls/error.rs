@@ -5,8 +5,8 @@ use std::io;
 use rustls::AlertDescription as Alert;
 use rustls::{CertificateError, Error};
 
-use crate::status::Status;
 use crate::transport::failed;
+use crate::types::Status;
 
 pub(super) fn in_handshake(error: io::Error) -> Status {
     explain(&error).unwrap_or_else(|| failed("finish the TLS handshake")(error))

@@ -16,11 +16,8 @@ pub(super) use session::Session;
 use tokio::io::AsyncWriteExt;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
-use super::hello::Duplex;
-use crate::address::Place;
-use crate::envelope::Request;
-use crate::peer::Transport;
-use crate::status::Status;
+use super::handshake::Duplex;
+use crate::types::{Chain, Place, Status, Transport};
 
 /// Ringcall's name in the handshake (ALPN).
 const PROTOCOL: &[u8] = b"ringcall";
@@ -136,27 +133,8 @@ fn name_in(place: &Place) -> Result<ServerName<'static>, Status> {
     }
 }
 
-/// The certificates that a peer has shown, its own first.
-#[derive(Clone)]
-pub(crate) struct Chain(pub(crate) Arc<Vec<CertificateDer<'static>>>);
-
-impl Chain {
-    pub(super) fn of<S>(stream: &TlsStream<S>) -> Option<Self> {
-        let certificates = stream.get_ref().1.peer_certificates()?;
-        Some(Self(Arc::new(certificates.to_vec())))
-    }
-}
-
-/// Peers are logged, and their certificates would fill the log.
-impl std::fmt::Debug for Chain {
-    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Chain(of {})", self.0.len())
-    }
-}
-
-impl<T> Request<T> {
-    /// In a handler, the caller's [certificates](crate::Peer::certificates).
-    pub fn peer_certs(&self) -> Option<Arc<Vec<CertificateDer<'static>>>> {
-        Some(self.context().peer()?.certificates.clone()?.0)
-    }
+/// The certificates that the peer of `stream` has shown.
+pub(super) fn peer_chain<S>(stream: &TlsStream<S>) -> Option<Chain> {
+    let certificates = stream.get_ref().1.peer_certificates()?;
+    Some(Chain(Arc::new(certificates.to_vec())))
 }

@@ -9,8 +9,8 @@ use std::io::{self, BufRead, IoSlice, Write};
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::Socket;
 
-use crate::status::Status;
 use crate::transport::{failed, peer_closed};
+use crate::types::Status;
 
 /// The most that one system call reads. Left to itself, rustls would read 4 KiB at a time.
 const INBOX: usize = 64 << 10;

@@ -8,7 +8,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 use crate::protocol::Lend;
-use crate::transport::hello::{Peek, Stream};
+use crate::transport::handshake::{Peek, Stream};
 use crate::transport::{Arrival, Lifeline, Link, tcp};
 
 /// A client's and a server's stream. The server has sent session tickets, which are still unread.
@@ -38,7 +38,7 @@ fn link(stream: TlsStream<TcpStream>) -> Box<dyn Link> {
 async fn woken(link: &mut dyn Link) {
     link.arm().unwrap();
     let wake = poll_fn(|cx| link.poll_wake(cx));
-    let wake = crate::timer::timeout(std::time::Duration::from_secs(60), wake).await;
+    let wake = crate::sys::timer::timeout(std::time::Duration::from_secs(60), wake).await;
     wake.expect("a wake-up was lost");
 }
 

@@ -6,9 +6,9 @@ use std::sync::Mutex;
 use std::{ptr, slice};
 
 use super::{devices, host, log, sys};
-use crate::buffer::{Pool, Slab};
-use crate::status::Status;
-use crate::timer::lock;
+use crate::memory::{Pool, Slab};
+use crate::sys::lock;
+use crate::types::Status;
 
 /// The most that the pool maps.
 const POOL_LIMIT: usize = 1 << 30;

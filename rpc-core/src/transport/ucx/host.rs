@@ -5,9 +5,9 @@ use std::os::fd::RawFd;
 use std::sync::{Mutex, OnceLock};
 
 use super::sys;
-use crate::fork::Generation;
-use crate::status::Status;
-use crate::timer::lock;
+use crate::sys::fork::Generation;
+use crate::sys::lock;
+use crate::types::Status;
 
 /// UCX takes over SIGHUP and the signals of faults as it is loaded. This runs after that, and
 /// before Rust's runtime, which reports stack overflows only if it finds SIGSEGV untouched.

@@ -7,7 +7,7 @@ use zerocopy::little_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use crate::protocol::violation;
-use crate::status::Status;
+use crate::types::Status;
 
 /// The packets that may be unread. With one fragment each they never fill UCX's shared-memory
 /// queue, whose 64 places come back 32 at a time.

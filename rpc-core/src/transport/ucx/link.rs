@@ -11,12 +11,11 @@ use super::loans::{Borrower, Lender};
 use super::regions::Regions;
 use super::wait::Wait;
 use super::worker::{Request, Worker};
-use crate::buffer::{Access, Exposed, Pool};
-use crate::counters::Counters;
+use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, Ticket, Wire};
-use crate::status::Status;
 use crate::transport::credits::Credits;
 use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
+use crate::types::{Counters, Status};
 
 const HEADER: usize = size_of::<Header>();
 

@@ -9,9 +9,9 @@ use zerocopy::IntoBytes;
 
 use super::inbox::{Label, MAX_PIECES};
 use super::worker::{Request, Worker};
-use crate::buffer::{Buffer, Pool};
+use crate::memory::{Buffer, Pool};
 use crate::protocol::{Lend, violation};
-use crate::status::Status;
+use crate::types::Status;
 
 /// The most that one rendezvous moves.
 const PIECE: usize = 1 << 20;

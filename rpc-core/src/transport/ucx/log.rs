@@ -7,8 +7,8 @@ use std::sync::{LazyLock, Once};
 use std::{panic, ptr, slice};
 
 use super::sys;
-use crate::buffer::postpone::run_user_code;
-use crate::status::Status;
+use crate::sys::postpone::run_user_code;
+use crate::types::Status;
 
 thread_local! {
     /// The warnings and errors of this thread, while [`overhear`] runs.

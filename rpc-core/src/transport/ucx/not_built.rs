@@ -1,7 +1,7 @@
 //! Stands in for the UCX transport when its feature is off.
 
 use super::{Dial, Ends, Offer};
-use crate::status::Status;
+use crate::types::Status;
 
 pub(super) fn dial(_ends: Ends) -> Result<Dial, Status> {
     Err(not_built())

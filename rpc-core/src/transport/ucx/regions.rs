@@ -15,10 +15,10 @@ use super::context::Registration;
 use super::loans::Landing;
 use super::sys;
 use super::worker::{Operands, Request, Worker};
-use crate::buffer::{Access, Exposed};
+use crate::memory::{Access, Exposed};
 use crate::protocol::violation;
-use crate::status::Status;
 use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
+use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.
 const STEP: usize = 256 << 10;

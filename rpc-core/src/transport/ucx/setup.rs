@@ -14,8 +14,8 @@ use super::devices;
 use super::host::{self, NewDescriptors};
 use super::link::UcxLink;
 use super::worker::Worker;
-use crate::status::Status;
 use crate::transport::{Dial, Ends, Link, Offer, failed};
+use crate::types::Status;
 
 /// Changes with the layout or the size of an active message, or of anything in this file.
 const VERSION: u8 = 1;

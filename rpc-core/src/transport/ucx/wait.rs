@@ -8,9 +8,9 @@ use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
 use super::worker::Worker;
-use crate::status::Status;
-use crate::timer::Alarm;
+use crate::sys::timer::Alarm;
 use crate::transport::failed;
+use crate::types::Status;
 
 /// UCX refuses to be armed once for each stale event that it finds.
 const ATTEMPTS: usize = 4;

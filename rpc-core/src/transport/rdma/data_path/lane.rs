@@ -10,10 +10,10 @@ use std::slice;
 use super::nic::{Nic, Operation, Remote, SCRATCH, Span};
 use super::pooled;
 use super::send_queue::{SendQueue, Task};
-use crate::buffer::Buffer;
-use crate::status::Status;
+use crate::memory::Buffer;
 use crate::transport::credits::Credits;
 use crate::transport::{Action, Outcome};
+use crate::types::Status;
 
 /// The most that one request moves.
 const PIECE: usize = 256 << 10;

@@ -12,12 +12,11 @@ use super::nic::{Agreement, Completion, Limits, Nic, PACKET, Receive};
 use super::remote::RemoteMemory;
 use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
 use super::send_queue::SendQueue;
-use crate::buffer::{Access, Exposed, Pool};
-use crate::counters::Counters;
+use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, Ticket, Wire};
-use crate::status::Status;
 use crate::transport::credits::Credits;
 use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
+use crate::types::{Counters, Status};
 
 /// The id of every receive. No work on the send queue counts so high.
 const RECEIVE: u64 = u64::MAX;

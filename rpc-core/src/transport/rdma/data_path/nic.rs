@@ -3,8 +3,8 @@
 use std::any::Any;
 use std::task::{Context, Poll};
 
-use crate::buffer::{Access, Pool, Slab};
-use crate::status::Status;
+use crate::memory::{Access, Pool, Slab};
+use crate::types::Status;
 
 /// The size of a packet buffer. The odd cache line leaves room for headers beside 8 KiB of data,
 /// and spreads the buffers' first lines over the sets of the CPU's cache.

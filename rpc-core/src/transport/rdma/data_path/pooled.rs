@@ -1,8 +1,8 @@
 //! Finds registered memory for large buffers.
 
 use super::nic::{Nic, Registration};
-use crate::buffer::{Buffer, Pool, Slab};
-use crate::status::Status;
+use crate::memory::{Buffer, Pool, Slab};
+use crate::types::Status;
 
 /// The registration that covers `bytes`, if they lie in a pool that can be registered. It is good
 /// for as long as the caller holds them.

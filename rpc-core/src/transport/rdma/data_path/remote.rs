@@ -10,11 +10,11 @@ use super::nic::{Agreement, Nic, SCRATCH};
 use super::pooled;
 use super::send_queue::{SendQueue, Task};
 use super::windows::{Content, MAX_LOANS, MAX_WINDOW, Opening, Windows};
-use crate::buffer::{Access, Exposed};
+use crate::memory::{Access, Exposed};
 use crate::protocol::{Lend, Ticket};
-use crate::status::Status;
 use crate::transport::credits::Credits;
 use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
+use crate::types::Status;
 
 /// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the method.
 const LEND_THRESHOLD: usize = 64 << 10;

@@ -4,8 +4,7 @@ use std::collections::VecDeque;
 use std::iter;
 
 use super::nic::{Limits, Nic, Operation, Span, Work};
-use crate::counters::Counters;
-use crate::status::Status;
+use crate::types::{Counters, Status};
 
 /// Whom the completion of work other than a packet concerns.
 #[derive(Clone, Copy, Debug)]

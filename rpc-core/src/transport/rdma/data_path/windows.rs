@@ -11,8 +11,8 @@ use bytes::Bytes;
 
 use super::nic::{Backing, Binding, Nic, Operation, Registration, Remote, Window};
 use super::send_queue::{SendQueue, Task};
-use crate::buffer::{Access, Exposed};
-use crate::status::Status;
+use crate::memory::{Access, Exposed};
+use crate::types::Status;
 
 /// The most buffers that one side has lent and not had back. More is a breach of the protocol.
 pub(super) const MAX_LOANS: usize = 64;

@@ -61,7 +61,7 @@ fn a_child_that_drops_links_and_listeners_takes_nothing_from_its_parent() {
     }));
     in_child(|| drop(inherited.take()));
     let (mut links, listener) = inherited.unwrap();
-    let used = parent.block_on(crate::timer::timeout(Duration::from_secs(60), async {
+    let used = parent.block_on(crate::sys::timer::timeout(Duration::from_secs(60), async {
         use_fully(&mut links).await;
         use_fully(&mut join(Client::new(&options, ends()).unwrap(), listener).await).await;
     }));

@@ -16,8 +16,8 @@ use super::setup::{Client, Listener};
 use super::traffic::Traffic;
 use super::verbs::QueuePair;
 use super::{RdmaOptions, dial, offer};
-use crate::status::{Code, Status};
 use crate::transport::{Ends, Link};
+use crate::types::{Code, Status};
 
 type DeviceLink = RdmaLink<QueuePair>;
 

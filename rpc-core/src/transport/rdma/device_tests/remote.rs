@@ -6,7 +6,7 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use super::*;
-use crate::buffer::{Access, Pool};
+use crate::memory::{Access, Pool};
 use crate::protocol::{Lend, Wire};
 use crate::transport::rdma::traffic::{pattern, pooled, zeroed_region};
 use crate::transport::{Action, OneSided, Work};

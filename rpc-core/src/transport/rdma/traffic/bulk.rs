@@ -6,10 +6,10 @@ use std::sync::Arc;
 use bytes::Bytes;
 use fastrand::Rng;
 
-use crate::buffer::{Access, Exposed, Pool};
+use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::Lend;
-use crate::status::Status;
 use crate::transport::{Action, Arrival, Link, Outcome, Work};
+use crate::types::Status;
 
 /// What one side tells the other in a frame: a kind, and then a ticket or a key.
 pub(super) type Note = [u64; 4];

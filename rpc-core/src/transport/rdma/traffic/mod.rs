@@ -10,8 +10,8 @@ use zerocopy::{FromBytes, IntoBytes};
 
 pub(super) use self::bulk::{ALL_RIGHTS, pattern, pooled, zeroed_region};
 use self::bulk::{Bulk, Note};
-use crate::status::Status;
 use crate::transport::{Arrival, Link};
+use crate::types::Status;
 
 /// A frame is its body's length in two bytes, and then the body.
 const HEADER: usize = 2;

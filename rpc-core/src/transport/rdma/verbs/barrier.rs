@@ -9,7 +9,7 @@
 //! follows the invalidation of a spare window, which is then bound again for the next time.
 
 use super::{Binding, Limits, Operation, Registration, Span, Window, Work};
-use crate::buffer::Access;
+use crate::memory::Access;
 
 pub(super) struct Barrier {
     /// It shows one byte, with no rights. It keeps its key, as one chain may bind it many times.

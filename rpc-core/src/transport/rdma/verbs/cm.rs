@@ -13,7 +13,7 @@ use super::descriptor::Descriptor;
 use super::device::protect_from_fork;
 use super::sys::{self, Handle, created, rdma_cm_event_type as kind, returned};
 use super::{RdmaOptions, cannot};
-use crate::status::Status;
+use crate::types::Status;
 
 /// How often a packet is sent again before the link fails. Soft-RoCE takes 7 to mean for ever.
 const RETRIES: u8 = 6;

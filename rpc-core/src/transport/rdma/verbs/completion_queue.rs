@@ -12,7 +12,7 @@ use super::sys::{
     self, Handle, created, ibv_wc_opcode as opcode, ibv_wc_status as status, returned,
 };
 use super::{Completion, cannot};
-use crate::status::Status;
+use crate::types::Status;
 
 /// The most completions that one poll takes.
 const BATCH: usize = 32;

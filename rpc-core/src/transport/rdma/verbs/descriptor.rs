@@ -8,7 +8,7 @@ use std::task::{Context, Poll, ready};
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
-use crate::fork::Generation;
+use crate::sys::fork::Generation;
 
 /// An event channel's descriptor, as tokio watches it. Dropping this does not close it.
 pub(super) struct Descriptor(ManuallyDrop<AsyncFd<RawFd>>, Generation);

@@ -6,9 +6,9 @@ use super::cannot;
 use super::cm::{Id, Reads};
 use super::pool::DevicePool;
 use super::sys::{self, Handle, created};
-use crate::fork::PerProcess;
-use crate::status::Status;
-use crate::timer::lock;
+use crate::sys::fork::PerProcess;
+use crate::sys::lock;
+use crate::types::Status;
 
 /// The vendor id of the kernel's Soft-RoCE.
 const SOFT_ROCE: u32 = 0xff_ffff;

@@ -10,9 +10,9 @@ use rustix::thread::{CapabilitySet, capabilities};
 use super::device::Device;
 use super::sys::{self, Handle, created, ibv_access_flags as access};
 use super::{Registration, Span, cannot};
-use crate::buffer::Pages;
-use crate::fork::PerProcess;
-use crate::status::Status;
+use crate::memory::Pages;
+use crate::sys::fork::PerProcess;
+use crate::types::Status;
 
 /// The bytes that the process has registered for single connections, and for pools.
 static REGIONS: PerProcess<AtomicUsize> = PerProcess::new(AtomicUsize::default);

@@ -26,7 +26,7 @@ use super::data_path::{
     Backing, Binding, Completion, Limits, Nic, Operation, Receive, Registration, Remote, Span,
     Window, Work,
 };
-use crate::status::Status;
+use crate::types::Status;
 
 /// Says what was being done when a call to the libraries failed.
 fn cannot(what: &str) -> impl Fn(io::Error) -> Status {

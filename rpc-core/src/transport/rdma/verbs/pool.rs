@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::device::Device;
 use super::memory::{Registered, slab_allowance};
 use super::{Registration, sysfs};
-use crate::buffer::{Pool, Slab};
-use crate::status::Status;
+use crate::memory::{Pool, Slab};
+use crate::types::Status;
 
 /// The most that the pool of one device maps.
 const LIMIT: usize = 1 << 30;

@@ -7,7 +7,7 @@ use std::{io, mem, ptr};
 
 use super::sys::{self, ibv_access_flags as rights, ibv_send_flags as flags, returned};
 use super::{Binding, Operation, Receive, Remote, Span, Work};
-use crate::buffer::Access;
+use crate::memory::Access;
 
 fn send_flags(work: &Work) -> u32 {
     let flag = |on: bool, flag: flags| if on { flag.0 } else { 0 };

@@ -16,9 +16,9 @@ use super::{
     Backing, Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work,
     cannot, path,
 };
-use crate::buffer::{Pool, Slab};
-use crate::status::Status;
+use crate::memory::{Pool, Slab};
 use crate::transport::rdma::options::DEPTHS;
+use crate::types::Status;
 
 /// No attribute tells how much a device can send inline, so these are tried in turn, and then none.
 const INLINE_SIZES: [u32; 3] = [220, 96, 48];

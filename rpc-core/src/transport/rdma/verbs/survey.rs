@@ -11,8 +11,8 @@ use super::memory::{cannot_pin, memlock_limit};
 use super::queue_pair::{initial_attributes, with_most_inline};
 use super::sys::{self, Handle, created};
 use super::{RdmaOptions, cannot, sysfs};
-use crate::status::Status;
 use crate::transport::rdma::survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
+use crate::types::Status;
 
 /// The bits of `ibv_qp_create_send_ops_flags`, from the lowest.
 const SEND_OPERATIONS: [&str; 10] = [

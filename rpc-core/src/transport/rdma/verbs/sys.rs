@@ -11,7 +11,7 @@ pub(super) use rdma_mummy_sys::*;
 #[cfg(not(feature = "rdma-dlopen"))]
 pub(super) use rdma_sys::*;
 
-use crate::fork::Generation;
+use crate::sys::fork::Generation;
 
 // From an unnamed enum in rdma_cma.h, which neither binding exports.
 pub(super) const OPTION_LEVEL_ID: c_int = 0;

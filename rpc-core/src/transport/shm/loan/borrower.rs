@@ -11,8 +11,8 @@ use super::board::{Board, SLABS, SLOTS};
 use super::view::{Borrowed, View, Views};
 use super::{COPY, Note, RETURNED, STAGED};
 use crate::protocol::violation;
-use crate::status::Status;
 use crate::transport::Arrival;
+use crate::types::Status;
 
 /// A loan that is wanted under `token`.
 struct Wanted {

@@ -12,8 +12,9 @@ use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::board::{Board, SLOTS};
-use crate::buffer::Lender;
-use crate::timer::{Alarm, lock};
+use crate::memory::Lender;
+use crate::sys::lock;
+use crate::sys::timer::Alarm;
 
 /// Once the link has gone, the timer collects at intervals that double from the first to the last.
 const FIRST_WAIT: Duration = Duration::from_millis(5);

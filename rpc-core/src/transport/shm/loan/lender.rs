@@ -10,7 +10,7 @@ use super::board::{Board, SLOTS};
 use super::ledger::{Ledger, Loan};
 use super::slabs::Slabs;
 use super::{COPY, Note, PIECE, STAGED};
-use crate::buffer::{Buffer, Lender as _, Pool, Slab};
+use crate::memory::{Buffer, Lender as _, Pool, Slab};
 use crate::protocol::Lend;
 use crate::transport::shm::bell::Bell;
 

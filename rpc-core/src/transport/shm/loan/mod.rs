@@ -25,10 +25,10 @@ use lender::Lender;
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::bell::Bell;
-use crate::buffer::Pool;
+use crate::memory::Pool;
 use crate::protocol::{Lend, Ticket, violation};
-use crate::status::Status;
 use crate::transport::Arrival;
+use crate::types::Status;
 
 /// Below this, copying a buffer through the ring costs no more than a loan.
 pub(super) const THRESHOLD: usize = 8 << 10;

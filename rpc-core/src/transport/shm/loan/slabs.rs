@@ -8,7 +8,7 @@ use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
 use super::board::{Board, Offer, SLABS};
-use crate::buffer::Slab;
+use crate::memory::Slab;
 use crate::protocol::Lend;
 use crate::transport::shm::bell::Bell;
 

@@ -8,7 +8,7 @@ use super::board::{SLABS, SLOTS};
 use super::lender::{LINGER, MAX_UNSEEN, POOL_LIMIT};
 use super::view::Views;
 use super::*;
-use crate::buffer::{Pages, Slab};
+use crate::memory::{Pages, Slab};
 use crate::transport::shm::segment::Segment;
 
 const MIB: usize = 1 << 20;

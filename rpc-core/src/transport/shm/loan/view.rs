@@ -9,11 +9,11 @@ use bytes::Bytes;
 use rustix::fs::SealFlags;
 
 use super::board::{Board, MAX_RETURNS, SLABS};
-use crate::buffer::Pages;
-use crate::fork::Generation;
+use crate::memory::Pages;
 use crate::protocol::violation;
-use crate::status::Status;
+use crate::sys::fork::Generation;
 use crate::transport::shm::segment::sealed_size;
+use crate::types::Status;
 
 /// The most address space that one peer can take.
 const MAX_MAPPED: u64 = 1 << 40;

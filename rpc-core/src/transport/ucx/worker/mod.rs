@@ -16,7 +16,7 @@ use super::context::{Context, Registration};
 use super::inbox::{Inbox, Kind, Piece};
 use super::{host, log, sys};
 use crate::protocol::violation;
-use crate::status::Status;
+use crate::types::Status;
 
 /// Rounds of progress in which a closed endpoint's operations are cancelled.
 const CLOSING_ROUNDS: usize = 64;

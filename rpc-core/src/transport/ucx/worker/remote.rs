@@ -4,8 +4,8 @@ use std::ptr;
 
 use super::{Request, Worker};
 use crate::protocol::violation;
-use crate::status::Status;
 use crate::transport::ucx::{log, sys};
+use crate::types::Status;
 
 /// More than the regions that a connection may have.
 const MAX_KEYS: usize = 1 << 16;

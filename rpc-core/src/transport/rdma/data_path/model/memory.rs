@@ -4,9 +4,9 @@ use std::ops::Range;
 use std::sync::{Arc, Weak};
 use std::{ptr, slice};
 
-use crate::buffer::{Access, Slab};
-use crate::status::Status;
+use crate::memory::{Access, Slab};
 use crate::transport::rdma::data_path::nic::{Binding, Registration, Remote, Span, Window};
+use crate::types::Status;
 
 /// Registered addresses. A region's key is its place in the list, from 1.
 type Region = Range<usize>;

@@ -17,10 +17,10 @@ use fastrand::Rng;
 use self::memory::Regions;
 use self::side::Side;
 use super::nic::{Completion, Limits, Nic, Receive, Registration, Span, Window, Work};
-use crate::buffer::{Pool, Slab};
-use crate::status::Status;
-use crate::timer::lock;
+use crate::memory::{Pool, Slab};
+use crate::sys::lock;
 use crate::transport::rdma::RdmaOptions;
+use crate::types::Status;
 
 /// What a NIC's atomics are atomic against.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

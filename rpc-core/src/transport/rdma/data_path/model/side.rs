@@ -4,9 +4,9 @@ use std::collections::VecDeque;
 
 use super::memory::{Regions, Windows, read, spoil, write};
 use super::{Atomics, Device};
-use crate::buffer::Access;
-use crate::status::Status;
+use crate::memory::Access;
 use crate::transport::rdma::data_path::nic::{Completion, Operation, Receive, Span, Work};
+use crate::types::Status;
 
 struct Posted {
     work: Work,

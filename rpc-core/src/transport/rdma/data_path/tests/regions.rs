@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::*;
-use crate::buffer::{Access, Exposed, Pool};
+use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{self, Budget, Command, Key, Protocol, Side};
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, zeroed_region};
 use crate::transport::{Action, OneSided, Outcome};

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::*;
-use crate::buffer::{Access, Pool};
+use crate::memory::{Access, Pool};
 use crate::protocol::{Lend, Ticket};
 use crate::transport::rdma::data_path::windows::MAX_LOANS;
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};

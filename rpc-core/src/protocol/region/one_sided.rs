@@ -1,0 +1,59 @@
+//! Remote memory access that involves no CPU on the owner's side.
+
+use std::sync::Arc;
+
+use bytes::Bytes;
+
+use crate::memory::{Access, Exposed};
+
+/// What the peer's link needs in order to reach a region. Its meaning is the transport's own.
+pub(crate) type RemoteKey = [u64; 2];
+
+#[derive(Debug)]
+pub(crate) enum Action {
+    Read { len: usize },
+    Write { data: Bytes, immediate: Option<u32> },
+    CompareSwap { expected: u64, new: u64 },
+    FetchAdd { amount: u64 },
+}
+
+/// The result of one operation on a region.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Outcome {
+    /// The bytes that a read found.
+    Read(Bytes),
+    /// A write has taken place.
+    Written,
+    /// The word as it was before an atomic operation.
+    Word(u64),
+}
+
+/// One action, whose range, alignment and rights have been checked against the owner's word.
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub(crate) token: u64,
+    pub(crate) key: RemoteKey,
+    pub(crate) offset: usize,
+    pub(crate) action: Action,
+}
+
+/// Like a wire's, these methods keep an error of the link for its next flush or receive.
+pub(crate) trait OneSided {
+    /// Whether the peer's atomics through a key are atomic against this side's CPU. If not, no key
+    /// is asked for that right, and they travel in frames.
+    fn has_atomics(&self) -> bool {
+        true
+    }
+
+    /// Opens `memory` to this link's peer alone, in time for any frame appended afterwards. With
+    /// `None` it is served in frames instead.
+    fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey>;
+
+    /// Closes a region whose peer has agreed to stop. The link drops its `Arc` as soon as the
+    /// memory cannot be touched, which is also so when the link itself is dropped.
+    fn conceal(&mut self, key: RemoteKey);
+
+    /// Queues work for the next flush, which posts all that fits under one doorbell. It takes
+    /// effect in the order submitted, and each piece ends in one `Arrival::Completed`.
+    fn submit(&mut self, work: Work);
+}

@@ -1,0 +1,397 @@
+//! The side that acts on a region.
+//!
+//! A batch of actions has a place in the call table, though no number on the wire, so that it is
+//! waited for, flushed and failed as a call is.
+//!
+//! A region's actions start in order. Frames keep that order, and so does the link, but nothing
+//! orders one against the other. So an action waits for those before it that went the other way.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use zerocopy::IntoBytes;
+
+use super::{
+    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
+};
+use crate::memory::Access;
+use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
+use crate::protocol::{Action, Key, Outcome, Protocol, RemoteKey, Wire, Work};
+use crate::types::Status;
+
+struct Remote {
+    number: u16,
+    len: usize,
+    access: Access,
+    key: RemoteKey,
+    key_access: Access,
+    /// Actions that have not started, and the way that each is to go.
+    waiting: VecDeque<(Way, Work)>,
+    /// Actions that have started and not ended, and the way that they all went.
+    running: usize,
+    way: Way,
+    /// Notifications that have been sent, and not reported as taken.
+    notices: usize,
+    revoked: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Way {
+    Frames,
+    Link,
+}
+
+impl Remote {
+    /// Takes the oldest waiting action, if it may start now.
+    fn start_next(&mut self) -> Option<(Way, Work)> {
+        let (way, work) = self.waiting.front()?;
+        let notifies = matches!(
+            work.action,
+            Action::Write {
+                immediate: Some(_),
+                ..
+            }
+        );
+        // Nobody takes the notifications of a revoked region, and nobody misses them.
+        let full = notifies && self.notices >= MAX_NOTICES && !self.revoked;
+        if full || (self.running > 0 && *way != self.way) {
+            return None;
+        }
+        self.way = *way;
+        self.running += 1;
+        self.notices += usize::from(notifies);
+        self.waiting.pop_front()
+    }
+}
+
+/// The outcomes of a batch so far.
+pub(in crate::protocol) struct Batch {
+    outcomes: Vec<Outcome>,
+    left: usize,
+}
+
+/// Where the outcome of an action belongs.
+struct Pending {
+    handle: u64,
+    batch: Key,
+    place: usize,
+}
+
+/// An action that travels in frames.
+struct Framed {
+    token: u64,
+    number: u16,
+    offset: usize,
+    action: Action,
+    /// The bytes that frames have covered.
+    done: usize,
+}
+
+/// What the answer to a frame holds.
+struct Awaited {
+    token: u64,
+    verb: Verb,
+    len: usize,
+    /// It ends its action.
+    last: bool,
+}
+
+#[derive(Default)]
+pub(super) struct User {
+    /// By handle.
+    remotes: BTreeMap<u64, Remote>,
+    handles: BTreeMap<u16, u64>,
+    /// By token.
+    pending: BTreeMap<u64, Pending>,
+    unsent: VecDeque<Framed>,
+    awaited: VecDeque<Awaited>,
+    /// The bytes so far of the oldest read.
+    read: Vec<u8>,
+}
+
+impl Action {
+    /// The right that it needs, and the bytes that it touches.
+    fn reach(&self) -> (Access, usize) {
+        match self {
+            Self::Read { len } => (Access::READ, *len),
+            Self::Write { data, .. } => (Access::WRITE, data.len()),
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => (Access::ATOMIC, 8),
+        }
+    }
+}
+
+impl User {
+    #[inline]
+    pub(super) fn has_backlog(&self) -> bool {
+        !self.unsent.is_empty() && self.awaited.len() < MAX_PIECES
+    }
+
+    /// Writes the next frame of the oldest action, and says whether the link had room.
+    pub(super) fn transmit(&mut self, wire: &mut dyn Wire) -> bool {
+        let Some(next) = self.unsent.front_mut() else {
+            return true;
+        };
+        let (offset, left) = (next.offset + next.done, next.action.reach().1 - next.done);
+        // Cuts fall between words, so that no word is read or written in halves.
+        let len = left.min(PIECE - offset % 8);
+        let last = len == left;
+        let (verb, notice, operands, data) = match &next.action {
+            Action::Read { .. } => (Verb::Read, 0, [len as u64, 0], &[][..]),
+            Action::Write { data, immediate } => {
+                let data = &data[next.done..][..len];
+                match immediate.filter(|_| last) {
+                    Some(value) => (Verb::WriteAndNotify, value as u16, [0; 2], data),
+                    None => (Verb::Write, 0, [0; 2], data),
+                }
+            }
+            Action::CompareSwap { expected, new } => {
+                (Verb::CompareSwap, 0, [*expected, *new], &[][..])
+            }
+            Action::FetchAdd { amount } => (Verb::FetchAdd, 0, [*amount, 0], &[][..]),
+        };
+        let piece = Piece {
+            verb,
+            notice: notice.into(),
+            offset: (offset as u64).into(),
+            operands: operands.map(Into::into),
+        };
+        let header = Header::new(Kind::Action, 0, next.number.into());
+        let written = header.prefix(None, size_of::<Piece>() + data.len(), |prefix| {
+            let mut start = [0; MAX_PREFIX + size_of::<Piece>()];
+            let start = &mut start[..prefix.len() + size_of::<Piece>()];
+            start[..prefix.len()].copy_from_slice(prefix);
+            start[prefix.len()..].copy_from_slice(piece.as_bytes());
+            wire.append(start, data)
+        });
+        if written {
+            next.done += len;
+            let (token, len) = (next.token, len - data.len());
+            self.awaited.push_back(Awaited {
+                token,
+                verb,
+                len,
+                last,
+            });
+            if last {
+                self.unsent.pop_front();
+            }
+        }
+        written
+    }
+}
+
+impl Protocol {
+    pub(super) fn on_expose(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+        let announcement: Announcement = frame.fixed()?;
+        let (user, handle) = (&mut self.regions.user, announcement.handle.get());
+        let number = frame.header.call.get() as u16;
+        let remote = Remote {
+            number,
+            len: usize::try_from(announcement.len.get()).unwrap_or(usize::MAX),
+            access: Access(announcement.access),
+            key: announcement.key.map(u64::from),
+            key_access: Access(announcement.key_access),
+            waiting: VecDeque::new(),
+            running: 0,
+            way: Way::Frames,
+            notices: 0,
+            revoked: false,
+        };
+        if frame.header.call.get() as usize >= MAX_REGIONS
+            || user.handles.insert(number, handle).is_some()
+            || user.remotes.insert(handle, remote).is_some()
+        {
+            return Err(violation("too many regions, or one twice"));
+        }
+        Ok(())
+    }
+
+    pub(super) fn on_revoke(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+        self.update_remote(self.handle_of(frame)?, |remote| remote.revoked = true);
+        Ok(())
+    }
+
+    pub(in crate::protocol) fn on_taken(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+        self.update_remote(self.handle_of(frame)?, |remote| {
+            remote.notices = remote.notices.saturating_sub(TAKEN);
+        });
+        Ok(())
+    }
+
+    fn handle_of(&self, frame: &Frame<'_>) -> Result<u64, Status> {
+        let number = u16::try_from(frame.header.call.get()).ok();
+        let handle = number.and_then(|number| self.regions.user.handles.get(&number));
+        (handle.copied()).ok_or_else(|| violation("news of a region that it never exposed"))
+    }
+
+    /// Changes a region, starts the actions that then may, and agrees to its revocation once none
+    /// is left.
+    fn update_remote(&mut self, handle: u64, change: impl FnOnce(&mut Remote)) {
+        let user = &mut self.regions.user;
+        let Some(remote) = user.remotes.get_mut(&handle) else {
+            return;
+        };
+        change(remote);
+        let number = remote.number;
+        while let Some((way, work)) = remote.start_next() {
+            match way {
+                Way::Link => self.regions.commands.push_back(Command::Submit(work)),
+                Way::Frames => user.unsent.push_back(Framed {
+                    token: work.token,
+                    number,
+                    offset: work.offset,
+                    action: work.action,
+                    done: 0,
+                }),
+            }
+        }
+        if remote.revoked && remote.running == 0 {
+            user.remotes.remove(&handle);
+            user.handles.remove(&number);
+            self.tell(Kind::Revoked, number, &[]);
+        }
+    }
+
+    /// The length of the region that the peer has exposed under `handle`.
+    pub(crate) fn remote_len(&self, handle: u64) -> Result<usize, Status> {
+        Ok(self.remote(handle)?.len)
+    }
+
+    fn remote(&self, handle: u64) -> Result<&Remote, Status> {
+        let remote = self.regions.user.remotes.get(&handle);
+        remote.filter(|remote| !remote.revoked).ok_or_else(|| {
+            Status::not_found("the region has been revoked, or belongs to another connection")
+        })
+    }
+
+    /// Begins actions at their offsets, unless any of them is out of bounds. The immediate value of
+    /// a write is the user's 16 bits. The caller must [`Protocol::forget_batch`] the key.
+    pub(crate) fn submit(
+        &mut self,
+        handle: u64,
+        actions: Vec<(usize, Action)>,
+    ) -> Result<Key, Status> {
+        let &Remote {
+            number,
+            len,
+            access,
+            key,
+            key_access,
+            ..
+        } = self.remote(handle)?;
+        let mut needs_frames = false;
+        for (offset, action) in &actions {
+            let (needed, reach) = action.reach();
+            check(len, access, needed, *offset, reach)?;
+            self.check_message(reach)?;
+            needs_frames |= !key_access.contains(needed);
+        }
+        let left = actions.len();
+        let (batch, state) = self.calls.insert();
+        (state.opened, state.launched, state.finished) = (true, true, true);
+        (state.accepted, state.ended) = (true, left == 0);
+        let outcomes = std::iter::repeat_with(|| Outcome::Written)
+            .take(left)
+            .collect();
+        state.batch = Some(Box::new(Batch { outcomes, left }));
+        for (place, (offset, mut action)) in actions.into_iter().enumerate() {
+            self.serial += 1;
+            let token = self.serial;
+            self.regions.user.pending.insert(
+                token,
+                Pending {
+                    handle,
+                    batch,
+                    place,
+                },
+            );
+            if let Action::Write {
+                immediate: Some(value),
+                ..
+            } = &mut action
+            {
+                *value |= u32::from(number) << 16;
+            }
+            // Each change of way costs a round trip, so small actions go along with a framed one.
+            let (needed, reach) = action.reach();
+            let way = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
+                true => Way::Link,
+                false => Way::Frames,
+            };
+            let work = Work {
+                token,
+                key,
+                offset,
+                action,
+            };
+            self.update_remote(handle, |remote| remote.waiting.push_back((way, work)));
+        }
+        Ok(batch)
+    }
+
+    pub(super) fn on_outcome(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+        let user = &mut self.regions.user;
+        let awaited = user
+            .awaited
+            .pop_front()
+            .filter(|a| a.len == frame.body.len());
+        let awaited = awaited.ok_or_else(|| violation("an outcome that fits no action"))?;
+        let outcome = match awaited.verb {
+            Verb::Read => {
+                user.read.extend_from_slice(frame.body);
+                self.bytes_copied += frame.body.len() as u64;
+                awaited
+                    .last
+                    .then(|| Outcome::Read(std::mem::take(&mut user.read).into()))
+            }
+            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Outcome::Written),
+            Verb::CompareSwap | Verb::FetchAdd => {
+                Some(Outcome::Word(u64::from_le_bytes(frame.fixed()?)))
+            }
+        };
+        if let Some(outcome) = outcome {
+            self.completed(awaited.token, Ok(outcome));
+        }
+        Ok(())
+    }
+
+    /// Takes in the end of one action.
+    pub(crate) fn completed(&mut self, token: u64, outcome: Result<Outcome, Status>) {
+        let Some(pending) = self.regions.user.pending.remove(&token) else {
+            return;
+        };
+        self.update_remote(pending.handle, |remote| remote.running -= 1);
+        let Some(call) = self.calls.get(pending.batch) else {
+            return;
+        };
+        let state = &mut call.state;
+        let Some(batch) = &mut state.batch else {
+            return;
+        };
+        match outcome {
+            Ok(outcome) => batch.outcomes[pending.place] = outcome,
+            Err(status) => _ = state.status.get_or_insert(status),
+        }
+        batch.left -= 1;
+        if batch.left == 0 {
+            state.ended = true;
+            self.woken.extend(state.receiver.take());
+        }
+    }
+
+    /// The outcomes of a batch in order, or its first error, once it has ended.
+    pub(crate) fn take_outcomes(&mut self, key: Key) -> Option<Result<Vec<Outcome>, Status>> {
+        let Some(call) = self.calls.get(key) else {
+            return Some(Err(Status::unavailable(
+                "the region's connection has closed",
+            )));
+        };
+        let state = &mut call.state;
+        let batch = state.batch.take_if(|_| state.ended)?;
+        Some(state.status.take().map_or(Ok(batch.outcomes), Err))
+    }
+
+    /// Stops waiting for a batch. Its actions still take place.
+    pub(crate) fn forget_batch(&mut self, key: Key) {
+        self.remove(key);
+    }
+}

@@ -1,0 +1,416 @@
+//! Reads MessagePack as serde's data model. It refuses whatever it could read only by guessing.
+
+use std::any::TypeId;
+use std::mem;
+use std::sync::LazyLock;
+
+use bytes::Bytes;
+use serde::de::value::{BorrowedStrDeserializer, SeqDeserializer};
+use serde::de::{
+    self, Deserialize, DeserializeSeed, Deserializer as _, Error as _, Unexpected, Visitor,
+};
+
+use super::input::{Input, Token};
+use super::{Fault, MAX_DEPTH};
+use crate::service::codec::cast;
+
+/// A collection is told its length only up to this, since the length is just the peer's claim.
+const TRUSTED_LENGTH: usize = 64;
+
+pub(super) struct Deserializer<'de> {
+    input: Input<'de>,
+    /// A token that was read and put back.
+    next: Option<Token<'de>>,
+    depth: usize,
+    /// The name of the field whose value comes next, for errors.
+    field: &'de str,
+}
+
+impl<'de> Deserializer<'de> {
+    #[inline]
+    pub(super) fn new(input: Input<'de>) -> Self {
+        Self {
+            input,
+            next: None,
+            depth: 0,
+            field: "",
+        }
+    }
+
+    #[inline]
+    pub(super) fn end(&self) -> Result<(), Fault> {
+        match self.input.is_empty() {
+            true => Ok(()),
+            false => Err(Fault::new("there are bytes after the end of the message")),
+        }
+    }
+
+    #[inline]
+    fn token(&mut self) -> Result<Token<'de>, Fault> {
+        match self.next.take() {
+            Some(token) => Ok(token),
+            None => self.input.token(),
+        }
+    }
+
+    /// The next token, for a visitor that takes bytes in one piece.
+    #[inline]
+    fn token_as_bin(&mut self) -> Result<Token<'de>, Fault> {
+        Ok(match self.token()? {
+            Token::Octets(contents) => Token::Bin(contents),
+            other => other,
+        })
+    }
+
+    /// Every step that a type could repeat without end passes through here.
+    #[inline]
+    fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Fault> {
+        if self.depth == MAX_DEPTH {
+            return Err(Fault::too_deep());
+        }
+        self.depth += 1;
+        let value = read(self);
+        self.depth -= 1;
+        value
+    }
+
+    #[inline]
+    fn items<T>(
+        &mut self,
+        len: usize,
+        read: impl FnOnce(&mut Items<'_, 'de>) -> Result<T, Fault>,
+    ) -> Result<T, Fault> {
+        self.nested(|deserializer| {
+            let mut items = Items {
+                deserializer,
+                left: len,
+                fields: &[],
+            };
+            let value = read(&mut items)?;
+            match items.left {
+                0 => Ok(value),
+                left => Err(Fault::new(format_args!(
+                    "found {len} items, expected {}",
+                    len - left
+                ))),
+            }
+        })
+    }
+
+    #[inline]
+    fn some<V: Visitor<'de>>(&mut self, token: Token<'de>, visitor: V) -> Result<V::Value, Fault> {
+        self.next = Some(token);
+        self.nested(|deserializer| visitor.visit_some(deserializer))
+    }
+
+    #[inline]
+    fn visit<V: Visitor<'de>>(&mut self, token: Token<'de>, visitor: V) -> Result<V::Value, Fault> {
+        match token {
+            Token::Nil(0) => visitor.visit_unit(),
+            Token::Nil(somes) => self.some(Token::Nil(somes - 1), visitor),
+            Token::Bool(value) => visitor.visit_bool(value),
+            Token::Unsigned(value) => visitor.visit_u64(value),
+            Token::Signed(value) => visitor.visit_i64(value),
+            Token::BigUnsigned(bytes) => visitor.visit_u128(u128::from_be_bytes(*bytes)),
+            Token::BigSigned(bytes) => visitor.visit_i128(i128::from_be_bytes(*bytes)),
+            Token::F32(value) => visitor.visit_f32(value),
+            Token::F64(value) => visitor.visit_f64(value),
+            Token::Str(value) => visitor.visit_borrowed_str(value),
+            Token::Bin(value) => visitor.visit_borrowed_bytes(value),
+            Token::Octets(value) => {
+                SeqDeserializer::new(value.iter().copied()).deserialize_any(visitor)
+            }
+            Token::Array(len) => self.items(len, |items| visitor.visit_seq(items)),
+            Token::Map(len) => self.items(len, |items| visitor.visit_map(items)),
+        }
+    }
+}
+
+#[cold]
+fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
+    let found = match token {
+        Token::Nil(_) => Unexpected::Other("nil"),
+        Token::Bool(value) => Unexpected::Bool(value),
+        Token::Unsigned(value) => Unexpected::Unsigned(value),
+        Token::Signed(value) => Unexpected::Signed(value),
+        Token::BigUnsigned(_) | Token::BigSigned(_) => Unexpected::Other("128-bit integer"),
+        Token::F32(value) => Unexpected::Float(value.into()),
+        Token::F64(value) => Unexpected::Float(value),
+        Token::Str(_) => Unexpected::Other("string"),
+        Token::Bin(value) => Unexpected::Bytes(value),
+        Token::Octets(_) | Token::Array(_) => Unexpected::Seq,
+        Token::Map(_) => Unexpected::Map,
+    };
+    Fault::invalid_type(found, expected)
+}
+
+impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
+    type Error = Fault;
+
+    #[inline]
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        let token = self.token()?;
+        self.visit(token, visitor)
+    }
+
+    serde::forward_to_deserialize_any! {
+        bool u8 u16 u32 u64 u128 i8 i16 i32 i64 i128 char str string unit unit_struct map
+    }
+
+    #[inline]
+    fn deserialize_bytes<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        let token = self.token_as_bin()?;
+        self.visit(token, visitor)
+    }
+
+    fn deserialize_ignored_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_bytes(visitor)
+    }
+
+    /// serde would round any other number to fit.
+    fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::F32(value) => visitor.visit_f32(value),
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::F32(value) => visitor.visit_f32(value),
+            Token::F64(value) => visitor.visit_f64(value),
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    /// serde has no way to hand a visitor shared bytes, so the visitor of `Bytes` is bypassed.
+    #[inline]
+    fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        static OF_BYTES: LazyLock<Option<TypeId>> = LazyLock::new(visitor_of::<Bytes>);
+        let token = self.token_as_bin()?;
+        if let Token::Bin(contents) = token
+            && Some(typeid::of::<V>()) == *OF_BYTES
+            && let Some(bytes) = cast::from_bytes(self.input.share(contents))
+        {
+            return Ok(bytes);
+        }
+        self.visit(token, visitor)
+    }
+
+    /// The visitor of `Vec<u8>` would take one byte at a time, so it is bypassed too.
+    #[inline]
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        static OF_VEC: LazyLock<Option<TypeId>> = LazyLock::new(visitor_of::<Vec<u8>>);
+        match self.token_as_bin()? {
+            Token::Array(len) => self.items(len, |items| visitor.visit_seq(items)),
+            Token::Bin(contents) => {
+                if Some(typeid::of::<V>()) == *OF_VEC
+                    && let Some(vec) = cast::from_vec(contents.to_vec())
+                {
+                    return Ok(vec);
+                }
+                self.visit(Token::Octets(contents), visitor)
+            }
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    #[inline]
+    fn deserialize_tuple<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn deserialize_tuple_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: usize,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.deserialize_seq(visitor)
+    }
+
+    #[inline]
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Nil(0) => visitor.visit_none(),
+            Token::Nil(somes) => self.some(Token::Nil(somes - 1), visitor),
+            other => self.some(other, visitor),
+        }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.nested(|deserializer| visitor.visit_newtype_struct(deserializer))
+    }
+
+    /// serde would also fill the fields from an array, by position.
+    #[inline]
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Map(len) => self.items(len, |items| {
+                items.fields = fields;
+                visitor.visit_map(items)
+            }),
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    /// serde would also take a number, as a position.
+    #[inline]
+    fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Str(name) => {
+                self.field = name;
+                visitor.visit_borrowed_str(name)
+            }
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Str(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
+            Token::Map(1) => visitor.visit_enum(self),
+            other => Err(mismatch(other, &visitor)),
+        }
+    }
+
+    #[inline]
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+/// The items of an array, or the entries of a map.
+struct Items<'a, 'de> {
+    deserializer: &'a mut Deserializer<'de>,
+    left: usize,
+    /// The fields of a struct that are still to come, if the peer has them in the same order.
+    fields: &'static [&'static str],
+}
+
+impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
+    type Error = Fault;
+
+    #[inline]
+    fn next_element_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        if self.left == 0 {
+            return Ok(None);
+        }
+        self.left -= 1;
+        seed.deserialize(&mut *self.deserializer).map(Some)
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        (self.left <= TRUSTED_LENGTH).then_some(self.left)
+    }
+}
+
+impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
+    type Error = Fault;
+
+    #[inline]
+    fn next_key_seed<S: DeserializeSeed<'de>>(
+        &mut self,
+        seed: S,
+    ) -> Result<Option<S::Value>, Fault> {
+        if let [name, later @ ..] = self.fields
+            && self.left > 0
+            && self.deserializer.input.take_name(name)
+        {
+            (self.fields, self.left, self.deserializer.field) = (later, self.left - 1, name);
+            return seed
+                .deserialize(BorrowedStrDeserializer::new(name))
+                .map(Some);
+        }
+        de::SeqAccess::next_element_seed(self, seed)
+    }
+
+    #[inline]
+    fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+        let field = mem::take(&mut self.deserializer.field);
+        seed.deserialize(&mut *self.deserializer)
+            .map_err(|fault| fault.within(field))
+    }
+
+    #[inline]
+    fn size_hint(&self) -> Option<usize> {
+        de::SeqAccess::size_hint(self)
+    }
+}
+
+impl<'de> de::EnumAccess<'de> for &mut Deserializer<'de> {
+    type Error = Fault;
+    type Variant = Self;
+
+    fn variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<(S::Value, Self), Fault> {
+        let variant = self.nested(|deserializer| seed.deserialize(deserializer))?;
+        self.field = "";
+        Ok((variant, self))
+    }
+}
+
+impl<'de> de::VariantAccess<'de> for &mut Deserializer<'de> {
+    type Error = Fault;
+
+    fn unit_variant(self) -> Result<(), Fault> {
+        Deserialize::deserialize(self)
+    }
+
+    fn newtype_variant_seed<S: DeserializeSeed<'de>>(self, seed: S) -> Result<S::Value, Fault> {
+        self.nested(|deserializer| seed.deserialize(deserializer))
+    }
+
+    fn tuple_variant<V: Visitor<'de>>(self, _: usize, visitor: V) -> Result<V::Value, Fault> {
+        self.deserialize_seq(visitor)
+    }
+
+    fn struct_variant<V: Visitor<'de>>(
+        self,
+        fields: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.deserialize_struct("", fields, visitor)
+    }
+}
+
+/// The type of the visitor that `T` deserializes with, which is private to `T`'s crate. Another
+/// visitor that yields a `T` may transform the bytes, and must not be bypassed.
+fn visitor_of<T: de::DeserializeOwned>() -> Option<TypeId> {
+    struct Probe<'a>(&'a mut Option<TypeId>);
+
+    impl<'de> de::Deserializer<'de> for Probe<'_> {
+        type Error = Fault;
+
+        fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+            *self.0 = Some(typeid::of::<V>());
+            visitor.visit_unit()
+        }
+
+        serde::forward_to_deserialize_any! {
+            bool u8 u16 u32 u64 i8 i16 i32 i64 f32 f64 char str string bytes byte_buf option unit
+            unit_struct newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
+        }
+    }
+
+    let mut visitor = None;
+    drop(T::deserialize(Probe(&mut visitor)));
+    visitor
+}

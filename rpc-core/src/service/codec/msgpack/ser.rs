@@ -1,0 +1,386 @@
+//! Writes serde's data model as MessagePack.
+
+use std::mem;
+
+use bytes::BufMut;
+use rmp::encode;
+use serde::ser::{self, Serialize};
+
+use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault, MAX_DEPTH};
+use crate::memory::PayloadWriter;
+use crate::service::codec::cast;
+
+type Done = Result<(), Fault>;
+
+pub(super) struct Serializer<'a> {
+    writer: &'a mut PayloadWriter,
+    depth: usize,
+    /// How many `Some`s are directly around the value being written.
+    somes: u8,
+}
+
+/// Drops the result of an rmp function. A `PayloadWriter` never fails.
+#[inline]
+fn wrote<T, E>(_: Result<T, E>) -> Done {
+    Ok(())
+}
+
+#[inline]
+fn length(len: usize) -> Result<u32, Fault> {
+    u32::try_from(len).map_err(|_| Fault::new("MessagePack lengths end at 4 Gi"))
+}
+
+impl<'a> Serializer<'a> {
+    #[inline]
+    pub(super) fn new(writer: &'a mut PayloadWriter) -> Self {
+        Self {
+            writer,
+            depth: 0,
+            somes: 0,
+        }
+    }
+
+    /// Every value passes through here, where a `Bytes` is still more than a slice.
+    #[inline]
+    pub(super) fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        if self.depth > MAX_DEPTH {
+            return Err(Fault::too_deep());
+        }
+        if let Some(bytes) = cast::as_bytes(value) {
+            wrote(encode::write_bin_len(self.writer, length(bytes.len())?))?;
+            self.writer.put_shared(bytes);
+            return Ok(());
+        }
+        self.depth += 1;
+        let done = value.serialize(&mut *self);
+        self.depth -= 1;
+        done
+    }
+
+    #[inline]
+    fn extension(&mut self, kind: i8, data: &[u8]) -> Done {
+        wrote(encode::write_ext_meta(
+            self.writer,
+            length(data.len())?,
+            kind,
+        ))?;
+        self.writer.put_slice(data);
+        Ok(())
+    }
+
+    /// Starts the map of one entry that holds a variant's contents.
+    #[inline]
+    fn variant(&mut self, name: &str) -> Done {
+        self.somes = 0;
+        self.header(Kind::Map, 1)?;
+        ser::Serializer::serialize_str(self, name)
+    }
+
+    #[inline]
+    fn header(&mut self, kind: Kind, len: usize) -> Done {
+        match kind {
+            _ if len < 16 => {
+                self.writer.put_u8(kind as u8 | len as u8);
+                Ok(())
+            }
+            Kind::Array => wrote(encode::write_array_len(self.writer, length(len)?)),
+            Kind::Map => wrote(encode::write_map_len(self.writer, length(len)?)),
+        }
+    }
+
+    #[inline]
+    fn open(&mut self, kind: Kind, len: Option<usize>) -> Result<Compound<'_, 'a>, Fault> {
+        self.somes = 0;
+        let length = match len {
+            Some(len) => self.header(kind, len).map(|()| Length::Written(len))?,
+            None => Length::Owed(kind, Box::new(mem::take(self.writer))),
+        };
+        Ok(Compound {
+            serializer: self,
+            length,
+            count: 0,
+        })
+    }
+}
+
+macro_rules! scalars {
+    ($($method:ident($ty:ty) $write:ident)*) => {$(
+        #[inline]
+        fn $method(self, value: $ty) -> Done {
+            wrote(encode::$write(self.writer, value.into()))
+        }
+    )*};
+}
+
+impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
+    type Ok = ();
+    type Error = Fault;
+    type SerializeSeq = Compound<'s, 'a>;
+    type SerializeTuple = Compound<'s, 'a>;
+    type SerializeTupleStruct = Compound<'s, 'a>;
+    type SerializeTupleVariant = Compound<'s, 'a>;
+    type SerializeMap = Compound<'s, 'a>;
+    type SerializeStruct = Compound<'s, 'a>;
+    type SerializeStructVariant = Compound<'s, 'a>;
+
+    scalars! {
+        serialize_bool(bool) write_bool
+        serialize_u8(u8) write_uint
+        serialize_u16(u16) write_uint
+        serialize_u32(u32) write_uint
+        serialize_u64(u64) write_uint
+        serialize_i8(i8) write_sint
+        serialize_i16(i16) write_sint
+        serialize_i32(i32) write_sint
+        serialize_i64(i64) write_sint
+        serialize_f32(f32) write_f32
+        serialize_f64(f64) write_f64
+    }
+
+    fn serialize_u128(self, value: u128) -> Done {
+        match u64::try_from(value) {
+            Ok(small) => self.serialize_u64(small),
+            Err(_) => self.extension(EXT_U128, &value.to_be_bytes()),
+        }
+    }
+
+    fn serialize_i128(self, value: i128) -> Done {
+        match (u128::try_from(value), i64::try_from(value)) {
+            (Ok(unsigned), _) => self.serialize_u128(unsigned),
+            (_, Ok(small)) => self.serialize_i64(small),
+            _ => self.extension(EXT_I128, &value.to_be_bytes()),
+        }
+    }
+
+    fn serialize_char(self, value: char) -> Done {
+        self.serialize_str(value.encode_utf8(&mut [0; 4]))
+    }
+
+    /// Inlined, a field's name comes down to a few constant stores.
+    #[inline(always)]
+    fn serialize_str(self, value: &str) -> Done {
+        match value.len() {
+            short @ ..32 => self.writer.put_u8(FIX_STR | short as u8),
+            long => wrote(encode::write_str_len(self.writer, length(long)?))?,
+        }
+        self.writer.put_slice(value.as_bytes());
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_bytes(self, value: &[u8]) -> Done {
+        wrote(encode::write_bin_len(self.writer, length(value.len())?))?;
+        self.writer.put_slice(value);
+        Ok(())
+    }
+
+    #[inline]
+    fn serialize_unit(self) -> Done {
+        match self.somes {
+            0 => wrote(encode::write_nil(self.writer)),
+            somes => self.extension(EXT_SOME, &[somes]),
+        }
+    }
+
+    #[inline]
+    fn serialize_none(self) -> Done {
+        self.serialize_unit()
+    }
+
+    #[inline]
+    fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
+        // `MAX_DEPTH` keeps the count within a byte.
+        self.somes += 1;
+        let done = self.value(value);
+        self.somes = 0;
+        done
+    }
+
+    #[inline]
+    fn serialize_unit_struct(self, _: &'static str) -> Done {
+        self.serialize_unit()
+    }
+
+    #[inline]
+    fn serialize_unit_variant(self, _: &'static str, _: u32, variant: &'static str) -> Done {
+        self.serialize_str(variant)
+    }
+
+    fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Done {
+        self.value(value)
+    }
+
+    fn serialize_newtype_variant<T: Serialize + ?Sized>(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        value: &T,
+    ) -> Done {
+        self.variant(variant)?;
+        self.value(value)
+    }
+
+    #[inline]
+    fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'s, 'a>, Fault> {
+        self.open(Kind::Array, len)
+    }
+
+    #[inline]
+    fn serialize_tuple(self, len: usize) -> Result<Compound<'s, 'a>, Fault> {
+        self.open(Kind::Array, Some(len))
+    }
+
+    #[inline]
+    fn serialize_tuple_struct(
+        self,
+        _: &'static str,
+        len: usize,
+    ) -> Result<Compound<'s, 'a>, Fault> {
+        self.open(Kind::Array, Some(len))
+    }
+
+    fn serialize_tuple_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Compound<'s, 'a>, Fault> {
+        self.variant(variant)?;
+        self.open(Kind::Array, Some(len))
+    }
+
+    #[inline]
+    fn serialize_map(self, len: Option<usize>) -> Result<Compound<'s, 'a>, Fault> {
+        self.open(Kind::Map, len)
+    }
+
+    #[inline]
+    fn serialize_struct(self, _: &'static str, len: usize) -> Result<Compound<'s, 'a>, Fault> {
+        self.open(Kind::Map, Some(len))
+    }
+
+    fn serialize_struct_variant(
+        self,
+        _: &'static str,
+        _: u32,
+        variant: &'static str,
+        len: usize,
+    ) -> Result<Compound<'s, 'a>, Fault> {
+        self.variant(variant)?;
+        self.open(Kind::Map, Some(len))
+    }
+
+    /// serde hands over a `Vec<u8>` or a `&[u8]` here, and would make it an array of integers.
+    #[inline]
+    fn collect_seq<I: IntoIterator<Item: Serialize>>(self, items: I) -> Done {
+        if let Some(bytes) = cast::as_slice(&items) {
+            return self.extension(EXT_OCTETS, bytes);
+        }
+        let mut items = items.into_iter();
+        let (least, most) = items.size_hint();
+        let mut array = self.open(Kind::Array, most.filter(|most| *most == least))?;
+        items.try_for_each(|item| array.item(&item))?;
+        array.close()
+    }
+
+    #[inline]
+    fn is_human_readable(&self) -> bool {
+        false
+    }
+}
+
+/// The values are the markers of the short forms.
+#[derive(Clone, Copy)]
+enum Kind {
+    Array = 0x90,
+    Map = 0x80,
+}
+
+enum Length {
+    Written(usize),
+    /// It is not known yet. The items go to a fresh writer while this one waits for its header.
+    Owed(Kind, Box<PayloadWriter>),
+}
+
+/// An array or a map that is being written.
+pub(super) struct Compound<'s, 'a> {
+    serializer: &'s mut Serializer<'a>,
+    length: Length,
+    count: usize,
+}
+
+impl Compound<'_, '_> {
+    #[inline]
+    fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        self.count += 1;
+        self.serializer.value(value)
+    }
+
+    #[inline(always)]
+    fn field<T: Serialize + ?Sized>(&mut self, name: &'static str, value: &T) -> Done {
+        ser::Serializer::serialize_str(&mut *self.serializer, name)?;
+        self.item(value).map_err(|fault| fault.within(name))
+    }
+
+    #[inline]
+    fn close(self) -> Done {
+        match self.length {
+            Length::Written(len) if len == self.count => Ok(()),
+            Length::Written(_) => Err(Fault::new("a collection gave the wrong length")),
+            Length::Owed(kind, outer) => {
+                let items = mem::replace(self.serializer.writer, *outer).finish();
+                self.serializer.header(kind, self.count)?;
+                self.serializer.writer.put(items.into_reader());
+                Ok(())
+            }
+        }
+    }
+}
+
+macro_rules! compounds {
+    ($($trait:ident::$method:ident($($name:ident)?) $via:ident)*) => {$(
+        impl ser::$trait for Compound<'_, '_> {
+            type Ok = ();
+            type Error = Fault;
+
+            #[inline]
+            fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Done {
+                self.$via($($name,)? value)
+            }
+
+            #[inline]
+            fn end(self) -> Done {
+                self.close()
+            }
+        }
+    )*};
+}
+
+compounds! {
+    SerializeSeq::serialize_element() item
+    SerializeTuple::serialize_element() item
+    SerializeTupleStruct::serialize_field() item
+    SerializeTupleVariant::serialize_field() item
+    SerializeStruct::serialize_field(name) field
+    SerializeStructVariant::serialize_field(name) field
+}
+
+impl ser::SerializeMap for Compound<'_, '_> {
+    type Ok = ();
+    type Error = Fault;
+
+    fn serialize_key<T: Serialize + ?Sized>(&mut self, key: &T) -> Done {
+        self.serializer.value(key)
+    }
+
+    fn serialize_value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        self.item(value)
+    }
+
+    #[inline]
+    fn end(self) -> Done {
+        self.close()
+    }
+}

@@ -1,0 +1,28 @@
+//! Protocol Buffers, through prost.
+
+use prost::Message;
+
+use super::{Codec, Decode, Encode, Error};
+use crate::memory::{Payload, PayloadWriter};
+
+/// Protocol Buffers, for any `prost::Message`. Large `Bytes` fields travel by reference.
+#[derive(Clone, Copy, Debug)]
+pub struct Prost;
+
+impl Codec for Prost {
+    const NAME: &'static str = "proto";
+}
+
+impl<T: Message> Encode<T> for Prost {
+    #[inline]
+    fn encode(message: &T, writer: &mut PayloadWriter) -> Result<(), Error> {
+        Ok(message.encode(writer)?)
+    }
+}
+
+impl<T: Message + Default> Decode<'_, T> for Prost {
+    #[inline]
+    fn decode(payload: &mut Payload) -> Result<T, Error> {
+        Ok(payload.decode_protobuf()?)
+    }
+}

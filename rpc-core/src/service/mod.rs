@@ -1,0 +1,8 @@
+//! What generated code and middleware stand on: stubs, codecs, layers and telemetry.
+
+pub mod codec;
+pub(crate) mod inspect;
+pub mod middleware;
+#[doc(hidden)]
+pub mod stub;
+pub mod telemetry;

@@ -1,0 +1,14 @@
+//! What ringcall needs of the operating system: clocks, the timer's thread, locks and forks.
+
+pub(crate) mod clock;
+pub(crate) mod fork;
+pub(crate) mod mutex;
+pub(crate) mod postpone;
+pub(crate) mod timer;
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// Locks a mutex whose contents stay valid if a holder panics.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,109 @@
+//! Keeps a user's `Bytes` from being dropped under a connection's lock, or on the timer's thread.
+//!
+//! Their owner may be any type, and its drop may block, or use that same connection.
+
+use std::cell::{Cell, RefCell};
+use std::sync::{Mutex, mpsc};
+
+use bytes::Bytes;
+
+use crate::sys::fork::PerProcess;
+use crate::sys::lock;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Phase {
+    Free,
+    Locked,
+    /// Locked, and something waits in `POSTPONED`.
+    Owing,
+}
+
+thread_local! {
+    static PHASE: Cell<Phase> = const { Cell::new(Phase::Free) };
+    static USER_CODE_ALLOWED: Cell<bool> = const { Cell::new(true) };
+    static POSTPONED: RefCell<Vec<Bytes>> = const { RefCell::new(Vec::new()) };
+}
+
+struct Guarded(Bytes);
+
+impl AsRef<[u8]> for Guarded {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Guarded {
+    fn drop(&mut self) {
+        if PHASE.get() != Phase::Free {
+            let bytes = std::mem::take(&mut self.0);
+            // This fails only on a thread that is exiting.
+            if POSTPONED
+                .try_with(|list| list.borrow_mut().push(bytes))
+                .is_ok()
+            {
+                PHASE.set(Phase::Owing);
+            }
+        } else {
+            drop_safely(std::mem::take(&mut self.0));
+        }
+    }
+}
+
+/// The same bytes, whose owner is not dropped between [`begin`] and [`end`].
+pub(crate) fn guard(bytes: Bytes) -> Bytes {
+    Bytes::from_owner(Guarded(bytes))
+}
+
+/// This thread has locked a connection.
+#[inline]
+pub(crate) fn begin() {
+    // Unlike `set`, this is always inlined.
+    PHASE.replace(Phase::Locked);
+}
+
+/// This thread has unlocked it.
+#[inline]
+pub(crate) fn end() {
+    if PHASE.replace(Phase::Free) == Phase::Owing {
+        settle();
+    }
+}
+
+#[inline(never)]
+fn settle() {
+    drop_safely(POSTPONED.take());
+}
+
+/// From now on this thread hands what it would drop of the user's to another.
+pub(crate) fn forbid_user_code() {
+    USER_CODE_ALLOWED.set(false);
+}
+
+fn drop_safely(value: impl Send + 'static) {
+    run_user_code(|| drop(value));
+}
+
+/// Runs `code` now if this thread may, and otherwise soon, on a thread that is kept for that.
+pub(crate) fn run_user_code(code: impl FnOnce() + Send + 'static) {
+    type Job = Box<dyn FnOnce() + Send>;
+    /// Both ends of the queue, and whether its thread has started.
+    type Queue = (mpsc::Sender<Job>, Mutex<mpsc::Receiver<Job>>, Mutex<bool>);
+    static QUEUE: PerProcess<Queue> = PerProcess::new(|| {
+        let (sender, receiver) = mpsc::channel();
+        (sender, receiver.into(), false.into())
+    });
+    if USER_CODE_ALLOWED.get() {
+        return code();
+    }
+    let (sender, receiver, started) = &*QUEUE;
+    sender.send(Box::new(code)).expect("the receiver is static");
+    let serve = || {
+        for job in lock(receiver).iter() {
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job));
+        }
+    };
+    // If there is no thread to be had, the job waits for the next attempt.
+    let mut started = lock(started);
+    let thread = std::thread::Builder::new().name("ringcall-drop".into());
+    *started = *started || thread.spawn(serve).is_ok();
+}

@@ -1,0 +1,144 @@
+//! The client's side of the hello.
+
+use tokio::net::UnixStream;
+
+use super::message::{self, Addresses, Answer, Proposal, Terms};
+use super::{Agreed, Duplex, Established, Stream, open};
+use crate::transport::shm::{self, SocketKind, Verifier};
+use crate::transport::{Dial, Ends, Link, Options, rdma, ucx};
+use crate::types::{Address, Place, Status, Transport};
+
+/// Connects to `address` on the fastest transport that it allows and both ends have.
+pub(crate) async fn connect(
+    address: &Address,
+    terms: &Terms,
+    options: &Options,
+) -> Result<Established, Status> {
+    match &address.place {
+        Place::Network(_) => over_network(address, terms, options).await,
+        Place::File(path) => {
+            let socket = UnixStream::connect(path).await;
+            let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
+            let mut stream = Stream::connect(socket, &address.place, options).await?;
+            let transport = address.transport.unwrap_or(Transport::SharedMemory);
+            let verifier = Verifier::new(options)?;
+            let proposal = Proposal::new(transport, verifier.claim(), terms);
+            let answer = propose(&mut stream.io(), &proposal).await?;
+            if let Some(refusal) = answer.refusal {
+                return Err(Status::unavailable(message::printable(&refusal)));
+            }
+            verifier.verify(&answer.reply, stream.socket(), SocketKind::File)?;
+            if options.has_tls() {
+                // The segment follows outside TLS, which must have finished reading by then.
+                message::write(&mut stream.io(), &Proposal::default()).await?;
+            }
+            let peer = stream.peer(transport);
+            let link = shm::attach(stream.into_socket(), options.clone()).await?;
+            Ok(Established::new(link, peer, [terms, &answer.terms]))
+        }
+    }
+}
+
+async fn over_network(
+    address: &Address,
+    terms: &Terms,
+    options: &Options,
+) -> Result<Established, Status> {
+    let (socket, ends) = open(address).await?;
+    let mut stream = Stream::connect(socket, &address.place, options).await?;
+    let on_this_host = ends.remote.ip().is_loopback() || ends.remote.ip() == ends.local.ip();
+    let dial = |transport| match options.permit(transport).map(|()| transport)? {
+        // Clones of one virtual machine have the same boot id, so credentials do not show this.
+        Transport::SharedMemory if options.has_tls() && !on_this_host => Err(Status::unavailable(
+            "the server's address is not this host's own, which TLS requires for it",
+        )),
+        Transport::SharedMemory => shm::dial(options.clone()).map(Some),
+        Transport::Rdma => rdma::dial(&options.rdma, ends).map(Some),
+        Transport::Tcp => Ok(None),
+        Transport::Ucx => ucx::dial(ends).map(Some),
+    };
+    let agreed = negotiate(stream.io(), ends, address.transport, terms, dial).await?;
+    Established::over_network(stream, ends, agreed, terms)
+}
+
+/// Proposes transports until one works. `dial` gives nothing for the one that needs no move.
+pub(in crate::transport) async fn negotiate(
+    mut socket: impl Duplex,
+    ends: Ends,
+    only: Option<Transport>,
+    terms: &Terms,
+    dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
+) -> Result<Agreed, Status> {
+    let mut passed_over = Vec::new();
+    let candidates = match only {
+        Some(_) => only.as_slice(),
+        None => &Transport::AUTOMATIC,
+    };
+    let addresses = only
+        .is_none()
+        .then(|| Addresses::new(ends.local, ends.remote));
+    for &transport in candidates {
+        let outcome = match dial(transport) {
+            Ok(dial) => attempt(&mut socket, transport, dial, terms, addresses.clone()).await?,
+            Err(reason) => Err(reason),
+        };
+        match outcome {
+            Ok((link, theirs)) => {
+                return Ok(Agreed {
+                    transport,
+                    link,
+                    theirs,
+                    passed_over,
+                });
+            }
+            Err(reason) => passed_over.push((transport, reason.message().to_owned())),
+        }
+    }
+    let reasons = passed_over
+        .iter()
+        .map(|(t, reason)| format!("no {t}: {reason}"));
+    Err(Status::unavailable(reasons.collect::<Vec<_>>().join("; ")))
+}
+
+/// Tries one transport. The outer error ends the hello, and the inner one only this attempt.
+async fn attempt(
+    socket: &mut impl Duplex,
+    transport: Transport,
+    dial: Option<Dial>,
+    terms: &Terms,
+    addresses: Option<Addresses>,
+) -> Result<Result<(Option<Box<dyn Link>>, Terms), Status>, Status> {
+    let (request, join) = dial.map(|dial| (dial.request, dial.join)).unzip();
+    let proposal = Proposal {
+        addresses,
+        ..Proposal::new(transport, request.unwrap_or_default(), terms)
+    };
+    let answer = propose(socket, &proposal).await?;
+    if let Some(refusal) = answer.refusal {
+        let reason = format!("the server refused it: {}", message::printable(&refusal));
+        return Ok(Err(Status::unavailable(reason)));
+    }
+    let Some(join) = join else {
+        return Ok(Ok((None, answer.terms)));
+    };
+    let link = tokio::select! {
+        biased;
+        link = join(answer.reply) => link,
+        // The server is silent until the client speaks again, so this ends only with the socket.
+        early = message::read::<Answer>(socket) => {
+            return early.and(Err(Status::unavailable("the server answered twice")));
+        }
+    };
+    if link.is_ok() {
+        message::write(socket, &Proposal::default()).await?;
+    }
+    Ok(link.map(|link| (Some(link), answer.terms)))
+}
+
+async fn propose(socket: &mut impl Duplex, proposal: &Proposal) -> Result<Answer, Status> {
+    // A server that is full answers and closes without reading, so its answer counts for more
+    // than a failure to write.
+    let sent = message::write(socket, proposal).await;
+    let answer = message::read::<Answer>(socket).await?.check()?;
+    sent.map(|()| answer)
+}

@@ -1,0 +1,217 @@
+//! The server's side of the hello.
+
+use std::pin::pin;
+
+use tokio::net::TcpStream;
+
+use super::message::{self, Addresses, Answer, Proposal, Terms};
+use super::{Agreed, Duplex, Established, Stream, prepare};
+use crate::transport::shm::{self, SocketKind, Verifier};
+use crate::transport::{Ends, Joining, Link, Offer, Options, Socket, rdma, ucx};
+use crate::types::{Code, Status, Transport};
+
+/// More proposals than any client has transports.
+const MAX_PROPOSALS: usize = 16;
+
+/// What a new client turned out to be.
+pub(crate) enum Accepted {
+    Ringcall(Established),
+    #[cfg(feature = "grpc")]
+    Grpc(super::Http2),
+}
+
+/// Runs the hello with a new client. With `only`, that transport is offered, and without it
+/// those that a bare address may lead to.
+pub(crate) async fn accept(
+    socket: Socket,
+    only: Option<Transport>,
+    terms: &Terms,
+    options: &Options,
+) -> Result<Accepted, Status> {
+    match socket {
+        Socket::Network(socket) => over_network(socket, only, terms, options).await,
+        Socket::File(socket) => {
+            let mut stream = Stream::accept(socket, options).await?;
+            let proposal = first_proposal(&mut stream.io()).await?;
+            let claim = choose(&proposal, Some(Transport::SharedMemory)).and_then(|_| {
+                let verifier = Verifier::new(options)?;
+                verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
+                Ok(verifier.claim())
+            });
+            answer(&mut stream.io(), terms, claim.as_deref()).await?;
+            claim?;
+            if options.has_tls() {
+                // The client's word that its TLS has finished reading from the socket.
+                message::read::<Proposal>(&mut stream.io()).await?;
+            }
+            let peer = stream.peer(Transport::SharedMemory);
+            let link = shm::share(stream.into_socket(), options.clone()).await?;
+            let established = Established::new(link, peer, [terms, &proposal.terms]);
+            Ok(Accepted::Ringcall(established))
+        }
+    }
+}
+
+/// Tells a new client that the server has no room for it, without waiting for anything.
+pub(crate) fn refuse(socket: &Socket, reason: String) {
+    let answer = Answer {
+        refusal: Some(reason),
+        full: true,
+        ..Answer::default()
+    };
+    match socket {
+        Socket::Network(socket) => message::write_last(socket, &answer),
+        Socket::File(socket) => message::write_last(socket, &answer),
+    }
+}
+
+async fn over_network(
+    socket: TcpStream,
+    only: Option<Transport>,
+    terms: &Terms,
+    options: &Options,
+) -> Result<Accepted, Status> {
+    let ends = prepare(&socket)?;
+    let mut stream = Stream::accept(socket, options).await?;
+    #[cfg(feature = "grpc")]
+    if options.grpc && stream.is_http2().await {
+        return super::Http2::new(stream, ends, terms).map(Accepted::Grpc);
+    }
+    let offer = |transport, request: &[u8]| match options.permit(transport).map(|()| transport)? {
+        Transport::SharedMemory => shm::offer(options.clone(), request).map(Some),
+        Transport::Rdma => rdma::offer(&options.rdma, ends, request).map(Some),
+        Transport::Tcp => Ok(None),
+        Transport::Ucx => ucx::offer(ends, request).map(Some),
+    };
+    let agreed = negotiate(stream.io(), ends, only, terms, offer).await?;
+    Established::over_network(stream, ends, agreed, terms).map(Accepted::Ringcall)
+}
+
+/// Answers proposals until one works. `offer` gives nothing for the transport that needs no move.
+pub(in crate::transport) async fn negotiate(
+    mut socket: impl Duplex,
+    ends: Ends,
+    only: Option<Transport>,
+    terms: &Terms,
+    offer: impl Fn(Transport, &[u8]) -> Result<Option<Offer>, Status>,
+) -> Result<Agreed, Status> {
+    let mut proposal = first_proposal(&mut socket).await?;
+    for _ in 0..MAX_PROPOSALS {
+        let offer = choose(&proposal, only).and_then(|transport| {
+            check_path(&proposal, transport, ends)?;
+            Ok((transport, offer(transport, &proposal.request)?))
+        });
+        let reply = offer.as_ref().map(|(_, offer)| match offer {
+            Some(offer) => &offer.reply[..],
+            None => &[],
+        });
+        answer(&mut socket, terms, reply).await?;
+        let (transport, link) = match offer {
+            Err(_) => {
+                proposal = message::read(&mut socket).await?;
+                continue;
+            }
+            Ok((transport, None)) => (transport, None),
+            Ok((transport, Some(Offer { join, .. }))) => {
+                match settle(&mut socket, transport, join).await? {
+                    Settled::Taken(link) => (transport, Some(link)),
+                    Settled::Next(next) => {
+                        proposal = next;
+                        continue;
+                    }
+                }
+            }
+        };
+        return Ok(Agreed {
+            transport,
+            link,
+            theirs: proposal.terms,
+            passed_over: Vec::new(),
+        });
+    }
+    Err(Status::unavailable(
+        "the client proposed transports without end",
+    ))
+}
+
+enum Settled {
+    Taken(Box<dyn Link>),
+    Next(Proposal),
+}
+
+/// Holds an offer open until the client says whether it took it.
+async fn settle(
+    socket: &mut impl Duplex,
+    transport: Transport,
+    mut join: Joining,
+) -> Result<Settled, Status> {
+    let mut word = pin!(message::read::<Proposal>(socket));
+    let (joined, word) = tokio::select! {
+        joined = &mut join => match joined {
+            // A client that had to name the transport has no next one, and may wait for this side.
+            Err(status) if !Transport::AUTOMATIC.contains(&transport) => return Err(status),
+            joined => (Some(joined), word.await?),
+        },
+        word = &mut word => (None, word?),
+    };
+    Ok(match joined {
+        _ if word.transport.is_some() => Settled::Next(word),
+        Some(joined) => Settled::Taken(joined?),
+        None => Settled::Taken(join.await?),
+    })
+}
+
+async fn first_proposal(socket: &mut impl Duplex) -> Result<Proposal, Status> {
+    let proposal = message::read(socket).await;
+    if proposal
+        .as_ref()
+        .is_err_and(|e| e.code() == Code::FailedPrecondition)
+    {
+        // Any message shows a client of another version which one this is.
+        message::write(socket, &Answer::default()).await?;
+    }
+    proposal
+}
+
+fn choose(proposal: &Proposal, only: Option<Transport>) -> Result<Transport, Status> {
+    match (Transport::from_scheme(proposal.transport()), only) {
+        (None, _) => Err(Status::unavailable("it does not know this transport")),
+        (Some(asked), Some(only)) if asked != only => {
+            Err(Status::unavailable(format!("it is bound to {only} alone")))
+        }
+        // UCX trusts its peers with all memory, so no client may start it unasked.
+        (Some(asked), None) if !Transport::AUTOMATIC.contains(&asked) => {
+            let scheme = asked.scheme();
+            let problem = format!("it offers {asked} only when it is bound to {scheme}://");
+            Err(Status::unavailable(problem))
+        }
+        (Some(asked), _) => Ok(asked),
+    }
+}
+
+/// Fails if `transport` would take a bare address's calls out of a proxy, with its TLS and limits.
+fn check_path(proposal: &Proposal, transport: Transport, ends: Ends) -> Result<(), Status> {
+    let differ = |theirs: &Addresses| *theirs != Addresses::new(ends.remote, ends.local);
+    if transport != Transport::Tcp && proposal.addresses.as_ref().is_some_and(differ) {
+        return Err(Status::unavailable(format!(
+            "the two ends see different socket addresses, so a proxy or NAT is between them; \
+             to bypass it, connect to {}://",
+            transport.scheme()
+        )));
+    }
+    Ok(())
+}
+
+async fn answer(
+    socket: &mut impl Duplex,
+    terms: &Terms,
+    reply: Result<&[u8], &Status>,
+) -> Result<(), Status> {
+    let answer = Answer {
+        terms: *terms,
+        refusal: reply.err().map(|status| status.message().into()),
+        reply: reply.unwrap_or_default().into(),
+        ..Answer::default()
+    };
+    message::write(socket, &answer).await
+}

@@ -1,0 +1,209 @@
+//! Where a server is, and how to reach it.
+
+use std::fmt;
+use std::net::{Ipv6Addr, SocketAddr};
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use crate::types::{Status, Transport};
+
+/// A server's address. Its `Display` form parses back, and connects.
+///
+/// | Form | Meaning |
+/// |---|---|
+/// | `host:port` | the fastest that both ends have of shared memory, RDMA and TCP |
+/// | `shm://host:port`, `rdma://host:port`, `tcp://host:port`, `ucx://host:port` | that transport, or an error |
+/// | `shm:///run/store.sock` | shared memory through a socket file |
+/// | `http://host:port`, `https://host:port` | a gRPC server, with the feature `grpc` |
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Address {
+    pub(crate) transport: Option<Transport>,
+    pub(crate) place: Place,
+    pub(crate) grpc: Option<Grpc>,
+    /// The one of the host's IP addresses that an attempt to connect is for.
+    resolved: Option<SocketAddr>,
+}
+
+/// The schemes of gRPC servers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Grpc {
+    Http,
+    Https,
+}
+
+impl Grpc {
+    const ALL: [Self; 2] = [Self::Http, Self::Https];
+
+    const fn scheme(self) -> &'static str {
+        match self {
+            Self::Http => "http",
+            Self::Https => "https",
+        }
+    }
+
+    /// The address with this scheme and `rest` after it, whose port may be left out.
+    fn address(self, rest: &str) -> Result<Address, &'static str> {
+        let mut place = rest.trim_end_matches('/').to_owned();
+        if !cfg!(feature = "grpc") {
+            return Err("a gRPC server needs ringcall's feature `grpc`");
+        } else if place.contains('/') {
+            return Err("a gRPC address has no path");
+        } else if !place.contains(':') || place.ends_with(']') {
+            place += if self == Self::Http { ":80" } else { ":443" };
+        }
+        check_host_and_port(&place)?;
+        Ok(Address {
+            transport: None,
+            place: Place::Network(place),
+            grpc: Some(self),
+            resolved: None,
+        })
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub(crate) enum Place {
+    /// `host:port`, as the resolver takes it.
+    Network(String),
+    File(PathBuf),
+}
+
+impl Address {
+    /// The same server, by this transport only. A socket file serves only shared memory.
+    #[must_use]
+    pub fn over(&self, transport: Transport) -> Self {
+        Self {
+            transport: Some(transport),
+            place: self.place.clone(),
+            grpc: None,
+            resolved: None,
+        }
+    }
+
+    /// The same address, still with its name, that leads to `ip` alone.
+    pub(crate) fn resolved_to(&self, ip: SocketAddr) -> Self {
+        Self {
+            resolved: Some(ip),
+            ..self.clone()
+        }
+    }
+
+    /// The IP address and port, unless the address has a host name or a socket file.
+    pub fn socket_addr(&self) -> Option<SocketAddr> {
+        match &self.place {
+            Place::Network(place) => self.resolved.or_else(|| place.parse().ok()),
+            Place::File(_) => None,
+        }
+    }
+}
+
+impl FromStr for Address {
+    type Err = Status;
+
+    fn from_str(text: &str) -> Result<Self, Status> {
+        let wrong = |why: &str| Status::invalid_argument(format!("bad address {text:?}: {why}"));
+        let (transport, rest) = match text.trim().split_once("://") {
+            None => (None, text.trim()),
+            Some((scheme, rest)) => {
+                let named = |grpc: &Grpc| grpc.scheme().eq_ignore_ascii_case(scheme);
+                if let Some(grpc) = Grpc::ALL.into_iter().find(named) {
+                    return grpc.address(rest).map_err(wrong);
+                }
+                let transport = Transport::from_scheme(scheme).ok_or_else(|| {
+                    let known = Transport::ALL.map(Transport::scheme).join(", ");
+                    wrong(&format!(
+                        "the scheme must be one of {known}, http, https, or absent"
+                    ))
+                })?;
+                (Some(transport), rest)
+            }
+        };
+        let place = if !rest.starts_with('/') {
+            let rest = rest.trim_end_matches('/');
+            check_host_and_port(rest).map_err(wrong)?;
+            Place::Network(rest.into())
+        } else if transport == Some(Transport::SharedMemory) {
+            Place::File(rest.into())
+        } else {
+            return Err(wrong("a socket file is written shm:///path"));
+        };
+        Ok(Self {
+            transport,
+            place,
+            grpc: None,
+            resolved: None,
+        })
+    }
+}
+
+fn check_host_and_port(text: &str) -> Result<(), &'static str> {
+    if text.parse::<SocketAddr>().is_ok() {
+        return Ok(());
+    }
+    let (host, port) = text.rsplit_once(':').ok_or("expected host:port")?;
+    let in_name = |c: char| c.is_alphanumeric() || matches!(c, '.' | '-' | '_');
+    if host.parse::<Ipv6Addr>().is_ok() {
+        Err("an IPv6 address goes in brackets, as in [::1]:7000")
+    } else if host.is_empty() || !host.chars().all(in_name) {
+        Err("expected a host name or an IP address before the port")
+    } else if port.parse::<u16>().is_err() {
+        Err("the port must be a number up to 65535")
+    } else {
+        Ok(())
+    }
+}
+
+impl fmt::Display for Address {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let transport = self.transport.map(Transport::scheme);
+        if let Some(scheme) = transport.or(self.grpc.map(Grpc::scheme)) {
+            write!(f, "{scheme}://")?;
+        }
+        match &self.place {
+            Place::Network(place) => f.write_str(place),
+            Place::File(path) => path.display().fmt(f),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_form_prints_as_it_was_written() {
+        for text in ["a.example:1", "tcp://[::1]:80", "shm:///run/a b.sock"] {
+            assert_eq!(text.parse::<Address>().unwrap().to_string(), text);
+        }
+    }
+
+    #[cfg(feature = "grpc")]
+    #[test]
+    fn a_grpc_address_has_its_schemes_port_by_default_and_no_path() {
+        let parse = |text: &str| text.parse::<Address>().map(|address| address.to_string());
+        assert_eq!(parse("HTTP://a.example/").unwrap(), "http://a.example:80");
+        assert_eq!(parse("https://[::1]").unwrap(), "https://[::1]:443");
+        assert_eq!(parse("https://a:7").unwrap(), "https://a:7");
+        assert!(
+            parse("http://a:7/b")
+                .unwrap_err()
+                .message()
+                .contains("path")
+        );
+    }
+
+    #[test]
+    fn a_wrong_address_says_what_is_wrong() {
+        for (text, cause) in [
+            ("host", "host:port"),
+            ("host:99999", "port"),
+            (":80", "host name"),
+            ("::1:80", "brackets"),
+            ("udp://host:1", "scheme"),
+            ("tcp:///run/a", "shm:///path"),
+        ] {
+            let error = text.parse::<Address>().unwrap_err();
+            assert!(error.message().contains(cause), "{error}");
+        }
+    }
+}

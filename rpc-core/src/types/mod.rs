@@ -1,0 +1,29 @@
+//! The vocabulary of a call: its status, metadata, envelopes and streams, and who is called.
+
+mod address;
+#[cfg(feature = "tls")]
+mod certificates;
+mod counters;
+pub(crate) mod deadline;
+mod envelope;
+pub mod metadata;
+mod method;
+mod peer;
+mod status;
+mod streaming;
+
+pub use address::Address;
+#[cfg(feature = "grpc")]
+pub(crate) use address::Grpc;
+pub(crate) use address::Place;
+#[cfg(feature = "tls")]
+pub(crate) use certificates::Chain;
+pub use counters::Counters;
+pub(crate) use deadline::deadline_passed;
+pub use envelope::{Context, IntoRequest, IntoStreamingRequest, Request, Response};
+pub(crate) use envelope::{Expiry, Origin};
+pub use metadata::MetadataMap;
+pub use method::{Method, Shape};
+pub use peer::{Peer, Process, Transport};
+pub use status::{Code, Status};
+pub use streaming::{Sender, Streaming};

@@ -1,0 +1,220 @@
+//! How a call ended.
+
+use std::fmt;
+
+use bytes::Bytes;
+
+use crate::sys::postpone;
+use crate::types::MetadataMap;
+
+macro_rules! codes {
+    ($($number:literal $name:ident $constructor:ident $doc:literal)*) => {
+        /// The kinds of outcome, with gRPC's numbers and meanings.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        pub enum Code {
+            $(#[doc = $doc] $name = $number,)*
+        }
+
+        impl Code {
+            /// The code with this number, or [`Code::Unknown`].
+            pub const fn from_i32(number: i32) -> Self {
+                match number {
+                    $($number => Self::$name,)*
+                    _ => Self::Unknown,
+                }
+            }
+        }
+
+        impl Status {
+            $(#[doc = $doc]
+            pub fn $constructor(message: impl Into<String>) -> Self {
+                Self::new(Code::$name, message)
+            })*
+        }
+    };
+}
+
+codes! {
+    0 Ok ok "The call succeeded."
+    1 Cancelled cancelled "The caller gave up."
+    2 Unknown unknown "No other code fits."
+    3 InvalidArgument invalid_argument "The request is wrong whatever the server's state."
+    4 DeadlineExceeded deadline_exceeded "Time ran out."
+    5 NotFound not_found "The thing asked for does not exist."
+    6 AlreadyExists already_exists "The thing to create exists already."
+    7 PermissionDenied permission_denied "The caller may not do this."
+    8 ResourceExhausted resource_exhausted "A limit or quota was reached."
+    9 FailedPrecondition failed_precondition "The system is not in the state that the call needs."
+    10 Aborted aborted "The call lost a conflict with another."
+    11 OutOfRange out_of_range "The request reaches past the valid range."
+    12 Unimplemented unimplemented "The server has no such method."
+    13 Internal internal "Something that should hold did not."
+    14 Unavailable unavailable "The server cannot be reached now."
+    15 DataLoss data_loss "Data was lost or corrupted."
+    16 Unauthenticated unauthenticated "The caller has no valid credentials."
+}
+
+impl From<i32> for Code {
+    fn from(number: i32) -> Self {
+        Self::from_i32(number)
+    }
+}
+
+impl From<Code> for i32 {
+    fn from(code: Code) -> Self {
+        code as Self
+    }
+}
+
+impl fmt::Display for Code {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Debug::fmt(self, f)
+    }
+}
+
+/// The error of a call: a code, a message for people, and optional details and metadata.
+#[derive(Clone)]
+pub struct Status(Box<Inner>);
+
+#[derive(Clone)]
+struct Inner {
+    code: Code,
+    message: String,
+    details: Bytes,
+    metadata: MetadataMap,
+    may_have_run: bool,
+}
+
+impl Status {
+    /// A status with no details or metadata.
+    pub fn new(code: Code, message: impl Into<String>) -> Self {
+        Self::with_details(code, message, Bytes::new())
+    }
+
+    /// A status with details, which are opaque bytes for programs to read.
+    pub fn with_details(code: Code, message: impl Into<String>, details: Bytes) -> Self {
+        Self::with_details_and_metadata(code, message, details, MetadataMap::new())
+    }
+
+    /// A status with trailing metadata.
+    pub fn with_metadata(code: Code, message: impl Into<String>, metadata: MetadataMap) -> Self {
+        Self::with_details_and_metadata(code, message, Bytes::new(), metadata)
+    }
+
+    /// A status with details and trailing metadata.
+    pub fn with_details_and_metadata(
+        code: Code,
+        message: impl Into<String>,
+        details: Bytes,
+        metadata: MetadataMap,
+    ) -> Self {
+        let details = (!details.is_empty()).then(|| postpone::guard(details));
+        Self(Box::new(Inner {
+            code,
+            message: message.into(),
+            details: details.unwrap_or_default(),
+            metadata,
+            may_have_run: true,
+        }))
+    }
+
+    /// The kind of outcome.
+    pub fn code(&self) -> Code {
+        self.0.code
+    }
+
+    /// The message as it was written. `Display` escapes its control characters; this does not.
+    pub fn message(&self) -> &str {
+        &self.0.message
+    }
+
+    /// The details, empty if there are none.
+    pub fn details(&self) -> &[u8] {
+        &self.0.details
+    }
+
+    /// The trailing metadata.
+    pub fn metadata(&self) -> &MetadataMap {
+        &self.0.metadata
+    }
+
+    /// The trailing metadata, to change.
+    pub fn metadata_mut(&mut self) -> &mut MetadataMap {
+        &mut self.0.metadata
+    }
+
+    /// False only if the handler certainly never started, so that the call is safe to repeat.
+    pub fn may_have_run(&self) -> bool {
+        self.0.may_have_run
+    }
+
+    pub(crate) fn with_may_have_run(mut self, may_have_run: bool) -> Self {
+        self.0.may_have_run = may_have_run;
+        self
+    }
+
+    /// Marks a call whose handler certainly never started.
+    pub(crate) fn never_ran(self) -> Self {
+        self.with_may_have_run(false)
+    }
+}
+
+impl fmt::Display for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: ", self.code())?;
+        // The message may be a peer's, and must not steer a terminal or forge a log line.
+        self.message().chars().try_for_each(|c| match c {
+            '"' | '\'' | '\\' => write!(f, "{c}"),
+            _ => write!(f, "{}", c.escape_debug()),
+        })
+    }
+}
+
+impl fmt::Debug for Status {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let mut fields = f.debug_struct("Status");
+        fields.field("code", &self.code());
+        fields.field("message", &self.message());
+        if !self.details().is_empty() {
+            fields.field("details", &self.0.details);
+        }
+        if !self.metadata().is_empty() {
+            fields.field("metadata", self.metadata());
+        }
+        fields.field("may_have_run", &self.may_have_run()).finish()
+    }
+}
+
+impl std::error::Error for Status {}
+
+impl From<std::io::Error> for Status {
+    fn from(error: std::io::Error) -> Self {
+        use std::io::ErrorKind as Kind;
+        let code = match error.kind() {
+            Kind::NotFound => Code::NotFound,
+            Kind::AlreadyExists => Code::AlreadyExists,
+            Kind::PermissionDenied => Code::PermissionDenied,
+            Kind::InvalidInput => Code::InvalidArgument,
+            Kind::InvalidData => Code::DataLoss,
+            Kind::TimedOut => Code::DeadlineExceeded,
+            Kind::UnexpectedEof => Code::OutOfRange,
+            Kind::OutOfMemory | Kind::StorageFull => Code::ResourceExhausted,
+            Kind::ConnectionRefused | Kind::ConnectionReset | Kind::ConnectionAborted => {
+                Code::Unavailable
+            }
+            _ => Code::Unknown,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn display_escapes_control_codes_and_keeps_text() {
+        let status = Status::internal("é \"a\"\n\u{1b}[2J");
+        assert_eq!(status.to_string(), r#"Internal: é "a"\n\u{1b}[2J"#);
+    }
+}
