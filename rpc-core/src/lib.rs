@@ -57,10 +57,11 @@ mod sys;
 pub use bytes::{self, Bytes};
 pub use client::{Call, Channel, ChannelBuilder, inspect};
 pub use connection::Spin;
-pub use connection::region::{Completion, Operation, Region, RegionHandle, RemoteRegion};
+pub use connection::region::{Operation, Region, RegionHandle, RemoteRegion};
 pub use futures_core::Stream;
 pub use http::Extensions;
 pub use memory::*;
+pub use protocol::Completion;
 #[cfg(feature = "grpc")]
 pub use server::Health;
 pub use server::{Routes, Server, ServerBuilder, Service};

@@ -23,8 +23,8 @@ impl ChannelBuilder {
     pub(super) fn new(addresses: Result<Vec<Address>, Status>, changeable: bool) -> Self {
         let mut settings = Settings::default();
         // These two protect the server, which alone sets them.
-        settings.terms.calls = u64::MAX;
-        settings.terms.buffered = u64::MAX;
+        settings.parameters.calls = u64::MAX;
+        settings.parameters.buffered = u64::MAX;
         Self {
             addresses,
             changeable,
@@ -53,7 +53,7 @@ impl ChannelBuilder {
     /// fails only if all do.
     pub async fn connect(self) -> Result<Channel, Status> {
         let channel = self.lazy();
-        channel.members.connect().await?;
+        channel.balancer.connect().await?;
         Ok(channel)
     }
 

@@ -12,18 +12,18 @@ use super::Channel;
 use super::routed::Routed;
 use crate::connection::{Connection, Incoming};
 use crate::memory::Body;
-use crate::protocol::Answer;
+use crate::protocol::Reply;
 use crate::service::telemetry;
 use crate::sys::clock;
 use crate::types::{Expiry, Method, Request, Response, Shape, Status, deadline, deadline_passed};
 
-pub(super) type Outcome = Result<Response<Body>, Status>;
+pub(super) type CallResult = Result<Response<Body>, Status>;
 
 /// A call, which begins when it is first polled. Dropping it cancels the call.
 #[must_use = "a call does nothing until it is awaited"]
 pub struct Call<'a, T, E = Status> {
     untyped: Untyped<'a>,
-    finish: fn(Outcome) -> Result<T, E>,
+    finish: fn(CallResult) -> Result<T, E>,
 }
 
 impl<'a, T, E> Call<'a, T, E> {
@@ -32,7 +32,7 @@ impl<'a, T, E> Call<'a, T, E> {
         channel: &'a Channel,
         method: &'static Method,
         request: Result<Request<Body>, Status>,
-        finish: fn(Outcome) -> Result<T, E>,
+        finish: fn(CallResult) -> Result<T, E>,
     ) -> Self {
         let untyped = Untyped {
             channel,
@@ -103,11 +103,11 @@ enum Stage<'a> {
 }
 
 impl Untyped<'_> {
-    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+    fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         let budget = ready!(coop::poll_proceed(cx));
-        let mut paced = false;
+        let mut yields_by_clock = false;
         let outcome = match &mut self.stage {
-            Stage::New(_) => match self.send_directly(cx, &mut paced) {
+            Stage::New(_) => match self.send_directly(cx, &mut yields_by_clock) {
                 Some(answer) => ready!(answer).map(one),
                 None => ready!(self.poll_routed(cx)),
             },
@@ -119,7 +119,7 @@ impl Untyped<'_> {
             Stage::Routed(routed) => ready!(routed.poll(cx)),
             Stage::Over => Err(polled_after_its_end()),
         };
-        if !paced {
+        if !yields_by_clock {
             budget.made_progress();
         }
         Poll::Ready(outcome)
@@ -131,13 +131,13 @@ impl Untyped<'_> {
     fn send_directly(
         &mut self,
         cx: &mut Context<'_>,
-        paced: &mut bool,
-    ) -> Option<Poll<Result<Answer, Status>>> {
-        let connection = &**self.channel.members.first.get()?;
+        yields_by_clock: &mut bool,
+    ) -> Option<Poll<Result<Reply, Status>>> {
+        let connection = &**self.channel.balancer.first.get()?;
         let Stage::New(Ok(request)) = &mut self.stage else {
             return None;
         };
-        let plain = self.channel.detour.is_none() && !telemetry::is_on();
+        let plain = self.channel.middleware.is_none() && !telemetry::is_on();
         if !plain || self.method.shape() != Shape::Unary {
             return None;
         }
@@ -176,7 +176,7 @@ impl Untyped<'_> {
             state.protocol.set_deadline(key, deadline);
         }
         let answer = locked.exchange(key, cx);
-        *paced = locked.is_paced();
+        *yields_by_clock = locked.yields_by_clock();
         drop(locked);
         if answer.is_pending() {
             self.stage = Stage::Sent(Incoming::new(connection, key));
@@ -185,7 +185,7 @@ impl Untyped<'_> {
     }
 
     #[inline(never)]
-    fn poll_routed(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+    fn poll_routed(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         self.route(false);
         match &mut self.stage {
             Stage::Routed(routed) => routed.poll(cx),
@@ -207,7 +207,7 @@ pub(super) fn polled_after_its_end() -> Status {
 }
 
 #[inline]
-pub(super) fn one((metadata, message): Answer) -> Response<Body> {
+pub(super) fn one((metadata, message): Reply) -> Response<Body> {
     Response::from_parts(metadata, Body::One(message), Extensions::new())
 }
 

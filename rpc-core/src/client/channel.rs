@@ -2,10 +2,10 @@
 
 use std::sync::Arc;
 
+use super::balancer::Balancer;
 use super::builder::parse_all;
-use super::detour::Detour;
-use super::line::Line;
-use super::members::Members;
+use super::middleware::ClientMiddleware;
+use super::subchannel::Subchannel;
 use super::{Call, ChannelBuilder};
 use crate::connection::Connection;
 use crate::connection::region::{
@@ -24,8 +24,8 @@ use crate::types::{Counters, Method, Peer, Request, Response, Status};
 /// none, or that has stopped, it moves to the runtime of its next caller.
 #[derive(Clone)]
 pub struct Channel {
-    pub(super) members: Arc<Members>,
-    pub(super) detour: Option<Arc<Detour>>,
+    pub(super) balancer: Arc<Balancer>,
+    pub(super) middleware: Option<Arc<ClientMiddleware>>,
 }
 
 impl Channel {
@@ -73,22 +73,22 @@ impl Channel {
         &self,
         addresses: impl IntoIterator<Item: ToString>,
     ) -> Result<(), Status> {
-        if !self.members.plan.changeable {
+        if !self.balancer.config.changeable {
             let problem = "this channel's address is fixed; make it with `Channel::balanced`";
             return Err(Status::failed_precondition(problem));
         }
-        self.members.set_addresses(&parse_all(addresses)?);
+        self.balancer.set_addresses(&parse_all(addresses)?);
         Ok(())
     }
 
-    pub(super) fn new(plan: ChannelBuilder) -> Self {
+    pub(super) fn new(config: ChannelBuilder) -> Self {
         let mut channel = Self {
-            members: Members::new(plan),
-            detour: None,
+            balancer: Balancer::new(config),
+            middleware: None,
         };
-        let middleware = &channel.members.plan.middleware;
+        let middleware = &channel.balancer.config.middleware;
         if !middleware.is_empty() {
-            channel.detour = Some(Arc::new(Detour::new(middleware, channel.clone())));
+            channel.middleware = Some(Arc::new(ClientMiddleware::new(middleware, channel.clone())));
         }
         channel
     }
@@ -110,27 +110,30 @@ impl Channel {
     /// The server at the other end of the latest connection, and the transport that was chosen.
     /// With several connections, it is the first of [`peers`](Self::peers) while there are any.
     pub fn peer(&self) -> Option<Peer> {
-        let line = self.members.ready.load().first().cloned();
-        let line = line.or_else(|| self.latest().next())?;
-        Some(line.origin().peer().clone())
+        let subchannel = self.balancer.ready.load().first().cloned();
+        let subchannel = subchannel.or_else(|| self.latest().next())?;
+        Some(subchannel.origin().peer().clone())
     }
 
     /// The server at the other end of each connection that now takes calls.
     pub fn peers(&self) -> Vec<Peer> {
-        let open = self.latest().filter(|line| line.takes_calls());
-        open.map(|line| line.origin().peer().clone()).collect()
+        let open = self.latest().filter(|subchannel| subchannel.takes_calls());
+        open.map(|subchannel| subchannel.origin().peer().clone())
+            .collect()
     }
 
     /// The counters of the latest connection, which are zero before the first. With several
     /// connections they are the sums, which fall when one is replaced or removed.
     pub fn counters(&self) -> Counters {
-        let each = self.latest().map(|line| line.origin().counters());
+        let each = self
+            .latest()
+            .map(|subchannel| subchannel.origin().counters());
         each.fold(Counters::default(), Counters::plus)
     }
 
-    fn latest(&self) -> impl Iterator<Item = Arc<Line>> {
-        let members = self.members.list().into_iter();
-        members.filter_map(|(_, line)| line)
+    fn latest(&self) -> impl Iterator<Item = Arc<Subchannel>> {
+        let endpoints = self.balancer.list().into_iter();
+        endpoints.filter_map(|(_, subchannel)| subchannel)
     }
 
     memory_methods!();
@@ -141,12 +144,12 @@ impl Channel {
 
     /// The latest ringcall connection, unless calls may take others.
     fn current(&self) -> Option<Arc<Connection>> {
-        if self.members.balanced {
+        if self.balancer.balanced {
             return None;
         }
-        let connection = |line: &Line| line.connection().cloned();
-        match self.members.ready.load().first() {
-            Some(line) => connection(line),
+        let connection = |subchannel: &Subchannel| subchannel.connection().cloned();
+        match self.balancer.ready.load().first() {
+            Some(subchannel) => connection(subchannel),
             None => connection(&*self.latest().next()?),
         }
     }
@@ -154,8 +157,8 @@ impl Channel {
 
 impl std::fmt::Debug for Channel {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        let members = self.members.list().into_iter();
-        let mut addresses: Vec<_> = members.map(|(address, _)| address.to_string()).collect();
+        let endpoints = self.balancer.list().into_iter();
+        let mut addresses: Vec<_> = endpoints.map(|(address, _)| address.to_string()).collect();
         addresses.dedup();
         f.debug_struct("Channel")
             .field("addresses", &addresses)

@@ -1,17 +1,17 @@
 //! Chooses a connection for each call.
 
 mod backoff;
+mod balancer;
 mod builder;
 mod call;
 mod channel;
-mod detour;
 mod happy_eyeballs;
 mod health;
 pub mod inspect;
-mod line;
-mod members;
+mod middleware;
 mod routed;
 mod runtime;
+mod subchannel;
 
 pub use builder::ChannelBuilder;
 pub use call::Call;

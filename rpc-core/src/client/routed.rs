@@ -11,9 +11,9 @@ use http::Extensions;
 use tokio::runtime::Handle;
 
 use super::Channel;
-use super::call::{Outcome, fix_deadline, one, polled_after_its_end};
-use super::detour::{Detour, through};
-use super::line::{Carrier, InFlight, choose};
+use super::call::{CallResult, fix_deadline, one, polled_after_its_end};
+use super::middleware::{ClientMiddleware, through};
+use super::subchannel::{Carrier, InFlight, choose};
 use crate::connection::{Connection, Incoming, send_stream};
 use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Protocol};
@@ -68,7 +68,7 @@ impl<'a> Routed<'a> {
     }
 
     #[inline(never)]
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         if !std::mem::replace(&mut self.begun, true) {
             self.begin();
         }
@@ -95,8 +95,8 @@ impl<'a> Routed<'a> {
         if telemetry::is_on() {
             self.observe();
         }
-        if let Some(detour) = &self.channel.detour
-            && let Err(status) = self.take_detour(detour)
+        if let Some(middleware) = &self.channel.middleware
+            && let Err(status) = self.apply_middleware(middleware)
         {
             self.connecting = Some(Box::pin(std::future::ready(Err(status))));
         }
@@ -112,25 +112,25 @@ impl<'a> Routed<'a> {
     }
 
     #[inline(never)]
-    fn take_detour(&mut self, detour: &'a Detour) -> Result<(), Status> {
+    fn apply_middleware(&mut self, middleware: &'a ClientMiddleware) -> Result<(), Status> {
         let Some(Ok(mut request)) = self.request.take_if(|request| request.is_ok()) else {
             return Ok(());
         };
         let _entered = self.observation.enter();
         fix_deadline(&mut request.context.expiry)?;
         request.context.method = Some(self.method);
-        let request = detour.interceptors.apply(request)?;
-        match &detour.layers {
+        let request = middleware.interceptors.apply(request)?;
+        match &middleware.layers {
             Some(layers) => self.connecting = Some(Box::pin(through(layers, request).map_ok(Some))),
             None => self.request = Some(Ok(request)),
         }
         Ok(())
     }
 
-    /// Tells the line and the observation how the call ended, or has its stream of replies do so.
-    /// False means that the call is to be sent again instead.
+    /// Tells the subchannel and the observation how the call ended, or has its stream of replies do
+    /// so. False means that the call is to be sent again instead.
     #[inline(never)]
-    fn conclude(&mut self, outcome: &mut Outcome) -> bool {
+    fn conclude(&mut self, outcome: &mut CallResult) -> bool {
         let in_flight = self.in_flight.take();
         if let Ok(Response {
             message: Body::Many(replies),
@@ -164,7 +164,7 @@ impl<'a> Routed<'a> {
     }
 
     #[inline]
-    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+    fn poll_send(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         loop {
             if let Some(connecting) = &mut self.connecting {
                 let connected = ready!(connecting.as_mut().poll(cx));
@@ -179,16 +179,16 @@ impl<'a> Routed<'a> {
                 None => return Poll::Ready(Err(polled_after_its_end())),
             };
             let deadline = fix_deadline(&mut request.context.expiry)?;
-            let members = &self.channel.members;
-            let lines = members.ready.load();
-            let Some(line) = choose(&lines) else {
+            let balancer = &self.channel.balancer;
+            let subchannels = balancer.ready.load();
+            let Some(subchannel) = choose(&subchannels) else {
                 self.connect(deadline.map(|(_, left)| left));
                 continue;
             };
-            if members.balanced || line.connection().is_none() {
-                self.in_flight = Some(InFlight::new(line));
+            if balancer.balanced || subchannel.connection().is_none() {
+                self.in_flight = Some(InFlight::new(subchannel));
             }
-            match (&line.carrier, line.runtime.handle()) {
+            match (&subchannel.carrier, subchannel.runtime.handle()) {
                 // A forked child needs a connection of its own.
                 (_, None) => {}
                 (Carrier::Ringcall(connection), Some(runtime)) => {
@@ -204,15 +204,15 @@ impl<'a> Routed<'a> {
                 }
             }
             self.in_flight = None;
-            members.mend(..);
+            balancer.reconnect(..);
         }
     }
 
     #[cold]
     fn connect(&mut self, left: Option<Duration>) {
-        let members = &self.channel.members;
+        let balancer = &self.channel.balancer;
         self.connecting = Some(Box::pin(async move {
-            let connected = timer::timeout(left.unwrap_or(Duration::MAX), members.connect());
+            let connected = timer::timeout(left.unwrap_or(Duration::MAX), balancer.connect());
             let late = || deadline_passed().never_ran();
             connected.await.ok_or_else(late)?.map(|()| None)
         }));
@@ -255,7 +255,7 @@ impl<'a> Routed<'a> {
         runtime: &Handle,
         deadline: Option<(Instant, Duration)>,
         cx: &mut Context<'_>,
-    ) -> Option<Poll<Outcome>> {
+    ) -> Option<Poll<CallResult>> {
         // What is left of the request may run the user's code when dropped, so it outlives the lock.
         let taken;
         let mut stream = None;
@@ -317,7 +317,7 @@ impl<'a> Routed<'a> {
     }
 
     #[inline]
-    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Outcome> {
+    fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         let Some(sent) = &mut self.sent else {
             return Poll::Ready(Err(polled_after_its_end()));
         };
@@ -326,7 +326,7 @@ impl<'a> Routed<'a> {
             self.sent = None;
             return Poll::Ready(reply.map(one));
         }
-        let head = ready!(sent.poll_with(cx, Protocol::take_head));
+        let head = ready!(sent.poll_with(cx, Protocol::take_headers));
         let replies = self.sent.take().map(Incoming::into_stream);
         let body = Body::Many(replies.unwrap_or_else(|| Streaming::iter([])));
         Poll::Ready(head.map(|metadata| Response::from_parts(metadata, body, Extensions::new())))

@@ -5,10 +5,10 @@ use std::task::{Context, Poll, ready};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::pace::Pause;
-use super::spin::{POLLS_PER_CLOCK, stir};
-use super::{Duty, Locked, State};
-use crate::protocol::{Answer, Key, Protocol, register};
+use super::spin::{POLLS_PER_CLOCK, next_epoch};
+use super::yield_policy::Pause;
+use super::{LinkOwner, Locked, State};
+use crate::protocol::{Key, Protocol, Reply, register};
 use crate::sys::clock::Moment;
 use crate::types::Status;
 
@@ -43,7 +43,8 @@ impl State {
     /// Takes in what has arrived, for a reader that would otherwise wait for the task's next turn.
     #[inline(never)]
     fn help_task(&mut self) -> bool {
-        let received = matches!(self.duty, Duty::Awake | Duty::Yielded) && self.receive();
+        let received =
+            matches!(self.owner, LinkOwner::Awake | LinkOwner::Yielded) && self.receive();
         if received {
             self.active = true;
             self.flush_now();
@@ -53,8 +54,8 @@ impl State {
 
     /// Whether the last call's task yields by the clock, and so need not spend its budget.
     #[inline]
-    pub(crate) fn is_paced(&self) -> bool {
-        self.pace.is_dense
+    pub(crate) fn yields_by_clock(&self) -> bool {
+        self.yield_policy.is_dense
     }
 
     /// Forgets a call, and cancels it if it is still running.
@@ -78,12 +79,12 @@ impl Locked<'_> {
     pub(crate) fn launch(&mut self, key: Key, cx: &mut Context<'_>) -> Poll<()> {
         let state: &mut State = self;
         state.commit();
-        stir();
+        next_epoch();
         if !state.protocol.is_alone(key) || !state.spinner.is_willing() || state.closed.is_some() {
-            state.pace.is_dense = false;
+            state.yield_policy.is_dense = false;
             return Poll::Ready(());
         }
-        match state.pace.after_sending() {
+        match state.yield_policy.after_sending() {
             None => Poll::Ready(()),
             Some(pause) => self.pause(key, pause, cx),
         }
@@ -95,7 +96,7 @@ impl Locked<'_> {
         &mut self,
         key: Key,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Answer, Status>> {
+    ) -> Poll<Result<Reply, Status>> {
         ready!(self.launch(key, cx));
         let answer = ready!(self.wait(key, cx, |protocol, key| protocol.take_reply(key)));
         self.after_call();
@@ -108,7 +109,7 @@ impl Locked<'_> {
         &mut self,
         key: Key,
         cx: &mut Context<'_>,
-    ) -> Poll<Result<Answer, Status>> {
+    ) -> Poll<Result<Reply, Status>> {
         let answer = ready!(self.poll_call(key, cx, |protocol, key| protocol.take_reply(key)));
         self.after_call();
         Poll::Ready(answer)
@@ -120,10 +121,10 @@ impl Locked<'_> {
         if self.protocol.has_backlog() || self.link.is_behind() {
             self.wake_driver();
         } else {
-            self.lend_duty();
+            self.give_link_to_caller();
         }
         self.watch_deadline(key);
-        self.pace.yielding();
+        self.yield_policy.yielding();
         match pause {
             Pause::Probe => self.protocol.woken.push(cx.waker().clone()),
             Pause::SliceEnd => {
@@ -177,9 +178,9 @@ impl Locked<'_> {
     /// Begins each later poll of a call, which ends its wait if `take` finds something.
     #[inline]
     fn resume<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Option<T> {
-        self.pace.resume();
+        self.yield_policy.resume();
         let found = take(&mut self.protocol, key)?;
-        self.pace.end_wait();
+        self.yield_policy.end_wait();
         Some(found)
     }
 
@@ -199,10 +200,10 @@ impl Locked<'_> {
             }
         }
         let state: &mut State = self;
-        state.pace.end_wait();
+        state.yield_policy.end_wait();
         state.protocol.wait(key, cx.waker());
         state.watch_deadline(key);
-        if state.duty == Duty::Lent {
+        if state.owner == LinkOwner::Caller {
             state.wake_driver();
         }
         Poll::Pending
@@ -216,18 +217,18 @@ impl Locked<'_> {
         if !self.spinner.begin() {
             return Spun::GaveUp;
         }
-        self.lend_duty();
-        let (crowded, mut moving) = (self.pace.is_crowded(), false);
+        self.give_link_to_caller();
+        let (contended, mut moving) = (self.yield_policy.is_contended(), false);
         loop {
             let state: &mut State = self;
-            for _ in 0..if crowded { 1 } else { POLLS_PER_CLOCK } {
-                if !crowded {
+            for _ in 0..if contended { 1 } else { POLLS_PER_CLOCK } {
+                if !contended {
                     state.link.linger();
                 }
                 let received = state.receive();
                 if received && let Some(found) = take(&mut state.protocol, key) {
                     state.spinner.record(true);
-                    state.pace.end_wait();
+                    state.yield_policy.end_wait();
                     // After the last reply, the link's credit can wait for the next call or tick.
                     if !state.protocol.has_ended(key) {
                         state.flush_now();
@@ -240,20 +241,24 @@ impl Locked<'_> {
             }
             self.let_others_in();
             if let Some(found) = take(&mut self.protocol, key) {
-                self.pace.end_wait();
+                self.yield_policy.end_wait();
                 return Spun::Found(found);
             }
-            if self.duty != Duty::Lent {
+            if self.owner != LinkOwner::Caller {
                 return Spun::GaveUp;
             }
             let now = Moment::now();
-            if self.pace.is_out_of_patience(now) {
+            if self.yield_policy.is_budget_spent(now) {
                 // A large message that is still moving goes on in the task.
                 self.spinner.record(moving);
                 self.active = moving;
                 return Spun::GaveUp;
             }
-            if let Some(pause) = self.pace.look(now).or(crowded.then_some(Pause::Probe)) {
+            if let Some(pause) = self
+                .yield_policy
+                .look(now)
+                .or(contended.then_some(Pause::Probe))
+            {
                 return Spun::Paused(pause);
             }
         }

@@ -8,12 +8,12 @@ use std::time::Duration;
 
 use tokio::runtime::{Handle, RuntimeFlavor};
 
-use super::spin::{PATIENCE, POLLS_PER_CLOCK, Stamp, stir};
-use super::{Connection, Duty, Locked, State};
+use super::spin::{Epoch, POLLS_PER_CLOCK, SPIN_BUDGET, next_epoch};
+use super::{Connection, LinkOwner, Locked, State};
 use crate::protocol::Side;
 use crate::sys::clock::Moment;
 use crate::sys::lock;
-use crate::transport::Lifeline;
+use crate::transport::ControlSocket;
 use crate::types::Status;
 
 /// The nanoseconds that the task spins at a time while handlers are pending, which probably wait
@@ -22,7 +22,7 @@ const SHORT_SLICE: u64 = 4_000;
 
 /// The turns that a sign of other tasks holds for. Tasks that yield come back in reverse order, so
 /// one of several often runs twice in a row.
-const CROWDED: u8 = 4;
+const CONTENDED: u8 = 4;
 
 /// Batches of calls that a server answers before it flushes, if its input has not drained.
 const BATCHES_PER_FLUSH: u32 = 8;
@@ -55,27 +55,27 @@ impl Dispatch for () {
 
 /// Carries the connection until it closes, and returns why it did. Dropping the future closes it.
 ///
-/// `lifeline` is the hello's socket, for a link that cannot tell by itself that its peer has died.
+/// `control_socket` is the hello's socket, for a link that cannot tell by itself that its peer has died.
 pub(crate) fn drive(
     connection: Arc<Connection>,
-    lifeline: Option<Lifeline>,
+    control_socket: Option<ControlSocket>,
     dispatch: impl Dispatch,
 ) -> impl Future<Output = Status> + Send {
     // Made outside the future, so that it closes the connection even if that is never polled.
-    let owner = Owner(connection);
+    let closing = CloseOnDrop(connection);
     async move {
         let mut driver = Driver {
             dispatch,
-            lifeline,
+            control_socket,
             shares_work: Handle::current().runtime_flavor() != RuntimeFlavor::CurrentThread,
-            stamp: Stamp::default(),
+            epoch: Epoch::default(),
             yielded: None,
-            crowded: 0,
+            contended: 0,
             next_look: Moment::default(),
             spin_end: None,
         };
         loop {
-            match poll_fn(|cx| driver.turn(&mut owner.0.lock(), cx)).await {
+            match poll_fn(|cx| driver.turn(&mut closing.0.lock(), cx)).await {
                 Turn::Yield => tokio::task::yield_now().await,
                 Turn::Closed(reason) => return reason,
             }
@@ -83,9 +83,9 @@ pub(crate) fn drive(
     }
 }
 
-struct Owner(Arc<Connection>);
+struct CloseOnDrop(Arc<Connection>);
 
-impl Drop for Owner {
+impl Drop for CloseOnDrop {
     fn drop(&mut self) {
         let reason = Status::unavailable("the connection's runtime or server has stopped");
         let mut state = self.0.lock();
@@ -105,14 +105,14 @@ enum Turn {
 
 struct Driver<D> {
     dispatch: D,
-    lifeline: Option<Lifeline>,
+    control_socket: Option<ControlSocket>,
     /// The runtime has other threads.
     shares_work: bool,
-    stamp: Stamp,
+    epoch: Epoch,
     /// When the last turn ended, if it was by yielding.
     yielded: Option<Moment>,
     /// The turns for which the thread still counts as shared with other tasks.
-    crowded: u8,
+    contended: u8,
     /// A task that spins looks at its descriptors once in each slice.
     next_look: Moment,
     /// When the current spin runs out.
@@ -120,7 +120,7 @@ struct Driver<D> {
 }
 
 impl<D: Dispatch> Driver<D> {
-    /// Begins a turn, and says whether the task has the duty.
+    /// Begins a turn, and says whether the task owns the link.
     #[inline]
     fn resume(&mut self, state: &mut Locked<'_>, now: Moment, cx: &mut Context<'_>) -> bool {
         if !(state.driver.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker())) {
@@ -133,25 +133,25 @@ impl<D: Dispatch> Driver<D> {
             state.flush_now();
         }
         let yielded = self.yielded.take();
-        if yielded.is_none() || state.duty == Duty::Lent || now >= self.next_look {
+        if yielded.is_none() || state.owner == LinkOwner::Caller || now >= self.next_look {
             self.next_look = now.slice_end();
             let fired = self.poll_descriptors(state, cx);
-            if state.duty == Duty::Lent && !fired && !state.protocol.is_draining() {
+            if state.owner == LinkOwner::Caller && !fired && !state.protocol.is_draining() {
                 self.spin_end = None;
                 return false;
             }
         }
-        state.duty = Duty::Awake;
+        state.owner = LinkOwner::Awake;
         let absence = yielded.map_or(0, |then| now.absence_since(then));
         self.spin_end = self.spin_end.map(|end| end + absence);
-        let stamp = stir();
+        let epoch = next_epoch();
         // Where there are other threads, a yield is slow in any case: it wakes one of them.
         let quick = absence == 0 || self.shares_work;
-        let alone = stamp.follows(std::mem::replace(&mut self.stamp, stamp)) && quick;
-        self.crowded = if alone {
-            self.crowded.saturating_sub(1)
+        let alone = epoch.follows(std::mem::replace(&mut self.epoch, epoch)) && quick;
+        self.contended = if alone {
+            self.contended.saturating_sub(1)
         } else {
-            CROWDED
+            CONTENDED
         };
         true
     }
@@ -161,7 +161,7 @@ impl<D: Dispatch> Driver<D> {
         if !self.resume(state, began, cx) {
             return Poll::Pending;
         }
-        let crowded = self.crowded > 0;
+        let contended = self.contended > 0;
         let mut now = began;
         let mut first = true;
         let mut worked = state.flush() | self.poll_link(state, 1);
@@ -197,7 +197,7 @@ impl<D: Dispatch> Driver<D> {
                 state.active = true;
                 if let Some(end) = self.spin_end.take() {
                     // Work that comes late means that this thread was off its core.
-                    state.spinner.record(before < end + PATIENCE);
+                    state.spinner.record(before < end + SPIN_BUDGET);
                 }
             } else if !self.keeps_spinning(state, now) {
                 match self.park(state, cx) {
@@ -217,7 +217,7 @@ impl<D: Dispatch> Driver<D> {
                 return Poll::Pending;
             }
             let slice_end = match state.protocol.side() {
-                _ if crowded && (idle || (serving && unflushed == 0)) => began,
+                _ if contended && (idle || (serving && unflushed == 0)) => began,
                 Side::Server if idle && state.protocol.calls() > 0 => began + SHORT_SLICE,
                 _ => began.slice_end(),
             };
@@ -225,7 +225,7 @@ impl<D: Dispatch> Driver<D> {
                 return self.defer(state, now);
             }
             state.let_others_in();
-            if state.duty == Duty::Lent {
+            if state.owner == LinkOwner::Caller {
                 // The next turn leaves the descriptors watched.
                 cx.waker().wake_by_ref();
                 return Poll::Pending;
@@ -263,14 +263,14 @@ impl<D: Dispatch> Driver<D> {
         let active = std::mem::take(&mut state.active);
         let end = match self.spin_end {
             _ if !expects => None,
-            _ if state.spinner.is_endless() => Some(now + PATIENCE),
-            Some(_) if active => Some(now + PATIENCE),
+            _ if state.spinner.is_endless() => Some(now + SPIN_BUDGET),
+            Some(_) if active => Some(now + SPIN_BUDGET),
             Some(end) if now < end => Some(end),
             Some(_) => {
                 state.spinner.record(false);
                 None
             }
-            None => (active && state.spinner.begin()).then(|| now + PATIENCE),
+            None => (active && state.spinner.begin()).then(|| now + SPIN_BUDGET),
         };
         if self.spin_end.is_none() && end.is_some() {
             state.link.disarm();
@@ -289,7 +289,7 @@ impl<D: Dispatch> Driver<D> {
         if state.active || self.poll_descriptors(state, cx) || state.closed.is_some() {
             return false;
         }
-        state.duty = Duty::Parked;
+        state.owner = LinkOwner::Parked;
         state.parks += 1;
         true
     }
@@ -297,20 +297,21 @@ impl<D: Dispatch> Driver<D> {
     fn defer(&mut self, state: &mut Locked<'_>, now: Moment) -> Poll<Turn> {
         self.yielded = Some(now);
         state.flush();
-        if state.duty == Duty::Awake {
-            state.duty = Duty::Yielded;
+        if state.owner == LinkOwner::Awake {
+            state.owner = LinkOwner::Yielded;
         }
         Poll::Ready(Turn::Yield)
     }
 
-    /// Has the task woken by the lifeline and by the link, and says whether the link has fired.
+    /// Has the task woken by the control socket and by the link, and says whether the link has
+    /// fired.
     #[inline(never)]
     fn poll_descriptors(&mut self, state: &mut Locked<'_>, cx: &mut Context<'_>) -> bool {
-        if let Some(lifeline) = &mut self.lifeline
-            && lifeline.poll_end(cx).is_ready()
+        if let Some(control_socket) = &mut self.control_socket
+            && control_socket.poll_end(cx).is_ready()
         {
             state.drain_and_close(Status::unavailable("the peer closed the connection"));
-            self.lifeline = None;
+            self.control_socket = None;
         }
         state.link.poll_wake(cx).is_ready()
     }

@@ -1,20 +1,20 @@
 //! Joins one protocol state to one link.
 //!
-//! The connection's task ([`drive`]) is responsible for progress. A lone caller may borrow that
-//! duty, and the timer's thread steps in for heartbeats and deadlines. All three work under one
-//! lock, and [`Duty`] records who is to look at the link next.
+//! The connection's task ([`drive`]) is responsible for progress. A lone caller may take the link
+//! over, and the timer's thread steps in for heartbeats and deadlines. All three work under one
+//! lock, and [`LinkOwner`] records who is to look at the link next.
 
 mod caller;
 mod driver;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;
-mod pace;
 pub(crate) mod region;
 mod settings;
 mod spin;
 mod state;
 mod stream;
 mod tick;
+mod yield_policy;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
@@ -25,15 +25,15 @@ use std::task::{Wake, Waker};
 pub(crate) use driver::{Dispatch, Dispatched, drive};
 pub(crate) use settings::{Settings, shared_setters};
 pub use spin::Spin;
-pub(crate) use spin::stir;
-use state::Duty;
+pub(crate) use spin::next_epoch;
+use state::LinkOwner;
 pub(crate) use state::State;
 pub(crate) use stream::{Incoming, send_stream};
 
 use crate::protocol::{Budget, Protocol, Side};
 use crate::sys::mutex::{Guard, Mutex};
-use crate::sys::{lock, postpone};
-use crate::transport::{Established, Lifeline};
+use crate::sys::{deferred_drop, lock};
+use crate::transport::{ControlSocket, Established};
 use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
@@ -46,18 +46,19 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// A connection that moves nothing until [`drive`] runs, and the lifeline to pass to that.
+    /// A connection that moves nothing until [`drive`] runs, and the control socket to pass to that.
     pub(crate) fn new(
         hello: Established,
         side: Side,
         budget: Budget,
         spin: Spin,
-    ) -> (Arc<Self>, Option<Lifeline>) {
+    ) -> (Arc<Self>, Option<ControlSocket>) {
         let protocol = Protocol::new(side, hello.limits, budget);
         let connection = Arc::new_cyclic(|connection| {
-            let clock = tick::Clock::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
+            let timers =
+                tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
-                state: Mutex::new(State::new(hello.link, protocol, spin, clock)),
+                state: Mutex::new(State::new(hello.link, protocol, spin, timers)),
                 task: None.into(),
                 flush_wanted: AtomicBool::new(false),
                 peer: hello.peer,
@@ -66,9 +67,9 @@ impl Connection {
         let mut state = connection.lock();
         let flusher = Flusher(Arc::downgrade(&connection));
         state.link.set_flush_waker(Arc::new(flusher).into());
-        state.clock.start();
+        state.timers.start();
         drop(state);
-        (connection, hello.lifeline)
+        (connection, hello.control_socket)
     }
 
     #[inline(always)]
@@ -86,14 +87,14 @@ impl Connection {
     #[inline(always)]
     fn guard(&self) -> Guard<'_, State> {
         let guard = self.state.lock();
-        postpone::begin();
+        deferred_drop::begin();
         guard
     }
 
     #[inline(always)]
     fn unlock(&self, guard: Guard<'_, State>) {
         self.state.unlock(guard);
-        postpone::end();
+        deferred_drop::end();
     }
 
     #[inline(never)]

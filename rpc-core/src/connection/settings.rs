@@ -3,12 +3,12 @@
 use std::time::Duration;
 
 use crate::connection::Spin;
-use crate::transport::{Options, Terms};
+use crate::transport::{Options, Parameters};
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     /// What this side asks for in the hello.
-    pub(crate) terms: Terms,
+    pub(crate) parameters: Parameters,
     pub(crate) spin: Spin,
     pub(crate) hello_timeout: Duration,
     pub(crate) transports: Options,
@@ -17,7 +17,7 @@ pub(crate) struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         Self {
-            terms: Terms {
+            parameters: Parameters {
                 message: 64 << 20,
                 metadata: 64 << 10,
                 calls: 4096,
@@ -37,21 +37,21 @@ macro_rules! shared_setters {
         /// The largest encoded message, in either direction: 64 MiB by default. The lower of the
         /// client's and the server's settings holds. A larger message fails only its own call.
         pub fn max_message_size(mut self, bytes: usize) -> Self {
-            self.settings.terms.message = bytes as u64;
+            self.settings.parameters.message = bytes as u64;
             self
         }
 
         /// The largest encoded metadata or status: 64 KiB by default, and at least 4 KiB. The
         /// lower of the client's and the server's settings holds.
         pub fn max_metadata_size(mut self, bytes: usize) -> Self {
-            self.settings.terms.metadata = bytes as u64;
+            self.settings.parameters.metadata = bytes as u64;
             self
         }
 
         /// The time within which a peer that is stopped or cut off is found, and its calls fail:
         /// 10 s by default, and at least 100 ms. A slow handler does not count as silence.
         pub fn keepalive(mut self, time: std::time::Duration) -> Self {
-            self.settings.terms.keepalive_ms = time.as_millis().try_into().unwrap_or(u64::MAX);
+            self.settings.parameters.keepalive_ms = time.as_millis().try_into().unwrap_or(u64::MAX);
             self
         }
 

@@ -20,7 +20,7 @@ pub enum Spin {
 }
 
 /// The nanoseconds that one wait spins. A peer that is asleep must be able to answer within them.
-pub(super) const PATIENCE: u64 = 100_000;
+pub(super) const SPIN_BUDGET: u64 = 100_000;
 
 /// The most nanoseconds that spinning keeps a thread from timers, sockets and other tasks.
 const SLICE: u64 = 80_000;
@@ -116,26 +116,27 @@ static TIGHT_QUOTA: LazyLock<bool> = LazyLock::new(|| {
     cores > 1 && std::thread::available_parallelism().is_ok_and(|share| share.get() < 2)
 });
 
-/// Notes that ringcall did some work on this thread, and returns a stamp. If a task finds that
-/// the next stamp does not follow its own, others share its thread, and it should not spin on it.
+/// Notes that ringcall did some work on this thread, and returns the next epoch. If a task finds
+/// that the next epoch does not follow its own, others share its thread, and it should not spin on
+/// it.
 #[inline]
-pub(crate) fn stir() -> Stamp {
+pub(crate) fn next_epoch() -> Epoch {
     thread_local! {
         static COUNT: Cell<u64> = const { Cell::new(0) };
     }
-    COUNT.with(|count| Stamp {
+    COUNT.with(|count| Epoch {
         thread: std::ptr::from_ref(count).addr(),
         count: count.replace(count.get() + 1),
     })
 }
 
 #[derive(Clone, Copy, Default)]
-pub(crate) struct Stamp {
+pub(crate) struct Epoch {
     thread: usize,
     count: u64,
 }
 
-impl Stamp {
+impl Epoch {
     /// A task that has moved was taken by a thread with nothing else to do, so that counts too.
     #[inline]
     pub(super) fn follows(self, earlier: Self) -> bool {

@@ -5,12 +5,12 @@ use std::time::Instant;
 
 use rustix::time::Timespec;
 
-use super::pace::Pace;
 use super::spin::{Spin, Spinner};
-use super::tick::Clock;
+use super::tick::Timers;
+use super::yield_policy::YieldPolicy;
 use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
 use crate::sys::fork::Generation;
-use crate::transport::{Arrival, Link};
+use crate::transport::{Link, LinkEvent};
 use crate::types::{Code, Counters, Status};
 
 /// The frames after which one [`State::receive`] takes in no more packets, so that they are served.
@@ -18,7 +18,7 @@ const BATCH: usize = 32;
 
 /// Who looks at the link next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Duty {
+pub(super) enum LinkOwner {
     /// The task, which is running or has been woken.
     Awake,
     /// The task, when the runtime has nothing better to do.
@@ -26,14 +26,14 @@ pub(super) enum Duty {
     /// The task, when the link wakes it. The link is armed.
     Parked,
     /// A lone caller, who wakes the task if it cannot finish. The link is not armed, so the timer
-    /// takes the duty back when calls stop.
-    Lent,
+    /// takes it back when calls stop.
+    Caller,
 }
 
 pub(crate) struct State {
     pub(crate) protocol: Protocol,
     pub(crate) link: Box<dyn Link>,
-    pub(super) duty: Duty,
+    pub(super) owner: LinkOwner,
     /// The task's waker.
     pub(super) driver: Option<Waker>,
     /// The last caller to yield to its runtime. The alarm wakes it too, in case it is polled by an
@@ -42,28 +42,28 @@ pub(crate) struct State {
     /// Something was sent or received since the task last chose whether to spin.
     pub(super) active: bool,
     pub(super) spinner: Spinner,
-    pub(super) pace: Pace,
+    pub(super) yield_policy: YieldPolicy,
     /// The coarse time of the last call that found no other running.
     pub(super) last_call: Timespec,
-    pub(super) clock: Clock,
+    pub(super) timers: Timers,
     pub(super) parks: u64,
     pub(super) closed: Option<Status>,
     pub(super) generation: Generation,
 }
 
 impl State {
-    pub(super) fn new(link: Box<dyn Link>, protocol: Protocol, spin: Spin, clock: Clock) -> Self {
+    pub(super) fn new(link: Box<dyn Link>, protocol: Protocol, spin: Spin, timers: Timers) -> Self {
         Self {
             protocol,
             link,
-            duty: Duty::Awake,
+            owner: LinkOwner::Awake,
             driver: None,
             paused: None,
             active: false,
             spinner: Spinner::new(spin),
-            pace: Pace::default(),
+            yield_policy: YieldPolicy::default(),
             last_call: Timespec::default(),
-            clock,
+            timers,
             parks: 0,
             closed: None,
             generation: Generation::current(),
@@ -84,11 +84,11 @@ impl State {
         let (mut news, mut taken) = (false, 0);
         while taken < BATCH {
             taken += 1;
-            let arrival = self.link.receive();
-            match arrival {
-                Ok(Arrival::Idle) => return Ok(news),
-                Ok(Arrival::Packet(packet @ [_, ..])) => {
-                    self.clock.heard = true;
+            let event = self.link.receive();
+            match event {
+                Ok(LinkEvent::Idle) => return Ok(news),
+                Ok(LinkEvent::Packet(packet @ [_, ..])) => {
+                    self.timers.heard = true;
                     taken += match self.protocol.receive(packet, Instant::now)? {
                         0 => {
                             // A link may skip a look after a short packet. After a heartbeat
@@ -99,23 +99,23 @@ impl State {
                         frames => frames - 1,
                     };
                 }
-                Ok(Arrival::Packet(_)) => {
+                Ok(LinkEvent::Packet(_)) => {
                     // That was a stretch of a large buffer. Small calls must not wait for more.
-                    self.clock.heard = true;
+                    self.timers.heard = true;
                     return Ok(true);
                 }
                 other => take_in(&mut self.protocol, other?),
             }
             news = true;
-            if self.protocol.has_errands() {
-                self.run_errands()?;
+            if self.protocol.has_pending_operations() {
+                self.run_pending_operations()?;
             }
         }
         Ok(true)
     }
 
     #[inline(never)]
-    fn run_errands(&mut self) -> Result<(), Status> {
+    fn run_pending_operations(&mut self) -> Result<(), Status> {
         while let Some((ticket, len, token)) = self.protocol.next_loan() {
             self.link.fetch(ticket, len, token)?;
         }
@@ -175,7 +175,7 @@ impl State {
 
     #[inline]
     pub(super) fn wake_driver(&mut self) {
-        if std::mem::replace(&mut self.duty, Duty::Awake) != Duty::Awake {
+        if std::mem::replace(&mut self.owner, LinkOwner::Awake) != LinkOwner::Awake {
             self.queue_driver();
         }
     }
@@ -201,7 +201,7 @@ impl State {
             return;
         }
         if reason.code() != Code::Unavailable {
-            self.protocol.farewell(&mut *self.link, &reason);
+            self.protocol.send_close(&mut *self.link, &reason);
             // The link may be what failed.
             let _ = self.link.flush();
         }
@@ -211,7 +211,7 @@ impl State {
         };
         self.link = Box::new(Closed(counters));
         self.protocol.close(&reason);
-        self.clock.stop();
+        self.timers.stop();
         self.protocol.woken.extend(self.paused.take());
         self.closed = Some(reason);
         self.wake_driver();
@@ -242,12 +242,12 @@ impl State {
 
 /// Passes on an arrival that is no packet.
 #[inline(never)]
-fn take_in(protocol: &mut Protocol, arrival: Arrival<'_>) {
-    match arrival {
-        Arrival::Completed(token, outcome) => protocol.completed(token, outcome),
-        Arrival::Notified(immediate) => protocol.notified(immediate),
-        Arrival::Fetched(token, buffer) => protocol.fetched(token, buffer),
-        Arrival::Idle | Arrival::Busy | Arrival::Packet(_) => {}
+fn take_in(protocol: &mut Protocol, event: LinkEvent<'_>) {
+    match event {
+        LinkEvent::Completed(token, completion) => protocol.completed(token, completion),
+        LinkEvent::Notified(immediate) => protocol.notified(immediate),
+        LinkEvent::Fetched(token, buffer) => protocol.fetched(token, buffer),
+        LinkEvent::Idle | LinkEvent::Busy | LinkEvent::Packet(_) => {}
     }
 }
 
@@ -269,8 +269,8 @@ impl Link for Closed {
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
-        Ok(Arrival::Idle)
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
+        Ok(LinkEvent::Idle)
     }
 
     fn arm(&mut self) -> Result<(), Status> {

@@ -8,9 +8,9 @@ use std::task::{Context, Poll, ready};
 use futures_util::stream;
 use tokio::task::coop;
 
-use super::{Connection, Locked, stir};
+use super::{Connection, Locked, next_epoch};
 use crate::memory::Payload;
-use crate::protocol::{Answer, Key, Packer, Parcel, Protocol, Side, Unpacker};
+use crate::protocol::{Key, Packer, Protocol, Reply, Side, StreamItem, Unpacker};
 use crate::types::{Code, Status, Streaming};
 
 /// The receiving end of a call. On a client it owns the call, and cancels it when dropped.
@@ -30,7 +30,7 @@ impl<C: Deref<Target = Connection>> Incoming<C> {
 
     /// Waits for the only reply, which ends the call.
     #[inline]
-    pub(crate) fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Answer, Status>> {
+    pub(crate) fn poll_reply(&mut self, cx: &mut Context<'_>) -> Poll<Result<Reply, Status>> {
         let answer = ready!(self.lock().poll_reply(self.key, cx));
         self.connection = None;
         Poll::Ready(answer)
@@ -73,14 +73,14 @@ impl Incoming {
         let mut unpacker = Unpacker::default();
         Streaming::new(stream::poll_fn(move |cx| match unpacker.next() {
             None => self
-                .poll_parcel(cx)
-                .map(|next| next.map(|parcel| Ok(unpacker.open(parcel?)))),
+                .poll_item(cx)
+                .map(|next| next.map(|item| Ok(unpacker.open(item?)))),
             Some(message) => Poll::Ready(Some(Ok(message))),
         }))
     }
 
     #[inline(never)]
-    fn poll_parcel(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<Parcel, Status>>> {
+    fn poll_item(&mut self, cx: &mut Context<'_>) -> Poll<Option<Result<StreamItem, Status>>> {
         let budget = ready!(coop::poll_proceed(cx));
         let item = ready!(self.poll_with(cx, |protocol, key| protocol.take_message(key)));
         budget.made_progress();
@@ -106,10 +106,10 @@ pub(crate) async fn send_stream(
 ) -> Result<Option<Status>, Status> {
     let mut packer = Packer::new(messages, &connection.lock().protocol);
     let mut window_open = true;
-    // The caller may have appended a head.
+    // The caller may have appended headers.
     let mut appended = true;
     poll_fn(|cx| {
-        stir();
+        next_epoch();
         packer.refresh();
         loop {
             // The stream is the user's code, so it runs without the lock.
@@ -117,13 +117,13 @@ pub(crate) async fn send_stream(
                 let Poll::Ready(next) = packer.poll_next(cx) else {
                     break;
                 };
-                let Some(parcel) = next.transpose()? else {
+                let Some(item) = next.transpose()? else {
                     return Poll::Ready(Ok::<_, Status>(()));
                 };
                 budget.made_progress();
                 let mut state = connection.lock();
                 let state = &mut *state;
-                window_open = state.protocol.send(&mut *state.link, key, parcel)?;
+                window_open = state.protocol.send(&mut *state.link, key, item)?;
                 appended = true;
             }
             let mut state = connection.lock();

@@ -4,7 +4,7 @@ use std::sync::{Arc, Weak};
 use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
-use super::{Connection, Duty, State};
+use super::{Connection, LinkOwner, State};
 use crate::protocol::Key;
 use crate::sys::clock;
 use crate::sys::timer::Alarm;
@@ -14,7 +14,7 @@ use crate::types::Status;
 const BEATS: u32 = 8;
 
 /// How long a link stays unarmed after a lone caller's last call.
-const LOAN: Duration = Duration::from_millis(20);
+const LEASE: Duration = Duration::from_millis(20);
 
 struct Ticker(Weak<Connection>);
 
@@ -26,10 +26,10 @@ impl Wake for Ticker {
     }
 }
 
-pub(super) struct Clock {
+pub(super) struct Timers {
     ticker: Option<Waker>,
     alarm: Alarm,
-    patience: Duration,
+    keepalive: Duration,
     beat: Duration,
     next_beat: Instant,
     /// A packet has arrived since the last beat.
@@ -40,12 +40,12 @@ pub(super) struct Clock {
     /// Deadlines are not looked at again before this, which bounds the time spent on scans.
     next_scan: Instant,
     /// When to see whether the lone caller is still calling.
-    loan_end: Option<Instant>,
-    /// A caller has driven the link since `loan_end` was set.
-    borrowed: bool,
+    lease_end: Option<Instant>,
+    /// A caller has driven the link since `lease_end` was set.
+    lease_used: bool,
 }
 
-impl Clock {
+impl Timers {
     /// `own` and `peer` are how long each side bears the other's silence.
     pub(super) fn new(connection: Weak<Connection>, own: Duration, peer: Duration) -> Self {
         let now = Instant::now();
@@ -53,22 +53,22 @@ impl Clock {
         Self {
             ticker: Some(Arc::new(Ticker(connection)).into()),
             alarm: Alarm::default(),
-            patience: own,
+            keepalive: own,
             beat,
             next_beat: clock::after(now, beat),
             heard: true,
             silence: Duration::ZERO,
             next_deadline: None,
             next_scan: now,
-            loan_end: None,
-            borrowed: false,
+            lease_end: None,
+            lease_used: false,
         }
     }
 
     /// Sets the alarm for the earliest thing that is due.
     pub(super) fn start(&mut self) {
         let scan = self.next_deadline.map(|time| time.max(self.next_scan));
-        let times = [scan, self.loan_end].into_iter().flatten();
+        let times = [scan, self.lease_end].into_iter().flatten();
         let time = times.fold(self.next_beat, Instant::min);
         if let Some(ticker) = &self.ticker
             && self.alarm.time().is_none_or(|set| time < set)
@@ -88,70 +88,72 @@ impl State {
     #[inline]
     pub(crate) fn watch_deadline(&mut self, key: Key) {
         if let Some(deadline) = self.protocol.deadline(key)
-            && self.clock.next_deadline.is_none_or(|next| deadline < next)
+            && self.timers.next_deadline.is_none_or(|next| deadline < next)
         {
-            self.clock.next_deadline = Some(deadline);
-            self.clock.start();
+            self.timers.next_deadline = Some(deadline);
+            self.timers.start();
         }
     }
 
     /// Lets the calling task drive the link.
     #[inline]
-    pub(super) fn lend_duty(&mut self) {
-        self.clock.borrowed = true;
-        if self.duty != Duty::Lent && self.closed.is_none() {
-            self.begin_loan();
+    pub(super) fn give_link_to_caller(&mut self) {
+        self.timers.lease_used = true;
+        if self.owner != LinkOwner::Caller && self.closed.is_none() {
+            self.begin_lease();
         }
     }
 
     #[inline(never)]
-    fn begin_loan(&mut self) {
-        self.duty = Duty::Lent;
+    fn begin_lease(&mut self) {
+        self.owner = LinkOwner::Caller;
         self.link.disarm();
-        if self.clock.loan_end.is_none() {
-            self.clock.loan_end = Some(Instant::now() + LOAN);
-            self.clock.start();
+        if self.timers.lease_end.is_none() {
+            self.timers.lease_end = Some(Instant::now() + LEASE);
+            self.timers.start();
         }
     }
 
     fn tick(&mut self) {
         let now = Instant::now();
-        self.clock.alarm.clear();
+        self.timers.alarm.clear();
         self.protocol.woken.extend(self.paused.take());
         self.link.refresh();
         if self.receive() {
             self.wake_driver();
         }
-        if self.clock.loan_end.take_if(|end| *end <= now).is_some() && self.duty == Duty::Lent {
-            if std::mem::take(&mut self.clock.borrowed) {
-                self.clock.loan_end = Some(now + LOAN);
+        if self.timers.lease_end.take_if(|end| *end <= now).is_some()
+            && self.owner == LinkOwner::Caller
+        {
+            if std::mem::take(&mut self.timers.lease_used) {
+                self.timers.lease_end = Some(now + LEASE);
             } else {
                 self.wake_driver();
             }
         }
-        if self.clock.next_deadline.is_some_and(|next| next <= now) {
-            self.clock.next_deadline = self.protocol.expire(now);
-            self.clock.next_scan = now + (16 * now.elapsed()).min(LOAN);
+        if self.timers.next_deadline.is_some_and(|next| next <= now) {
+            self.timers.next_deadline = self.protocol.expire(now);
+            self.timers.next_scan = now + (16 * now.elapsed()).min(LEASE);
         }
-        if self.clock.next_beat <= now {
+        if self.timers.next_beat <= now {
             self.beat(now);
         }
         self.flush_now();
-        self.clock.start();
+        self.timers.start();
     }
 
     fn beat(&mut self, now: Instant) {
-        let clock = &mut self.clock;
-        clock.next_beat = clock::after(now, clock.beat);
-        clock.silence = match std::mem::take(&mut clock.heard) {
+        let timers = &mut self.timers;
+        timers.next_beat = clock::after(now, timers.beat);
+        timers.silence = match std::mem::take(&mut timers.heard) {
             true => Duration::ZERO,
-            false => clock.silence + clock.beat,
+            false => timers.silence + timers.beat,
         };
         // The last packet came up to one beat before the count began, and one more is to spare.
-        if clock.silence >= clock.patience - 2 * clock.beat {
-            let patience = clock.patience;
+        if timers.silence >= timers.keepalive - 2 * timers.beat {
+            let keepalive = timers.keepalive;
             return self.close(Status::unavailable(format!(
-                "the peer is stopped or cut off: nothing came within the keepalive time of {patience:?}"
+                "the peer is stopped or cut off: nothing came within the keepalive time of {keepalive:?}"
             )));
         }
         self.protocol.heartbeat(&mut *self.link);

@@ -6,8 +6,8 @@ mod exposed;
 mod pages;
 mod payload;
 mod pool;
-mod scrap;
 mod slab;
+mod small_buf;
 mod writer;
 
 pub use body::Body;
@@ -17,7 +17,7 @@ pub(crate) use exposed::{Exposed, check_range, check_word};
 pub(crate) use pages::Pages;
 pub(crate) use payload::copy_bytes;
 pub use payload::{Payload, PayloadReader};
-pub(crate) use pool::Lender;
+pub(crate) use pool::LoanHolder;
 pub use pool::Pool;
 pub(crate) use slab::Slab;
 pub use writer::PayloadWriter;

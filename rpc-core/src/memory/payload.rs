@@ -5,13 +5,13 @@ use std::collections::VecDeque;
 use bytes::{Buf, BufMut, Bytes};
 use prost::{DecodeError, Message};
 
-use super::scrap::Scrap;
-use crate::sys::postpone;
+use super::small_buf::SmallBuf;
+use crate::sys::deferred_drop;
 
 /// The bytes of one encoded message, in one piece or several.
 ///
 /// Only the sequence of bytes is sure to reach the peer: where it is cut into parts may change.
-pub struct Payload(pub(super) Scrap);
+pub struct Payload(pub(super) SmallBuf);
 
 impl Payload {
     /// A payload with a copy of these bytes.
@@ -118,7 +118,7 @@ impl Payload {
 impl Default for Payload {
     #[inline]
     fn default() -> Self {
-        Self(Scrap::new())
+        Self(SmallBuf::new())
     }
 }
 
@@ -146,7 +146,7 @@ impl From<Bytes> for Payload {
 impl FromIterator<Bytes> for Payload {
     /// Joins the parts without copying them.
     fn from_iter<I: IntoIterator<Item = Bytes>>(parts: I) -> Self {
-        Self::join(parts.into_iter().map(postpone::guard))
+        Self::join(parts.into_iter().map(deferred_drop::guard))
     }
 }
 

@@ -50,7 +50,7 @@ struct Inner {
     classes: Mutex<BTreeMap<usize, Vec<Arc<Slab>>>>,
     /// Held while the pool grows, which is slow and must not hold up those who find a free block.
     growing: Mutex<()>,
-    lenders: Mutex<Vec<Arc<dyn Lender>>>,
+    holders: Mutex<Vec<Arc<dyn LoanHolder>>>,
 }
 
 type Register = Box<dyn Fn(&Slab) -> Result<(), Status> + Send + Sync>;
@@ -76,7 +76,7 @@ struct Need {
 }
 
 /// Holds a pool's buffers for a peer that releases them without waking this process.
-pub(crate) trait Lender: Send + Sync {
+pub(crate) trait LoanHolder: Send + Sync {
     /// Drops the buffers that have been released.
     fn collect(&self);
 
@@ -132,7 +132,7 @@ impl Pool {
             in_use: Arc::default(),
             classes: Mutex::default(),
             growing: Mutex::default(),
-            lenders: Mutex::default(),
+            holders: Mutex::default(),
         }))
     }
 
@@ -172,7 +172,8 @@ impl Pool {
         self.0.limit
     }
 
-    /// The bytes of the buffers that this process or a peer holds, each rounded up to its size class.
+    /// The bytes of the buffers that this process or a peer holds, each rounded up to its size
+    /// class.
     pub fn in_use(&self) -> usize {
         self.collect();
         self.0.in_use.load(Relaxed)
@@ -214,18 +215,18 @@ impl Pool {
         Arc::ptr_eq(&self.0.in_use, &slab.in_use)
     }
 
-    /// Keeps `lender` until it is finished, and asks it for buffers before growing.
-    pub(crate) fn add_lender(&self, lender: Arc<dyn Lender>) {
+    /// Keeps `holder` until it is finished, and asks it for buffers before growing.
+    pub(crate) fn add_holder(&self, holder: Arc<dyn LoanHolder>) {
         self.collect();
-        lock(&self.0.lenders).push(lender);
+        lock(&self.0.holders).push(holder);
     }
 
     fn collect(&self) {
         // A buffer may be wrapped in a user's type, whose drop must not run under the lock.
-        let lenders = lock(&self.0.lenders).clone();
-        lenders.iter().for_each(|lender| lender.collect());
-        if lenders.iter().any(|lender| lender.is_finished()) {
-            lock(&self.0.lenders).retain(|lender| !lender.is_finished());
+        let holders = lock(&self.0.holders).clone();
+        holders.iter().for_each(|holder| holder.collect());
+        if holders.iter().any(|holder| holder.is_finished()) {
+            lock(&self.0.holders).retain(|holder| !holder.is_finished());
         }
     }
 

@@ -4,8 +4,8 @@ use bytes::buf::UninitSlice;
 use bytes::{Buf, BufMut, Bytes};
 
 use super::Payload;
-use super::scrap::{self, Scrap};
-use crate::sys::postpone;
+use super::small_buf::{self, SmallBuf};
+use crate::sys::deferred_drop;
 
 /// `Bytes` of this size or more are kept by reference. Below it a copy is cheaper than a part.
 const BY_REFERENCE: usize = 8 << 10;
@@ -13,7 +13,7 @@ const BY_REFERENCE: usize = 8 << 10;
 /// Builds a [`Payload`]. Large `Bytes` given to `BufMut::put` are kept by reference.
 pub struct PayloadWriter {
     /// The latest bytes. Every small write goes here, so that it takes only a few instructions.
-    tail: Scrap,
+    tail: SmallBuf,
     /// Whatever came before them.
     heap: Option<Box<Heap>>,
 }
@@ -31,7 +31,7 @@ impl PayloadWriter {
     #[inline]
     pub fn new() -> Self {
         Self {
-            tail: Scrap::new(),
+            tail: SmallBuf::new(),
             heap: None,
         }
     }
@@ -74,7 +74,7 @@ impl PayloadWriter {
         let len = std::mem::take(&mut self.tail.len);
         if heap.copied.capacity() - heap.copied.len() < len + extra {
             // With room for the last tail too, which would otherwise double a large buffer.
-            heap.copied.reserve(len + extra + scrap::CAPACITY);
+            heap.copied.reserve(len + extra + small_buf::CAPACITY);
         }
         heap.copied.extend_from_slice(&self.tail.data[..len]);
         heap
@@ -83,7 +83,7 @@ impl PayloadWriter {
     #[inline(never)]
     fn put_reference(&mut self, bytes: Bytes) {
         let heap = self.heap(0);
-        let reference = (heap.copied.len(), postpone::guard(bytes));
+        let reference = (heap.copied.len(), deferred_drop::guard(bytes));
         heap.references.push(reference);
     }
 
@@ -209,9 +209,9 @@ mod tests {
     fn bytes_keep_their_order_across_the_move_to_the_heap() {
         for len in [
             0,
-            scrap::CAPACITY - 1,
-            scrap::CAPACITY,
-            scrap::CAPACITY + 1,
+            small_buf::CAPACITY - 1,
+            small_buf::CAPACITY,
+            small_buf::CAPACITY + 1,
             3 * BY_REFERENCE,
         ] {
             let bytes: Vec<u8> = (0..len).map(|i| i as u8).collect();

@@ -7,7 +7,7 @@ use std::time::Instant;
 use bytes::Bytes;
 
 use super::receive::Assembly;
-use super::region::Batch;
+use super::region::RegionBatch;
 use super::send::Item;
 use super::{Side, WINDOW};
 use crate::memory::Payload;
@@ -24,7 +24,7 @@ pub(crate) struct Key {
 pub(super) enum Received {
     Whole(Payload),
     /// Several messages of a stream.
-    Bundle(Bytes),
+    Batch(Bytes),
     /// The link is still fetching some of it.
     Fetching(Box<Assembly>),
 }
@@ -33,9 +33,9 @@ pub(super) enum Received {
 #[derive(Default)]
 pub(super) struct Call {
     generation: u64,
-    /// Of `state`, only the number, method, deadline, charge and wakers are kept up. See `brief`.
-    is_brief: bool,
-    /// The message that a brief call has received, until it is taken.
+    /// Of `state`, only the id, method, deadline, charge and wakers are kept up. See `unary`.
+    is_unary: bool,
+    /// The message that a unary call has received, until it is taken.
     pub(super) only: Option<Payload>,
     pub(super) outbox: VecDeque<Item>,
     pub(super) inbox: VecDeque<Received>,
@@ -44,7 +44,7 @@ pub(super) struct Call {
 
 #[derive(Default)]
 pub(super) struct State {
-    /// Its number on the wire, while it has one.
+    /// Its id on the wire, while it has one.
     pub(super) id: Option<u32>,
     pub(super) method: u16,
     pub(super) deadline: Option<Instant>,
@@ -70,7 +70,7 @@ pub(super) struct State {
     pub(super) heard_message: bool,
     /// The server has queued the call for its handler.
     pub(super) accepted: bool,
-    pub(super) head: Option<MetadataMap>,
+    pub(super) headers: Option<MetadataMap>,
     pub(super) assembly: Option<Box<Assembly>>,
     /// The messages in the inbox that are still being fetched.
     pub(super) fetching: u32,
@@ -84,7 +84,7 @@ pub(super) struct State {
     /// This side gave the call up; `status` says why.
     pub(super) failed: bool,
     /// Set if this is no call, but actions on a region.
-    pub(super) batch: Option<Box<Batch>>,
+    pub(super) batch: Option<Box<RegionBatch>>,
     /// Woken when there is something to take.
     pub(super) receiver: Option<Waker>,
 }
@@ -99,13 +99,13 @@ impl Call {
     /// Whether this side of a client's call has nothing more to send.
     #[inline]
     pub(super) fn has_sent_all(&self) -> bool {
-        self.is_brief || self.state.finished
+        self.is_unary || self.state.finished
     }
 
-    /// Gives a brief call the state that it would have had as a full one.
+    /// Gives a unary call the state that it would have had as a full one.
     #[cold]
     fn make_full(&mut self, side: Side) {
-        self.is_brief = false;
+        self.is_unary = false;
         let waiting = self.only.take().map(Received::Whole);
         let state = &mut self.state;
         state.open_windows();
@@ -145,21 +145,21 @@ impl Table {
 
     #[inline]
     pub(super) fn insert(&mut self) -> (Key, &mut State) {
-        let (key, call) = self.insert_brief();
-        call.is_brief = false;
+        let (key, call) = self.insert_unary();
+        call.is_unary = false;
         call.state.open_windows();
         call.state.id = None;
         call.state.deadline = None;
         (key, &mut call.state)
     }
 
-    /// The caller sets the number and the deadline, which the last brief call here left behind.
+    /// The caller sets the id and the deadline, which the last unary call here left behind.
     #[inline]
-    pub(super) fn insert_brief(&mut self) -> (Key, &mut Call) {
+    pub(super) fn insert_unary(&mut self) -> (Key, &mut Call) {
         let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         let call = &mut self.calls[index as usize];
         call.generation += 1;
-        call.is_brief = true;
+        call.is_unary = true;
         let generation = call.generation;
         (Key { index, generation }, call)
     }
@@ -170,33 +170,33 @@ impl Table {
         self.calls.len() as u32 - 1
     }
 
-    /// The call, made full if it was brief.
+    /// The call, made full if it was unary.
     #[inline]
     pub(super) fn get(&mut self, key: Key) -> Option<&mut Call> {
         let side = self.side;
         let call = self.peek(key)?;
-        if call.is_brief {
+        if call.is_unary {
             call.make_full(side);
         }
         Some(call)
     }
 
-    /// The call as it is, for code that uses only what a brief call keeps up.
+    /// The call as it is, for code that uses only what a unary call keeps up.
     #[inline]
     pub(super) fn peek(&mut self, key: Key) -> Option<&mut Call> {
         let call = self.calls.get_mut(key.index as usize)?;
         (call.generation == key.generation).then_some(call)
     }
 
-    /// The call, if it is brief.
+    /// The call, if it is unary.
     #[inline]
-    pub(super) fn brief(&mut self, key: Key) -> Option<&mut Call> {
-        self.peek(key).filter(|call| call.is_brief)
+    pub(super) fn unary(&mut self, key: Key) -> Option<&mut Call> {
+        self.peek(key).filter(|call| call.is_unary)
     }
 
-    /// Vacates the place of a brief call. The caller takes its charge and its wakers.
+    /// Vacates the place of a unary call. The caller takes its charge and its wakers.
     #[inline]
-    pub(super) fn remove_brief(&mut self, key: Key) -> &mut State {
+    pub(super) fn remove_unary(&mut self, key: Key) -> &mut State {
         self.vacant.push(key.index);
         let call = &mut self.calls[key.index as usize];
         call.generation += 1;
@@ -221,7 +221,7 @@ impl Table {
     /// Every call, made full.
     pub(super) fn iter(&mut self) -> impl Iterator<Item = (Key, &Call)> {
         let in_use = self.calls.iter_mut().filter(|c| c.generation % 2 == 1);
-        (in_use.filter(|call| call.is_brief)).for_each(|call| call.make_full(self.side));
+        (in_use.filter(|call| call.is_unary)).for_each(|call| call.make_full(self.side));
         self.peek_all()
     }
 

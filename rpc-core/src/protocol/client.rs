@@ -1,4 +1,4 @@
-//! The client's half: opening calls, numbering them, and taking their results.
+//! The client's half: opening calls, giving them ids, and taking their results.
 
 use std::collections::VecDeque;
 use std::time::{Duration, Instant};
@@ -9,23 +9,23 @@ use super::call::{Call, Received};
 use super::frame::{Header, Kind, MAX_PREFIX};
 use super::send::Item;
 use super::{
-    Binding, Key, Limits, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down, wake,
+    Binding, CallId, Key, Limits, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down, wake,
 };
 use crate::memory::Payload;
 use crate::types::{Code, MetadataMap, Method, Status};
 
 /// The only reply to a call.
-pub(crate) type Answer = (MetadataMap, Payload);
+pub(crate) type Reply = (MetadataMap, Payload);
 
 #[derive(Default)]
 pub(super) struct Client {
     /// Each method's number on this connection, by [`Method::index`].
     methods: Vec<Option<u16>>,
     bound: usize,
-    free_numbers: Vec<u32>,
+    free_ids: Vec<u32>,
     /// Calls that wait for the server to have room, with their weights.
     waiting: VecDeque<(Key, usize)>,
-    /// The weights of all numbers in use.
+    /// The weights of all ids in use.
     weight: usize,
 }
 
@@ -43,19 +43,19 @@ impl Client {
         self.weight + weight <= limits.buffered / 2 || self.weight == 0 || weight == 0
     }
 
-    /// The number that a new call can have at once, if one is free.
+    /// The id that a new call can have at once, if one is free.
     #[inline]
-    pub(super) fn next_number(&self, weight: usize, limits: &Limits) -> Option<u32> {
-        let id = *self.free_numbers.last()?;
+    pub(super) fn next_id(&self, weight: usize, limits: &Limits) -> Option<u32> {
+        let id = *self.free_ids.last()?;
         (self.waiting.is_empty() && self.has_room(weight, limits)).then_some(id)
     }
 
-    /// Gives the last free number to `key`.
+    /// Gives the last free id to `key`.
     #[inline]
-    pub(super) fn take_number(&mut self, key: Key, weight: usize) -> Number {
-        self.free_numbers.pop();
+    pub(super) fn take_id(&mut self, key: Key, weight: usize) -> CallId {
+        self.free_ids.pop();
         self.weight += weight;
-        Number::of(key, weight)
+        CallId::of(key, weight)
     }
 }
 
@@ -75,7 +75,7 @@ impl Protocol {
         if let Some(message) = &message
             && metadata.is_empty()
             && !method.shape().streams_replies()
-            && let Some(key) = self.open_brief(wire, method, message, timeout)
+            && let Some(key) = self.open_unary(wire, method, message, timeout)
         {
             return Ok(key);
         }
@@ -93,9 +93,9 @@ impl Protocol {
     ) -> Result<Key, Status> {
         let weight = message.as_ref().map_or(0, Payload::len);
         self.check_message(weight)?;
-        let mut head = None;
+        let mut headers = None;
         if message.is_none() || !metadata.is_empty() {
-            head = Some(self.head(metadata)?);
+            headers = Some(self.headers(metadata)?);
         }
         let number = match self.client.number_of(method) {
             Some(number) => number,
@@ -106,11 +106,11 @@ impl Protocol {
         state.method = number;
         state.sends_stream = message.is_none() || method.shape().streams_requests();
         state.receives_stream = method.shape().streams_replies();
-        if !(self.client.waiting.is_empty() && self.assign_number(key, weight)) {
+        if !(self.client.waiting.is_empty() && self.assign_id(key, weight)) {
             self.client.waiting.push_back((key, weight));
         }
-        if let Some(head) = head {
-            self.push(wire, key, head, timeout)?;
+        if let Some(headers) = headers {
+            self.push(wire, key, headers, timeout)?;
         }
         if let Some(message) = message {
             self.push(wire, key, Item::new(Kind::Message, message, true), timeout)?;
@@ -118,7 +118,8 @@ impl Protocol {
         Ok(key)
     }
 
-    /// Says when a new call runs out of time. The clock can thus be read with the request on its way.
+    /// Says when a new call runs out of time. The clock can thus be read with the request on its
+    /// way.
     #[inline]
     pub(crate) fn set_deadline(&mut self, key: Key, deadline: Instant) {
         if let Some(call) = self.calls.peek(key) {
@@ -148,27 +149,27 @@ impl Protocol {
         Ok(number)
     }
 
-    /// Gives `key` a number if the server has room for it.
-    fn assign_number(&mut self, key: Key, weight: usize) -> bool {
+    /// Gives `key` an id if the server has room for it.
+    fn assign_id(&mut self, key: Key, weight: usize) -> bool {
         let client = &mut self.client;
-        if client.free_numbers.is_empty() && self.numbers.len() < self.limits.calls {
-            client.free_numbers.push(self.numbers.len() as u32);
-            self.numbers.push(Number::default());
+        if client.free_ids.is_empty() && self.call_ids.len() < self.limits.calls {
+            client.free_ids.push(self.call_ids.len() as u32);
+            self.call_ids.push(CallId::default());
         }
-        let free = client.free_numbers.last().copied();
+        let free = client.free_ids.last().copied();
         let Some(id) = free.filter(|_| client.has_room(weight, &self.limits)) else {
             return false;
         };
-        self.numbers[id as usize] = client.take_number(key, weight);
+        self.call_ids[id as usize] = client.take_id(key, weight);
         if let Some(call) = self.calls.get(key) {
             call.state.id = Some(id);
         }
         true
     }
 
-    /// Frees a number that the server is done with, or never saw.
-    pub(super) fn free_number(&mut self, id: u32) {
-        let number = std::mem::take(&mut self.numbers[id as usize]);
+    /// Frees an id that the server is done with, or never saw.
+    pub(super) fn free_id(&mut self, id: u32) {
+        let number = std::mem::take(&mut self.call_ids[id as usize]);
         if let Some(key) = number.call
             && let Some(call) = self.calls.get(key)
         {
@@ -178,24 +179,24 @@ impl Protocol {
                 self.clear_outbox(key);
             }
         }
-        self.return_number(id, number);
+        self.return_id(id, number);
     }
 
     /// Offers `id`, which stood for `number`, to the next call.
     #[inline]
-    pub(super) fn return_number(&mut self, id: u32, number: Number) {
+    pub(super) fn return_id(&mut self, id: u32, number: CallId) {
         self.client.weight -= number.weight;
-        self.client.free_numbers.push(id);
+        self.client.free_ids.push(id);
         if !self.client.waiting.is_empty() {
             self.admit();
         }
     }
 
-    /// Numbers the calls that have waited longest, and forgets those that gave up.
+    /// Gives ids to the calls that have waited longest, and forgets those that gave up.
     fn admit(&mut self) {
         while let Some(&(key, weight)) = self.client.waiting.front() {
             if self.calls.get(key).is_some_and(|call| !call.state.failed) {
-                if self.draining || !self.assign_number(key, weight) {
+                if self.draining || !self.assign_id(key, weight) {
                     return;
                 }
                 self.schedule(key);
@@ -213,17 +214,17 @@ impl Protocol {
         self.stop(key, status);
         let Some(id) = id else {
             if self.client.waiting.len() > 2 * self.calls.len() {
-                // Those behind a call that cannot be numbered are not reached by `admit`.
+                // Those behind a call that cannot get an id are not reached by `admit`.
                 (self.client.waiting).retain(|(key, _)| self.calls.peek(*key).is_some());
             }
             return self.admit();
         };
-        self.numbers[id as usize].call = None;
+        self.call_ids[id as usize].call = None;
         if opened {
             let frame = Header::new(Kind::Cancel, 0, id).with_body(&[]);
             self.control.push_back(frame);
         } else {
-            self.free_number(id);
+            self.free_id(id);
         }
     }
 
@@ -276,8 +277,8 @@ impl Protocol {
 
     /// The result of a call with one reply, once it has ended. The call is then released.
     #[inline]
-    pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Answer, Status>> {
-        match self.take_brief_reply(key) {
+    pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
+        match self.take_unary_reply(key) {
             Ok(reply) => reply.map(|message| Ok((MetadataMap::new(), message))),
             Err(()) => self.take_full_reply(key),
         }
@@ -285,9 +286,9 @@ impl Protocol {
 
     /// Trailers join the metadata.
     #[inline(never)]
-    fn take_full_reply(&mut self, key: Key) -> Option<Result<Answer, Status>> {
+    fn take_full_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
         let call = self.calls.get(key).filter(|call| call.is_complete())?;
-        let mut metadata = call.state.head.take().unwrap_or_default();
+        let mut metadata = call.state.headers.take().unwrap_or_default();
         let (status, message) = (call.state.status.take(), call.inbox.pop_front());
         self.remove(key);
         if let Some(mut status) = status {
@@ -303,10 +304,10 @@ impl Protocol {
     }
 
     /// The metadata that begins a stream of replies, or the error that came instead.
-    pub(crate) fn take_head(&mut self, key: Key) -> Option<Result<MetadataMap, Status>> {
+    pub(crate) fn take_headers(&mut self, key: Key) -> Option<Result<MetadataMap, Status>> {
         let state = &mut self.calls.get(key)?.state;
-        if state.head.is_some() || state.heard_message {
-            return Some(Ok(state.head.take().unwrap_or_default()));
+        if state.headers.is_some() || state.heard_message {
+            return Some(Ok(state.headers.take().unwrap_or_default()));
         }
         let error = state.status.take_if(|status| status.code() != Code::Ok);
         state

@@ -10,7 +10,7 @@ use super::frame::violation;
 use crate::memory::{Payload, PayloadWriter};
 use crate::types::{Code, MetadataMap, Method, Shape, Status};
 
-/// The body of a head or an end. A head uses only `metadata`.
+/// The body of headers or trailers. Headers use only `metadata`.
 #[derive(Message)]
 struct Fields {
     /// Written by [`encode_metadata`], and empty until it is read.

@@ -13,11 +13,11 @@ use crate::types::Status;
 #[repr(u8)]
 pub(super) enum Kind {
     /// An item: the metadata that opens one side of a call.
-    Head = 1,
+    Headers = 1,
     /// An item: one message.
     Message = 2,
     /// An item: the status that ends one side of a call.
-    End = 3,
+    Trailers = 3,
     /// The length of the next stretch of a split item that comes in chunks.
     Run = 4,
     /// Bytes of the current run.
@@ -45,9 +45,9 @@ pub(super) enum Kind {
     /// Part of an action on a region, where the link has no one-sided access.
     Action = 16,
     /// The answer to the oldest such frame.
-    Outcome = 17,
+    Completion = 17,
     /// An item: several small messages of a stream.
-    Bundle = 18,
+    Batch = 18,
     /// The owner of the region numbered `call` has taken some more of its notifications.
     Taken = 19,
 }

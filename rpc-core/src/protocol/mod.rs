@@ -1,12 +1,11 @@
 //! Frames, the call table and windows. Nothing here does I/O or reads a clock.
 //!
-//! Each side of a call sends items in order: an optional head, messages, and an optional end. The
-//! client picks the call's number, and reuses it only after the server's last frame, so a frame
+//! Each side of a call sends items in order: optional headers, messages, optional trailers. The
+//! client picks the call's id, and reuses it only after the server's last frame, so a frame
 //! never reaches a call that it was not meant for.
 
-mod brief;
+mod batch;
 mod budget;
-mod bundle;
 mod call;
 mod client;
 mod fields;
@@ -17,21 +16,22 @@ mod send;
 mod server;
 #[cfg(test)]
 mod tests;
+mod unary;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
 use std::task::Waker;
 use std::time::Instant;
 
+pub(crate) use batch::{Packer, StreamItem, Unpacker};
 pub(crate) use budget::Budget;
-pub(crate) use bundle::{Packer, Parcel, Unpacker};
 pub(crate) use call::Key;
 use call::{Received, Table};
-pub(crate) use client::Answer;
+pub(crate) use client::Reply;
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
 pub(crate) use region::Command;
-pub use region::one_sided::Outcome;
+pub use region::one_sided::Completion;
 pub(crate) use region::one_sided::{Action, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
@@ -66,17 +66,17 @@ pub(crate) struct Limits {
     pub(crate) buffered: usize,
 }
 
-/// What a call number stands for.
+/// A call's id on the wire, and what it stands for.
 #[derive(Clone, Copy, Default)]
-struct Number {
+struct CallId {
     in_use: bool,
-    /// A client's number stays in use, with no call, from its cancel until the server's answer.
+    /// A client's id stays in use, with no call, from its cancel until the server's answer.
     call: Option<Key>,
     /// On a client, the bytes of the request that the server is holding.
     weight: usize,
 }
 
-impl Number {
+impl CallId {
     #[inline]
     fn of(key: Key, weight: usize) -> Self {
         Self {
@@ -93,7 +93,7 @@ pub(crate) struct Protocol {
     limits: Limits,
     budget: Budget,
     calls: Table,
-    numbers: Vec<Number>,
+    call_ids: Vec<CallId>,
     /// The server has said that it takes no new calls, or the connection is closed.
     draining: bool,
 
@@ -128,7 +128,7 @@ impl Protocol {
             limits,
             budget,
             calls: Table::new(side),
-            numbers: Vec::new(),
+            call_ids: Vec::new(),
             draining: false,
             control: VecDeque::new(),
             sending: VecDeque::new(),
@@ -252,7 +252,7 @@ impl Protocol {
         let state = &mut call.state;
         self.budget.release(state.charged);
         if let Some(id) = state.id {
-            self.numbers[id as usize] = Number::default();
+            self.call_ids[id as usize] = CallId::default();
         }
         wake(&mut state.receiver, &mut self.woken);
         wake(&mut state.sender, &mut self.woken);

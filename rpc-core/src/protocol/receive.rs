@@ -8,7 +8,7 @@ use bytes::Bytes;
 use super::call::{Received, State};
 use super::frame::{self, Frame, Header, Kind, LAST, Loan, OPEN, SPLIT, violation};
 use super::{
-    Key, OVERHEAD, Parcel, Protocol, Side, Ticket, WINDOW, bundle, call_over, fields, register,
+    Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, WINDOW, batch, call_over, fields, register,
     wake,
 };
 use crate::memory::Payload;
@@ -75,7 +75,7 @@ impl Protocol {
         while !packet.is_empty() {
             let frame = Frame::parse(&mut packet)?;
             frames += usize::from(frame.header.kind != Kind::Heartbeat);
-            if !self.on_brief(frame, &clock) {
+            if !self.on_unary(frame, &clock) {
                 self.on_frame(frame, &clock)?;
             }
         }
@@ -86,13 +86,13 @@ impl Protocol {
     fn on_frame(&mut self, frame: Frame<'_>, clock: impl Fn() -> Instant) -> Result<(), Status> {
         match frame.header.kind {
             Kind::Heartbeat => {}
-            Kind::Head | Kind::Message | Kind::End => {
+            Kind::Headers | Kind::Message | Kind::Trailers => {
                 if frame.header.has(OPEN) && self.side == Side::Server {
                     self.on_open(frame, clock)?;
                 }
                 self.on_call_frame(frame)?;
             }
-            Kind::Bundle | Kind::Run | Kind::Chunk | Kind::Loan => self.on_call_frame(frame)?,
+            Kind::Batch | Kind::Run | Kind::Chunk | Kind::Loan => self.on_call_frame(frame)?,
             _ => self.on_control(&frame)?,
         }
         if self.control.len() > MAX_CONTROL.saturating_add(self.limits.calls) {
@@ -103,7 +103,7 @@ impl Protocol {
 
     #[inline(never)]
     fn on_control(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
-        let number = self.numbers.get(frame.header.call.get() as usize);
+        let number = self.call_ids.get(frame.header.call.get() as usize);
         let key = number.and_then(|number| number.call);
         match (frame.header.kind, self.side) {
             (Kind::Window, _) => {
@@ -125,7 +125,7 @@ impl Protocol {
             }
             (Kind::Bind, Side::Server) => self.on_bind(frame.body)?,
             (Kind::GoAway, Side::Client) => self.on_go_away(),
-            (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Outcome, _) => {
+            (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Completion, _) => {
                 self.on_region_frame(frame)?;
             }
             (Kind::Taken, _) => self.on_taken(frame)?,
@@ -141,7 +141,7 @@ impl Protocol {
 
     fn on_call_frame(&mut self, frame: Frame<'_>) -> Result<(), Status> {
         let id = frame.header.call.get();
-        let number = self.numbers.get(id as usize).copied().unwrap_or_default();
+        let number = self.call_ids.get(id as usize).copied().unwrap_or_default();
         let known = number
             .call
             .and_then(|key| Some((key, &self.calls.get(key)?.state)));
@@ -167,7 +167,7 @@ impl Protocol {
             _ => {}
         }
         if frame.header.has(LAST) && self.side == Side::Client {
-            self.free_number(id);
+            self.free_id(id);
         }
         Ok(())
     }
@@ -184,7 +184,7 @@ impl Protocol {
         };
         let limit = match kind {
             Kind::Message => self.limits.message,
-            Kind::Bundle => self.limits.message.min(bundle::MAX_SIZE),
+            Kind::Batch => self.limits.message.min(batch::MAX_SIZE),
             _ => self.limits.metadata,
         };
         if len > limit {
@@ -196,8 +196,8 @@ impl Protocol {
             return Ok(());
         };
         let state = &mut call.state;
-        // An end may cut a split item short.
-        if state.assembly.take().is_some() && kind != Kind::End {
+        // Trailers may cut a split item short.
+        if state.assembly.take().is_some() && kind != Kind::Trailers {
             return Err(violation("an item inside another"));
         }
         let cost = len.saturating_add(OVERHEAD);
@@ -306,29 +306,31 @@ impl Protocol {
         };
         let state = &mut call.state;
         match (kind, item) {
-            (Kind::Head, Received::Whole(payload)) => {
-                state.head = Some(fields::decode_metadata(payload)?);
+            (Kind::Headers, Received::Whole(payload)) => {
+                state.headers = Some(fields::decode_metadata(payload)?);
             }
-            (Kind::End, _) if !last => return Err(violation("an end that is not the last frame")),
-            (Kind::End, Received::Whole(payload)) => {
+            (Kind::Trailers, _) if !last => {
+                return Err(violation("trailers that are not the last frame"));
+            }
+            (Kind::Trailers, Received::Whole(payload)) => {
                 if !payload.is_empty() {
                     state.status = Some(fields::decode_status(payload)?);
                 }
             }
-            (Kind::Bundle, Received::Whole(payload)) => {
+            (Kind::Batch, Received::Whole(payload)) => {
                 call.inbox
-                    .push_back(Received::Bundle(bundle::check(payload)?));
+                    .push_back(Received::Batch(batch::check(payload)?));
             }
             (_, message) => call.inbox.push_back(message),
         }
-        if matches!(kind, Kind::Head | Kind::End) {
+        if matches!(kind, Kind::Headers | Kind::Trailers) {
             let metadata = match kind {
-                Kind::Head => state.head.as_ref(),
+                Kind::Headers => state.headers.as_ref(),
                 _ => state.status.as_ref().map(Status::metadata),
             };
             let cost = ENTRY_OVERHEAD * metadata.map_or(0, MetadataMap::len);
             if let Err(status) = self.budget.charge(cost) {
-                state.head = None;
+                state.headers = None;
                 self.fail(key, status);
                 return Ok(());
             }
@@ -351,7 +353,7 @@ impl Protocol {
 
     /// Whether [`Protocol::next_loan`] or [`Protocol::next_command`] has anything.
     #[inline]
-    pub(crate) fn has_errands(&self) -> bool {
+    pub(crate) fn has_pending_operations(&self) -> bool {
         !self.loans.is_empty() || self.regions.has_commands()
     }
 
@@ -391,21 +393,21 @@ impl Protocol {
 
     /// The next item of a stream, as `Stream::poll_next` gives it, if it is here.
     #[inline]
-    pub(crate) fn take_message(&mut self, key: Key) -> Option<Option<Result<Parcel, Status>>> {
+    pub(crate) fn take_message(&mut self, key: Key) -> Option<Option<Result<StreamItem, Status>>> {
         let Some(call) = self.calls.get(key) else {
             return Some(Some(Err(call_over())));
         };
         let state = &mut call.state;
-        let parcel = match call.inbox.pop_front() {
-            Some(Received::Whole(message)) => Parcel::Message(message),
-            Some(Received::Bundle(messages)) => Parcel::Bundle(messages),
+        let item = match call.inbox.pop_front() {
+            Some(Received::Whole(message)) => StreamItem::Message(message),
+            Some(Received::Batch(messages)) => StreamItem::Batch(messages),
             Some(fetching) => {
                 call.inbox.push_front(fetching);
                 return None;
             }
             None => return state.ended.then(|| state.status.clone().map(Err)),
         };
-        let cost = parcel.len() + OVERHEAD;
+        let cost = item.len() + OVERHEAD;
         state.charged -= cost;
         self.budget.release(cost);
         state.owed += cost;
@@ -418,7 +420,7 @@ impl Protocol {
             let frame = Header::new(Kind::Window, 0, id).with_body(&frame::length(owed));
             self.control.push_back(frame);
         }
-        Some(Some(Ok(parcel)))
+        Some(Some(Ok(item)))
     }
 
     /// Wakes `waker` when there may be something to take from `key`.
@@ -434,11 +436,11 @@ impl Protocol {
 #[inline]
 fn check_order(state: &mut State, kind: Kind, cost: usize) -> Result<(), Status> {
     let first = !std::mem::replace(&mut state.heard, true);
-    if kind == Kind::Head && !first {
+    if kind == Kind::Headers && !first {
         return Err(violation("metadata in the middle of a call"));
     }
-    if matches!(kind, Kind::Message | Kind::Bundle) {
-        let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Bundle;
+    if matches!(kind, Kind::Message | Kind::Batch) {
+        let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Batch;
         if several && !state.receives_stream {
             return Err(violation("a second message where one was expected"));
         }

@@ -9,14 +9,16 @@ use zerocopy::IntoBytes;
 
 use super::call::{Call, State};
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
-use super::{Key, Lend, OVERHEAD, Parcel, Protocol, Side, Wire, call_over, fields, register, wake};
+use super::{
+    Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over, fields, register, wake,
+};
 use crate::memory::Payload;
 use crate::types::{MetadataMap, Status};
 
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;
 
-/// A stream pauses while this many of its messages wait for the link, or a bundle does. Once they
+/// A stream pauses while this many of its messages wait for the link, or a batch does. Once they
 /// have gone, the next can be written straight into it.
 const MAX_QUEUED: usize = 32;
 
@@ -70,17 +72,17 @@ impl Protocol {
         Ok(())
     }
 
-    pub(super) fn head(&self, metadata: &MetadataMap) -> Result<Item, Status> {
+    pub(super) fn headers(&self, metadata: &MetadataMap) -> Result<Item, Status> {
         let payload = fields::encode_metadata(metadata);
         if payload.len() > self.limits.metadata {
             return Err(too_large("metadata", payload.len(), self.limits.metadata));
         }
-        Ok(Item::new(Kind::Head, payload, false))
+        Ok(Item::new(Kind::Headers, payload, false))
     }
 
-    pub(super) fn end_item(&self, status: Option<&Status>) -> Item {
+    pub(super) fn trailers_item(&self, status: Option<&Status>) -> Item {
         let payload = status.map(|status| fields::encode_status(status, self.limits.metadata));
-        Item::new(Kind::End, payload.unwrap_or_default(), true)
+        Item::new(Kind::Trailers, payload.unwrap_or_default(), true)
     }
 
     /// Whether a stream's window lets it send, or why its call is over. Either way `waker` is
@@ -98,12 +100,12 @@ impl Protocol {
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
-        parcel: Parcel,
+        item: StreamItem,
     ) -> Result<bool, Status> {
-        self.check_message(parcel.len())?;
-        let item = match parcel {
-            Parcel::Message(message) => Item::new(Kind::Message, message, false),
-            Parcel::Bundle(bundle) => Item::new(Kind::Bundle, Payload::join([bundle]), false),
+        self.check_message(item.len())?;
+        let item = match item {
+            StreamItem::Message(message) => Item::new(Kind::Message, message, false),
+            StreamItem::Batch(batch) => Item::new(Kind::Batch, Payload::join([batch]), false),
         };
         let call = self.calls.get(key).ok_or_else(call_over)?;
         call.state.send_window -= item.cost as isize;
@@ -113,12 +115,12 @@ impl Protocol {
 
     /// Ends this side of a call: well, or with a status that is an error or carries trailers.
     pub(crate) fn end(&mut self, wire: &mut dyn Wire, key: Key, status: Option<&Status>) {
-        let item = self.end_item(status);
+        let item = self.trailers_item(status);
         if let Err(failure) = self.push(wire, key, item, None)
             && self.side == Side::Server
             && self.calls.get(key).is_some_and(|call| !call.state.finished)
         {
-            let item = self.end_item(Some(&failure));
+            let item = self.trailers_item(Some(&failure));
             self.enqueue(key, item);
         }
     }
@@ -150,14 +152,14 @@ impl Protocol {
 
     #[inline(never)]
     fn put_off(&mut self, key: Key, item: Item) -> Result<(), Status> {
-        if item.kind != Kind::End {
+        if item.kind != Kind::Trailers {
             self.budget.charge(item.cost)?;
         }
         self.enqueue(key, item);
         Ok(())
     }
 
-    /// Queues an item that has been charged for, or an end, which is never refused.
+    /// Queues an item that has been charged for, or trailers, which are never refused.
     pub(super) fn enqueue(&mut self, key: Key, item: Item) {
         if let Some(call) = self.calls.get(key) {
             self.unsent += item.cost;
@@ -167,7 +169,7 @@ impl Protocol {
         }
     }
 
-    /// Gives the call a turn if it has a number and something to send.
+    /// Gives the call a turn if it has an id and something to send.
     pub(super) fn schedule(&mut self, key: Key) {
         if let Some(call) = self.calls.get(key)
             && call.state.id.is_some()
@@ -188,11 +190,11 @@ impl Protocol {
     fn pop_item(&mut self, key: Key) -> Option<bool> {
         let call = self.calls.get(key)?;
         let item = call.outbox.pop_front()?;
-        if call.outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Bundle {
+        if call.outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Batch {
             wake(&mut call.state.sender, &mut self.woken);
         }
         self.unsent -= item.cost;
-        if item.kind != Kind::End {
+        if item.kind != Kind::Trailers {
             self.budget.release(item.cost);
         }
         Some(item.last)
@@ -281,7 +283,7 @@ impl Protocol {
     }
 
     /// Tells the peer why the connection is about to close, if the link has room.
-    pub(crate) fn farewell(&mut self, wire: &mut dyn Wire, reason: &Status) {
+    pub(crate) fn send_close(&mut self, wire: &mut dyn Wire, reason: &Status) {
         let text: String = reason.message().chars().take(240).collect();
         append(wire, Header::new(Kind::Close, 0, 0), text.as_bytes());
     }
@@ -289,8 +291,8 @@ impl Protocol {
 
 #[inline]
 fn takes_more(call: &Call) -> bool {
-    let bundle_waits = (call.outbox.back()).is_some_and(|item| item.kind == Kind::Bundle);
-    call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED && !bundle_waits
+    let batch_waits = (call.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
+    call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED && !batch_waits
 }
 
 #[inline]

@@ -8,7 +8,7 @@ use prost::Message;
 use super::call::Received;
 use super::frame::{Frame, Header, Kind, violation};
 use super::send::Item;
-use super::{Binding, Key, MAX_METHODS, MIN_FRAME, Number, Protocol, Wire, shutting_down};
+use super::{Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down};
 use crate::memory::Payload;
 use crate::types::{MetadataMap, Shape, Status};
 
@@ -65,13 +65,13 @@ impl Protocol {
         let (id, method) = (frame.header.call.get(), frame.header.method.get());
         let shape = self.server.shape(method);
         let shape = shape.ok_or_else(|| violation("a call to a method that it has not named"))?;
-        if id as usize >= self.numbers.len() {
+        if id as usize >= self.call_ids.len() {
             if id as usize >= self.limits.calls {
                 return Err(violation("more calls at once than were agreed"));
             }
-            self.numbers.resize(id as usize + 1, Number::default());
+            self.call_ids.resize(id as usize + 1, CallId::default());
         }
-        if self.numbers[id as usize].in_use {
+        if self.call_ids[id as usize].in_use {
             return Err(violation("a new call under the number of a running one"));
         }
         self.calls_begun += 1;
@@ -82,14 +82,14 @@ impl Protocol {
         state.sends_stream = shape.streams_replies();
         state.receives_stream = shape.streams_requests();
         state.deadline = frame.deadline(clock);
-        self.numbers[id as usize] = Number::of(key, 0);
+        self.call_ids[id as usize] = CallId::of(key, 0);
         if self.draining {
             self.abort(key, shutting_down());
         }
         Ok(())
     }
 
-    /// Queues the call for its handler once a stream's head, or the whole of a single request,
+    /// Queues the call for its handler once a stream's headers, or the whole of a single request,
     /// is here.
     #[inline]
     pub(super) fn accept_if_ready(&mut self, key: Key) {
@@ -113,7 +113,7 @@ impl Protocol {
     pub(crate) fn next_accepted(&mut self) -> Option<Accepted> {
         while self.has_accepted() {
             let key = self.server.accepted.pop_front()?;
-            if let Some(call) = self.accept_brief(key).or_else(|| self.accept_full(key)) {
+            if let Some(call) = self.accept_unary(key).or_else(|| self.accept_full(key)) {
                 return Some(call);
             }
         }
@@ -136,12 +136,12 @@ impl Protocol {
             key,
             method: call.state.method.into(),
             deadline: call.state.deadline,
-            metadata: call.state.head.take().unwrap_or_default(),
+            metadata: call.state.headers.take().unwrap_or_default(),
             message,
         })
     }
 
-    /// Fails a call. A running handler keeps the call's number until it answers, so that
+    /// Fails a call. A running handler keeps the call's id until it answers, so that
     /// cancelling lets no client run more handlers than were agreed.
     pub(super) fn abort(&mut self, key: Key, status: Status) {
         let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
@@ -152,7 +152,7 @@ impl Protocol {
         call.inbox.clear();
         self.stop(key, status.clone());
         if !running {
-            let end = self.end_item(Some(&status));
+            let end = self.trailers_item(Some(&status));
             self.enqueue(key, end);
         }
         if self.server.accepted.len() > 2 * self.limits.calls {
@@ -170,7 +170,7 @@ impl Protocol {
         metadata: &MetadataMap,
         message: Payload,
     ) {
-        if !(metadata.is_empty() && self.reply_brief(wire, key, &message)) {
+        if !(metadata.is_empty() && self.reply_unary(wire, key, &message)) {
             self.reply_full(wire, key, metadata, message);
         }
     }
@@ -185,7 +185,7 @@ impl Protocol {
     ) {
         let sent = self.check_message(message.len()).and_then(|()| {
             if !metadata.is_empty() {
-                self.send_head(wire, key, metadata)?;
+                self.send_headers(wire, key, metadata)?;
             }
             self.push(wire, key, Item::new(Kind::Message, message, true), None)
         });
@@ -195,14 +195,14 @@ impl Protocol {
     }
 
     /// Sends the metadata that comes before the replies.
-    pub(crate) fn send_head(
+    pub(crate) fn send_headers(
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
         metadata: &MetadataMap,
     ) -> Result<(), Status> {
-        let head = self.head(metadata)?;
-        self.push(wire, key, head, None)
+        let headers = self.headers(metadata)?;
+        self.push(wire, key, headers, None)
     }
 
     /// Refuses new calls, and asks the client to close once it has its answers.

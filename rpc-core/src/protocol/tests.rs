@@ -131,7 +131,7 @@ impl Pair {
     fn assert_nothing_is_left(&self) {
         for (side, wire) in self.sides.iter().zip(&self.wires) {
             assert_eq!((side.calls(), side.unsent, side.budget.used()), (0, 0, 0));
-            assert!(side.numbers.iter().all(|number| !number.in_use));
+            assert!(side.call_ids.iter().all(|number| !number.in_use));
             assert!(side.fetches.is_empty() && wire.lent.is_empty());
         }
         assert_eq!(self.allowance.load(Ordering::Relaxed), LIMITS.buffered);
@@ -167,7 +167,11 @@ impl Caller {
         };
         if *sent < STREAM_LEN {
             client
-                .send(wire, self.key, Parcel::Message(message(self.seed + *sent)))
+                .send(
+                    wire,
+                    self.key,
+                    StreamItem::Message(message(self.seed + *sent)),
+                )
                 .unwrap();
         } else if *sent == STREAM_LEN {
             client.end(wire, self.key, None);
@@ -265,7 +269,7 @@ fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() 
     let large = Bytes::from(vec![1; 2 * WINDOW]);
     assert!(
         !client
-            .send(wire, key, Parcel::Message(large.into()))
+            .send(wire, key, StreamItem::Message(large.into()))
             .unwrap()
     );
     pair.settle();
@@ -278,12 +282,12 @@ fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() 
 }
 
 #[test]
-fn a_stream_pauses_while_one_bundle_waits_for_the_link() {
+fn a_stream_pauses_while_one_batch_waits_for_the_link() {
     let mut pair = Pair::new(2, false);
     let key = pair.open(&BOTH_WAYS, None);
     let (client, wire) = pair.side(0);
-    let bundle = Parcel::Bundle(Bytes::from_static(&[0; 2]));
-    assert!(!client.send(wire, key, bundle).unwrap());
+    let batch = StreamItem::Batch(Bytes::from_static(&[0; 2]));
+    assert!(!client.send(wire, key, batch).unwrap());
     pair.settle();
     assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
 }
@@ -354,7 +358,7 @@ fn damaged_frames_give_errors_and_never_a_panic() {
         pair.open(&UNARY, Some(message(seed)));
         let (client, wire) = pair.side(0);
         client
-            .send(wire, stream, Parcel::Message(message(seed + 1)))
+            .send(wire, stream, StreamItem::Message(message(seed + 1)))
             .unwrap();
         client.transmit(wire, Instant::now);
         let mut frames = std::mem::take(&mut wire.frames);

@@ -42,8 +42,8 @@ pub(crate) trait Wire {
         usize::MAX
     }
 
-    /// Offers a large buffer for the peer to fetch. The ticket is in the next frame that the protocol
-    /// appends, and the peer then fetches or declines it exactly once.
+    /// Offers a large buffer for the peer to fetch. The ticket is in the next frame that the
+    /// protocol appends, and the peer then fetches or declines it exactly once.
     fn lend(&mut self, _buffer: &Bytes) -> Lend {
         Lend::Refused
     }

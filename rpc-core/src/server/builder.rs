@@ -74,9 +74,10 @@ impl ServerBuilder {
         self
     }
 
-    /// Whether clients may ask what the server serves, through [`inspect::list`](crate::inspect::list) or gRPC's
-    /// reflection. On by default. When it is off they get `Unimplemented`, and no error tells a
-    /// real method from a made-up one: calls to both meet the middleware.
+    /// Whether clients may ask what the server serves, through
+    /// [`inspect::list`](crate::inspect::list) or gRPC's reflection. On by default. When it is off
+    /// they get `Unimplemented`, and no error tells a real method from a made-up one: calls to both
+    /// meet the middleware.
     pub fn listing(mut self, allow: bool) -> Self {
         self.listing = allow;
         self
@@ -85,7 +86,7 @@ impl ServerBuilder {
     /// The calls that one connection may have running: 4,096 by default. Further calls wait in
     /// the client.
     pub fn max_calls_per_connection(mut self, calls: usize) -> Self {
-        self.settings.terms.calls = calls as u64;
+        self.settings.parameters.calls = calls as u64;
         self
     }
 
@@ -100,7 +101,7 @@ impl ServerBuilder {
     /// and at least four of the largest messages. Clients wait to stay below it; a call that
     /// passes it all the same fails with `ResourceExhausted`.
     pub fn max_buffered_bytes_per_connection(mut self, bytes: usize) -> Self {
-        self.settings.terms.buffered = bytes as u64;
+        self.settings.parameters.buffered = bytes as u64;
         self
     }
 
@@ -158,12 +159,12 @@ impl ServerBuilder {
         self.routes.check()?;
         self.routes.protect(&self.counts);
         self.routes = self.routes.behind(&self.middleware);
-        let terms = &mut self.settings.terms;
-        let least = terms
+        let parameters = &mut self.settings.parameters;
+        let least = parameters
             .message
-            .saturating_add(terms.metadata)
+            .saturating_add(parameters.metadata)
             .saturating_mul(4);
-        terms.buffered = terms.buffered.max(least);
+        parameters.buffered = parameters.buffered.max(least);
         let least = usize::try_from(least).unwrap_or(usize::MAX);
         self.max_buffered_bytes = self.max_buffered_bytes.max(least);
         timer::start()?;

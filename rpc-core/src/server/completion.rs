@@ -8,7 +8,7 @@ use futures_util::stream;
 use tokio::runtime::Handle;
 
 use super::in_flight::{InFlight, Permit};
-use super::routes::{Boxed, Handler, Outcome, Routes, Started, guarded};
+use super::routes::{Boxed, CallResult, Handler, Routes, Started, guarded};
 use crate::memory::Body;
 use crate::service::telemetry::in_current_trace;
 use crate::types::{Request, Streaming, deadline};
@@ -86,7 +86,7 @@ struct DetachOnDrop {
 }
 
 impl Future for DetachOnDrop {
-    type Output = Option<Outcome>;
+    type Output = Option<CallResult>;
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Self::Output> {
         let Some(mut handler) = self.handler.take() else {

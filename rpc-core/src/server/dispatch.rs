@@ -9,7 +9,7 @@ use super::running::{Running, answer};
 use super::serve::Shared;
 use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
-use crate::protocol::{Accepted, Answer, Binding, Key};
+use crate::protocol::{Accepted, Binding, Key, Reply};
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
 use crate::types::{self, Expiry, Origin, Request, Response, Status, deadline_passed};
@@ -33,7 +33,7 @@ pub(super) struct Dispatcher {
     /// By the numbers that the client gave them.
     methods: Vec<Result<Bound, Status>>,
     batch: Vec<Accepted>,
-    finished: Vec<(Key, Result<Answer, Status>)>,
+    finished: Vec<(Key, Result<Reply, Status>)>,
     /// Calls that have a deadline and outlast the batch.
     timed: Vec<Key>,
     /// Counts the batches.
@@ -56,7 +56,7 @@ impl Dispatcher {
     #[cold]
     fn bind(&mut self, bindings: Vec<Binding>) {
         let found = bindings.iter().map(|new| {
-            let routes = &self.server.plan.routes;
+            let routes = &self.server.config.routes;
             routes.find((&new.service, &new.name), Some(new.shape()), &new.codec)
         });
         self.methods.extend(found.map(|route| {
@@ -83,7 +83,7 @@ impl Dispatcher {
         observation: &mut Observation,
         now: Moment,
         cx: &mut Context<'_>,
-    ) -> Option<Result<Answer, Status>> {
+    ) -> Option<Result<Reply, Status>> {
         let _entered = observation.enter();
         let Accepted { key, deadline, .. } = call;
         let refuse = |status: Status| Some(Err(status.never_ran()));
@@ -130,7 +130,7 @@ impl Dispatcher {
         };
         self.timed.extend(deadline.map(|_| key));
         let running = Running::new(
-            self.server.plan.counts.running.enter(),
+            self.server.config.counts.running.enter(),
             self.connection.clone(),
             key,
             std::mem::take(observation),

@@ -6,14 +6,14 @@ use std::task::Context;
 
 use futures_util::FutureExt;
 
-use super::routes::{Handler, Outcome, Route, Routes, Started, guarded, poll_handler};
+use super::routes::{CallResult, Handler, Route, Routes, Started, guarded, poll_handler};
 use crate::memory::Body;
 use crate::service::middleware::{Interceptors, Stack, shaped};
 use crate::types::{Method, Request, Response};
 
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.
-    pub(super) async fn call(&self, request: Request<Body>) -> Outcome {
+    pub(super) async fn call(&self, request: Request<Body>) -> CallResult {
         let deadline = request.context.deadline();
         let mut handler = match self.handler().start(request, None) {
             Started::Finished(outcome) => return outcome,
@@ -94,7 +94,11 @@ impl Handler for Intercepting {
     }
 }
 
-async fn handle(routes: Arc<Routes>, method: &'static Method, request: Request<Body>) -> Outcome {
+async fn handle(
+    routes: Arc<Routes>,
+    method: &'static Method,
+    request: Request<Body>,
+) -> CallResult {
     let route = routes.get(method.service(), method.name())?.clone();
     route.call(request).await
 }

@@ -20,10 +20,10 @@ const QUICK_CALLS: u8 = 16;
 /// The longest that such a finish may take.
 const QUICK: Duration = Duration::from_micros(20);
 
-pub(super) type Outcome = Result<Response<Body>, Status>;
+pub(super) type CallResult = Result<Response<Body>, Status>;
 
 /// A handler's future. It is empty only while its box waits for the next call.
-pub(super) type Boxed = Pin<Box<dyn Future<Output = Option<Outcome>> + Send>>;
+pub(super) type Boxed = Pin<Box<dyn Future<Output = Option<CallResult>> + Send>>;
 
 /// A set of methods that a server can add. Generated servers implement it.
 pub trait Service {
@@ -167,9 +167,9 @@ impl Route {
     /// completion is waited for all the same, so that it keeps its place within the limits.
     pub(super) async fn supervise(
         &self,
-        handler: impl Future<Output = Outcome>,
+        handler: impl Future<Output = CallResult>,
         interrupted: impl Future<Output = Status>,
-    ) -> Outcome {
+    ) -> CallResult {
         let mut handler = pin!(handler);
         let status = tokio::select! {
             biased;
@@ -210,7 +210,7 @@ pub(super) trait Handler: Send {
 }
 
 pub(super) enum Started {
-    Finished(Outcome),
+    Finished(CallResult),
     Pending(Boxed),
 }
 
@@ -223,7 +223,7 @@ struct Typed<S, F> {
 impl<S, F> Handler for Typed<S, F>
 where
     S: Send + Sync + 'static,
-    F: Future<Output = Outcome> + Send + 'static,
+    F: Future<Output = CallResult> + Send + 'static,
 {
     fn copy(&self) -> Box<dyn Handler> {
         Box::new(Self {
@@ -259,7 +259,7 @@ pub(super) fn poll_handler(
     handler: &mut Boxed,
     deadline: Option<Instant>,
     cx: &mut Context<'_>,
-) -> Poll<Outcome> {
+) -> Poll<CallResult> {
     let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
     poll.map(|outcome| outcome.unwrap_or_else(|| Err(panicked())))
 }

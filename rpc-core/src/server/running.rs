@@ -7,16 +7,16 @@ use std::task::Poll;
 use std::time::Instant;
 
 use super::in_flight::Permit;
-use super::routes::{Boxed, Outcome, Route, Started, guarded, panicked, poll_handler};
-use crate::connection::{Connection, State, send_stream, stir};
+use super::routes::{Boxed, CallResult, Route, Started, guarded, panicked, poll_handler};
+use crate::connection::{Connection, State, next_epoch, send_stream};
 use crate::memory::{Body, Payload};
-use crate::protocol::{Answer, Key};
+use crate::protocol::{Key, Reply};
 use crate::service::telemetry::Observation;
 use crate::types::{MetadataMap, Status, Streaming, deadline_passed};
 
 /// Ends a call with its only reply, or with its error.
 #[inline]
-pub(super) fn answer(state: &mut State, key: Key, answer: Result<Answer, Status>) {
+pub(super) fn answer(state: &mut State, key: Key, answer: Result<Reply, Status>) {
     let link = &mut *state.link;
     match answer {
         Ok((metadata, message)) => state.protocol.reply(link, key, &metadata, message),
@@ -84,7 +84,7 @@ impl Running {
         mut handler: Boxed,
         polled: bool,
         deadline: Option<Instant>,
-    ) -> Outcome {
+    ) -> CallResult {
         let mut first_poll = (!polled).then(Instant::now);
         if first_poll
             .zip(deadline)
@@ -93,7 +93,7 @@ impl Running {
             return Err(deadline_passed().never_ran());
         }
         let handler = poll_fn(|cx| {
-            stir();
+            next_epoch();
             let _entered = self.observation.enter();
             let poll = poll_handler(&mut handler, deadline, cx);
             if let Some(began) = first_poll.take() {
@@ -120,7 +120,7 @@ impl Running {
             let state = &mut *state;
             state
                 .protocol
-                .send_head(&mut *state.link, self.key, metadata)?;
+                .send_headers(&mut *state.link, self.key, metadata)?;
         }
         let mut sending = pin!(send_stream(&self.connection, self.key, replies));
         poll_fn(|cx| -> Poll<Result<_, Status>> {

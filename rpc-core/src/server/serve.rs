@@ -32,7 +32,7 @@ pub struct Server {
 
 /// What all of a server's connections share.
 pub(super) struct Shared {
-    pub(super) plan: ServerBuilder,
+    pub(super) config: ServerBuilder,
     address: Address,
     /// The log lines of connections that fail while being accepted, in the hello, and later.
     unaccepted: Throttle,
@@ -48,10 +48,10 @@ impl Server {
         ServerBuilder::new()
     }
 
-    pub(super) fn new(plan: ServerBuilder, listener: Listener, address: Address) -> Self {
+    pub(super) fn new(config: ServerBuilder, listener: Listener, address: Address) -> Self {
         let shared = Arc::new(Shared {
-            allowance: Arc::new(AtomicUsize::new(plan.max_buffered_bytes)),
-            plan,
+            allowance: Arc::new(AtomicUsize::new(config.max_buffered_bytes)),
+            config,
             address,
             unaccepted: Throttle::default(),
             turned_away: Throttle::default(),
@@ -69,7 +69,7 @@ impl Server {
     /// What gRPC's health checks are told, under [`accept_grpc`](ServerBuilder::accept_grpc).
     #[cfg(feature = "grpc")]
     pub fn health(&self) -> super::Health {
-        self.shared.plan.health.clone()
+        self.shared.config.health.clone()
     }
 
     /// Serves for ever. Dropping the future closes every connection.
@@ -97,7 +97,7 @@ impl Server {
                 Some(_) = connections.join_next() => continue,
                 socket = listener.accept() => socket,
             };
-            let limit = shared.plan.max_connections;
+            let limit = shared.config.max_connections;
             match socket {
                 Ok(socket) if connections.len() < limit => {
                     connections.spawn(shared.clone().carry(socket, stopping.clone()));
@@ -116,17 +116,17 @@ impl Server {
         }
         drop(listener);
         #[cfg(feature = "grpc")]
-        shared.plan.health.stop();
+        shared.config.health.stop();
         stop.send_replace(true);
         let finished = async {
             while connections.join_next().await.is_some() {}
             // Some handlers outlive their connections.
-            shared.plan.counts.running.idle().await;
+            shared.config.counts.running.idle().await;
         };
-        let grace = shared.plan.shutdown_grace;
+        let grace = shared.config.shutdown_grace;
         timer::timeout(grace, finished).await;
         connections.shutdown().await;
-        match shared.plan.counts.must_finish.count() {
+        match shared.config.counts.must_finish.count() {
             0 => Ok(()),
             left => Err(Status::deadline_exceeded(format!(
                 "the shutdown_grace of {grace:?} ended with run_to_completion handlers \
@@ -151,12 +151,12 @@ impl Shared {
     /// Carries one connection from its hello to its end.
     async fn carry(self: Arc<Self>, socket: Socket, signal: watch::Receiver<bool>) {
         let mut stopping = pin!(stopped(signal.clone()));
-        let settings = &self.plan.settings;
+        let settings = &self.config.settings;
         let only = self.address.transport;
         let hello = Box::pin(transport::accept(
             socket,
             only,
-            &settings.terms,
+            &settings.parameters,
             &settings.transports,
         ));
         let hello = tokio::select! {
@@ -168,7 +168,7 @@ impl Shared {
             Ok(Accepted::Ringcall(established)) => established,
             #[cfg(feature = "grpc")]
             Ok(Accepted::Grpc(connection)) => {
-                let limit = usize::try_from(settings.terms.buffered).unwrap_or(usize::MAX);
+                let limit = usize::try_from(settings.parameters.buffered).unwrap_or(usize::MAX);
                 let budget = Budget::new(limit, self.allowance.clone());
                 // Boxed, so that other connections' tasks have no room for it.
                 return Box::pin(super::grpc::carry(&self, connection, budget, stopping)).await;
@@ -181,16 +181,16 @@ impl Shared {
             }
         };
         let budget = Budget::new(established.limits.buffered, self.allowance.clone());
-        let (connection, lifeline) =
+        let (connection, control_socket) =
             Connection::new(established, Side::Server, budget, settings.spin);
         let peer = connection.peer();
         tracing::debug!(?peer, "connected");
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone());
         // The signal has a task of its own, so that the connection's many turns do not poll it.
-        let (mut herald, to_stop) = (JoinSet::new(), connection.clone());
-        herald.spawn(stopped(signal).map(move |()| to_stop.lock().go_away()));
-        let reason = connection::drive(connection.clone(), lifeline, dispatcher).await;
+        let (mut shutdown_task, to_stop) = (JoinSet::new(), connection.clone());
+        shutdown_task.spawn(stopped(signal).map(move |()| to_stop.lock().go_away()));
+        let reason = connection::drive(connection.clone(), control_socket, dispatcher).await;
         if reason.code() == Code::Unavailable {
             tracing::debug!(?peer, %reason, "disconnected");
         } else if let Some(suppressed) = self.closed.admit(Instant::now()) {
@@ -201,8 +201,8 @@ impl Shared {
     /// Whether the server has room for another call.
     #[inline]
     pub(super) fn admit(&self) -> Result<(), Status> {
-        let limit = self.plan.max_calls;
-        if self.plan.counts.running.count() >= limit {
+        let limit = self.config.max_calls;
+        if self.config.counts.running.count() >= limit {
             let problem = format!("the server is busy with its max_calls of {limit}; try later");
             return Err(Status::resource_exhausted(problem));
         }

@@ -1,9 +1,9 @@
 //! What ringcall needs of the operating system: clocks, the timer's thread, locks and forks.
 
 pub(crate) mod clock;
+pub(crate) mod deferred_drop;
 pub(crate) mod fork;
 pub(crate) mod mutex;
-pub(crate) mod postpone;
 pub(crate) mod timer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -37,7 +37,7 @@ pub(crate) fn start() -> std::io::Result<()> {
 }
 
 fn run() {
-    crate::sys::postpone::forbid_user_code();
+    crate::sys::deferred_drop::forbid_user_code();
     let mut queue = lock(&QUEUE);
     loop {
         let now = Instant::now();

@@ -6,14 +6,14 @@ use std::task::{Context, Poll, Waker};
 
 use bytes::Bytes;
 
-use super::{OneSided, Outcome};
+use super::{Completion, OneSided};
 use crate::memory::Pool;
 use crate::protocol::{Ticket, Wire};
 use crate::types::{Counters, Process, Status};
 
 /// What [`Link::receive`] found.
 #[derive(Debug)]
-pub(crate) enum Arrival<'a> {
+pub(crate) enum LinkEvent<'a> {
     /// Nothing.
     Idle,
     /// No packet yet, but the link did some work, such as moving part of a lent buffer.
@@ -24,7 +24,7 @@ pub(crate) enum Arrival<'a> {
     /// The buffer that was asked for under this token. Buffers may come in any order.
     Fetched(u64, Bytes),
     /// The one-sided work with this token has ended. It fails alone only if nothing was posted.
-    Completed(u64, Result<Outcome, Status>),
+    Completed(u64, Result<Completion, Status>),
     /// A write with this immediate value has landed in an exposed region.
     Notified(u32),
 }
@@ -40,7 +40,7 @@ pub(crate) trait Link: Wire + Send {
 
     /// Takes the next thing that has arrived. This is the call that a spinning connection repeats.
     /// The end of the link is reported only after every packet that came before it.
-    fn receive(&mut self) -> Result<Arrival<'_>, Status>;
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status>;
 
     /// Pauses between two empty receives, for a fraction of a microsecond at most. A link that
     /// can watch for arrivals more cheaply than by receiving does so, and returns at the first.
@@ -71,9 +71,10 @@ pub(crate) trait Link: Wire + Send {
         false
     }
 
-    /// Starts to fetch the `len` bytes that the peer lent, all to arrive under `token`. With no token
-    /// the buffer is not wanted, and goes back to the peer. The ticket is the peer's word, and is
-    /// not to be trusted. It is called before the next receive after the packet that held it.
+    /// Starts to fetch the `len` bytes that the peer lent, all to arrive under `token`. With no
+    /// token the buffer is not wanted, and goes back to the peer. The ticket is the peer's word,
+    /// and is not to be trusted. It is called before the next receive after the packet that held
+    /// it.
     fn fetch(&mut self, _ticket: Ticket, _len: usize, _token: Option<u64>) -> Result<(), Status> {
         Err(Status::internal(
             "the peer lent a buffer on a transport that has no loans",

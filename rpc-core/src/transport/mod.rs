@@ -15,11 +15,13 @@ pub(crate) mod tls;
 #[cfg_attr(not(feature = "ucx"), path = "ucx/not_built.rs")]
 mod ucx;
 
-pub(crate) use crate::protocol::{Action, OneSided, Outcome, RemoteKey, Work};
+pub(crate) use crate::protocol::{Action, Completion, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use handshake::Http2;
-pub(crate) use handshake::{Accepted, Established, Lifeline, Terms, accept, connect, refuse};
-pub(crate) use link::{Arrival, Dial, Ends, Joining, Link, Offer};
+pub(crate) use handshake::{
+    Accepted, ControlSocket, Established, Parameters, accept, connect, refuse,
+};
+pub(crate) use link::{Dial, Ends, Joining, Link, LinkEvent, Offer};
 pub(crate) use listener::{Listener, Socket};
 
 use crate::types::{Status, Transport};

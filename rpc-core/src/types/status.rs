@@ -4,7 +4,7 @@ use std::fmt;
 
 use bytes::Bytes;
 
-use crate::sys::postpone;
+use crate::sys::deferred_drop;
 use crate::types::MetadataMap;
 
 macro_rules! codes {
@@ -108,7 +108,7 @@ impl Status {
         details: Bytes,
         metadata: MetadataMap,
     ) -> Self {
-        let details = (!details.is_empty()).then(|| postpone::guard(details));
+        let details = (!details.is_empty()).then(|| deferred_drop::guard(details));
         Self(Box::new(Inner {
             code,
             message: message.into(),

@@ -15,7 +15,7 @@ use super::ledger::{Book, LedgerClient};
 use crate::mirror::{Blob, MirrorClient, Order};
 
 /// Calls in flight on each channel.
-const LANES: usize = 32;
+const CALLERS: usize = 32;
 
 /// Whether a channel's server is one that gets killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,11 +56,11 @@ impl Load {
     pub async fn drive(&self, channel: Channel, seed: u64, outages: Outages) -> Result<(), Status> {
         let mut random = Rng::with_seed(seed);
         let stubs = (channel.clone().into(), channel.into());
-        let lanes = (0..LANES).map(|_| self.lane(&stubs, random.fork(), outages));
-        try_join_all(lanes).await.map(drop)
+        let callers = (0..CALLERS).map(|_| self.caller(&stubs, random.fork(), outages));
+        try_join_all(callers).await.map(drop)
     }
 
-    async fn lane(&self, stubs: &Stubs, mut random: Rng, outages: Outages) -> Result<(), Status> {
+    async fn caller(&self, stubs: &Stubs, mut random: Rng, outages: Outages) -> Result<(), Status> {
         loop {
             let _running = self.gate.read().await;
             let batch = async {

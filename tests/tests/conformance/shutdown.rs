@@ -102,13 +102,13 @@ async fn shutdown_waits_for_a_handler_that_runs_to_completion(route: Route) {
 async fn a_call_that_races_with_shutdown_either_runs_or_says_it_did_not(route: Route) {
     for _ in 0..5 {
         let (server, client) = patient(route).await;
-        let mut lanes = tokio::task::JoinSet::new();
+        let mut callers = tokio::task::JoinSet::new();
         for client in std::iter::repeat_n(client, 8) {
-            lanes.spawn(async move { calls_until_refused(&client).await });
+            callers.spawn(async move { calls_until_refused(&client).await });
         }
         server.journal.wait_for("served", 100).await;
         drop(server.shutdown);
-        let answered: u64 = lanes.join_all().await.into_iter().sum();
+        let answered: u64 = callers.join_all().await.into_iter().sum();
         server.serving.await.unwrap().unwrap();
         assert_eq!(answered, server.journal.count("served"));
     }

@@ -45,7 +45,7 @@ impl Client {
         ping_interval: Option<Duration>,
     ) -> Result<(Self, impl Future<Output = Option<Status>> + Send + use<>), Status> {
         let Http2 { stream, peer } =
-            Http2::connect(address, &settings.terms, &settings.transports).await?;
+            Http2::connect(address, &settings.parameters, &settings.transports).await?;
         let shared = Shared::new(peer, settings, Budget::unlimited());
         let handshake = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)

@@ -45,8 +45,8 @@ impl Shared {
     fn new(peer: Peer, settings: &Settings, budget: Budget) -> Arc<Self> {
         Arc::new(Self {
             peer,
-            max_message: narrow(settings.terms.message) as usize,
-            max_metadata: narrow(settings.terms.metadata).max(4096),
+            max_message: narrow(settings.parameters.message) as usize,
+            max_metadata: narrow(settings.parameters.metadata).max(4096),
             budget: Mutex::new(budget),
             counters: Mutex::default(),
         })

@@ -14,7 +14,7 @@ pub(super) fn silence(
     interval: Option<Duration>,
     settings: &Settings,
 ) -> impl Future<Output = Status> + use<> {
-    let limit = Duration::from_millis(settings.terms.keepalive_ms.max(100));
+    let limit = Duration::from_millis(settings.parameters.keepalive_ms.max(100));
     async move {
         if let Some(interval) = interval {
             loop {

@@ -106,47 +106,47 @@ impl Messages {
     }
 }
 
-enum Arrival {
+enum LinkEvent {
     /// With its charge, if it has waited in a queue.
     Data(Bytes, Option<Held>),
     /// The peer has ended the stream, with these trailers.
     End(Option<HeaderMap>),
 }
 
-fn poll_arrival(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<Arrival, Status>> {
-    let arrival = match ready!(stream.poll_data(cx)) {
-        Some(data) => data.map(|data| Arrival::Data(data, None)),
-        None => ready!(stream.poll_trailers(cx)).map(Arrival::End),
+fn poll_event(stream: &mut RecvStream, cx: &mut Context<'_>) -> Poll<Result<LinkEvent, Status>> {
+    let event = match ready!(stream.poll_data(cx)) {
+        Some(data) => data.map(|data| LinkEvent::Data(data, None)),
+        None => ready!(stream.poll_trailers(cx)).map(LinkEvent::End),
     };
-    Poll::Ready(arrival.map_err(broken))
+    Poll::Ready(event.map_err(broken))
 }
 
 /// Queues what arrives, until the stream ends, the budget is full or the reader has gone.
 async fn forward(
     mut stream: RecvStream,
-    queue: mpsc::UnboundedSender<Result<Arrival, Status>>,
+    queue: mpsc::UnboundedSender<Result<LinkEvent, Status>>,
     shared: Arc<Shared>,
 ) {
-    let charge = |arrival| {
-        let Arrival::Data(mut data, _) = arrival else {
+    let charge = |event| {
+        let LinkEvent::Data(mut data, _) = event else {
             // A request's trailers mean nothing in gRPC.
-            return Ok(Arrival::End(None));
+            return Ok(LinkEvent::End(None));
         };
         let mut held = Held::new(&shared);
         held.add(data.len() + FRAME_OVERHEAD)?;
         if data.len() < SMALL_FRAME {
             data = Bytes::copy_from_slice(&data);
         }
-        Ok(Arrival::Data(data, Some(held)))
+        Ok(LinkEvent::Data(data, Some(held)))
     };
     loop {
-        let arrival = tokio::select! {
+        let event = tokio::select! {
             biased;
-            arrival = poll_fn(|cx| poll_arrival(&mut stream, cx)) => arrival.and_then(charge),
+            event = poll_fn(|cx| poll_event(&mut stream, cx)) => event.and_then(charge),
             () = queue.closed() => return,
         };
-        let more = matches!(arrival, Ok(Arrival::Data(..)));
-        if queue.send(arrival).is_err() || !more {
+        let more = matches!(event, Ok(LinkEvent::Data(..)));
+        if queue.send(event).is_err() || !more {
             return;
         }
     }
@@ -154,7 +154,7 @@ async fn forward(
 
 enum Source {
     Direct(RecvStream),
-    Queued(mpsc::UnboundedReceiver<Result<Arrival, Status>>),
+    Queued(mpsc::UnboundedReceiver<Result<LinkEvent, Status>>),
 }
 
 struct Frames {
@@ -166,13 +166,13 @@ struct Frames {
 impl Frames {
     fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Status>> {
         let stopped = || Err(Status::unavailable("the server's runtime has stopped"));
-        let arrival = match &mut self.source {
-            Source::Direct(stream) => ready!(poll_arrival(stream, cx)),
+        let event = match &mut self.source {
+            Source::Direct(stream) => ready!(poll_event(stream, cx)),
             Source::Queued(queue) => ready!(queue.poll_recv(cx)).unwrap_or_else(stopped),
         };
         let mut progress = lock(&self.progress);
-        Poll::Ready(Ok(match arrival? {
-            Arrival::Data(data, queued) => {
+        Poll::Ready(Ok(match event? {
+            LinkEvent::Data(data, queued) => {
                 // This fails only if the stream is gone, which a later poll reports.
                 let _ = self.window.release_capacity(data.len());
                 match queued {
@@ -181,7 +181,7 @@ impl Frames {
                 }
                 Some(data)
             }
-            Arrival::End(trailers) => {
+            LinkEvent::End(trailers) => {
                 progress.trailers = trailers;
                 None
             }

@@ -42,11 +42,11 @@ pub(crate) async fn serve<T>(
 ) -> Result<(), Status> {
     let shared = Shared::new(peer, settings, budget);
     let _kept = opened(shared.clone());
-    let calls = narrow(settings.terms.calls).max(1);
+    let calls = narrow(settings.parameters.calls).max(1);
     let handlers = Arc::new(Semaphore::new((calls as usize).min(Semaphore::MAX_PERMITS)));
     // Wide, so that calls which nobody reads do not stop the others, but so far within the budget
     // that their senders wait before they fail.
-    let window = narrow(settings.terms.buffered / 2).clamp(1 << 16, MAX_WINDOW);
+    let window = narrow(settings.parameters.buffered / 2).clamp(1 << 16, MAX_WINDOW);
     let ready_by = clock::after(Instant::now(), settings.hello_timeout);
     let handshake = h2::server::Builder::new()
         .initial_window_size(STREAM_WINDOW)

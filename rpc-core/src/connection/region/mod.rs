@@ -7,4 +7,4 @@ mod state;
 
 pub(crate) use entry::{memory_methods, no_connection};
 pub use local::{Region, RegionHandle};
-pub use remote::{Completion, Operation, RemoteRegion};
+pub use remote::{Operation, RemoteRegion};

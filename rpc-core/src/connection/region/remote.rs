@@ -9,8 +9,8 @@ use tokio::task::coop;
 
 use super::RegionHandle;
 use crate::connection::Connection;
-use crate::protocol::{Action, Key, Outcome, Protocol};
-use crate::sys::postpone;
+use crate::protocol::{Action, Completion, Key, Protocol};
+use crate::sys::deferred_drop;
 use crate::types::Status;
 
 /// One step of a [`RemoteRegion::batch`]. Each is explained at the method of the same name.
@@ -41,12 +41,10 @@ pub enum Operation {
     },
 }
 
-pub use crate::protocol::Outcome as Completion;
-
 impl Operation {
     fn into_action(self) -> (usize, Action) {
         let write = |data, immediate| Action::Write {
-            data: postpone::guard(data),
+            data: deferred_drop::guard(data),
             immediate,
         };
         match self {
@@ -107,7 +105,7 @@ impl RemoteRegion {
     /// The `len` bytes at `offset`, up to the channel's `max_message_size`.
     pub async fn read(&self, offset: usize, len: usize) -> Result<Bytes, Status> {
         match self.one(Operation::Read { offset, len }).await? {
-            Outcome::Read(bytes) => Ok(bytes),
+            Completion::Read(bytes) => Ok(bytes),
             other => unreachable!("a read ended in {other:?}"),
         }
     }
@@ -173,23 +171,23 @@ impl RemoteRegion {
                 ready!(state.launch(key, cx));
             }
             let key = waiting.1.expect("the batch has been submitted");
-            let outcomes = ready!(state.poll_call(key, cx, Protocol::take_outcomes));
+            let completions = ready!(state.poll_call(key, cx, Protocol::take_completions));
             state.protocol.forget_batch(key);
             waiting.1 = None;
             state.after_call();
             budget.made_progress();
-            Poll::Ready(outcomes)
+            Poll::Ready(completions)
         })
         .await
     }
 
-    async fn one(&self, operation: Operation) -> Result<Outcome, Status> {
+    async fn one(&self, operation: Operation) -> Result<Completion, Status> {
         Ok(self.batch([operation]).await?.remove(0))
     }
 
     async fn atomic(&self, operation: Operation) -> Result<u64, Status> {
         match self.one(operation).await? {
-            Outcome::Word(word) => Ok(word),
+            Completion::Word(word) => Ok(word),
             other => unreachable!("an atomic operation ended in {other:?}"),
         }
     }

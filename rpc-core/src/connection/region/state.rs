@@ -68,7 +68,7 @@ impl State {
                 link.ok_or_else(|| violation("a region's key on a transport that has none"))?;
             match command {
                 Command::Submit(work) => link.submit(work),
-                Command::Conceal(key) => link.conceal(key),
+                Command::Unexpose(key) => link.unexpose(key),
             }
         }
         Ok(())

@@ -18,7 +18,7 @@ use super::frame::{Frame, Header, Kind};
 use super::{MIN_FRAME, Protocol, Wire};
 use crate::memory::Access;
 use crate::types::Status;
-pub(super) use user::Batch;
+pub(super) use user::RegionBatch;
 
 /// The regions that each side of a connection may expose.
 const MAX_REGIONS: usize = 4096;
@@ -71,7 +71,7 @@ struct Piece {
 /// What the link's one-sided interface is to do.
 pub(crate) enum Command {
     Submit(Work),
-    Conceal(RemoteKey),
+    Unexpose(RemoteKey),
 }
 
 #[derive(Default)]
@@ -117,7 +117,7 @@ impl Protocol {
             Kind::Revoke => self.on_revoke(frame),
             Kind::Revoked => self.on_revoked(frame),
             Kind::Action => self.on_action(frame),
-            _ => self.on_outcome(frame),
+            _ => self.on_completion(frame),
         }
     }
 

@@ -19,7 +19,7 @@ pub(crate) enum Action {
 
 /// The result of one operation on a region.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Outcome {
+pub enum Completion {
     /// The bytes that a read found.
     Read(Bytes),
     /// A write has taken place.
@@ -51,9 +51,9 @@ pub(crate) trait OneSided {
 
     /// Closes a region whose peer has agreed to stop. The link drops its `Arc` as soon as the
     /// memory cannot be touched, which is also so when the link itself is dropped.
-    fn conceal(&mut self, key: RemoteKey);
+    fn unexpose(&mut self, key: RemoteKey);
 
     /// Queues work for the next flush, which posts all that fits under one doorbell. It takes
-    /// effect in the order submitted, and each piece ends in one `Arrival::Completed`.
+    /// effect in the order submitted, and each piece ends in one `LinkEvent::Completed`.
     fn submit(&mut self, work: Work);
 }

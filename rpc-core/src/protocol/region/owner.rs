@@ -160,7 +160,7 @@ impl Protocol {
         owner.exposed -= 1;
         self.regions
             .commands
-            .extend(local.key.map(Command::Conceal));
+            .extend(local.key.map(Command::Unexpose));
         self.woken.extend(local.listener);
         Ok(())
     }
@@ -199,7 +199,7 @@ impl Protocol {
                 answer.copy_from_slice(&old.to_le_bytes());
             }
         }
-        let answer = Header::new(Kind::Outcome, 0, number).with_body(answer);
+        let answer = Header::new(Kind::Completion, 0, number).with_body(answer);
         owner.answers.push_back(answer);
         self.bytes_copied += len as u64;
         if piece.verb == Verb::WriteAndNotify {

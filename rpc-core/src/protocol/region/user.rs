@@ -15,7 +15,7 @@ use super::{
 };
 use crate::memory::Access;
 use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
-use crate::protocol::{Action, Key, Outcome, Protocol, RemoteKey, Wire, Work};
+use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Wire, Work};
 use crate::types::Status;
 
 struct Remote {
@@ -63,13 +63,13 @@ impl Remote {
     }
 }
 
-/// The outcomes of a batch so far.
-pub(in crate::protocol) struct Batch {
-    outcomes: Vec<Outcome>,
+/// The completions of a batch so far.
+pub(in crate::protocol) struct RegionBatch {
+    completions: Vec<Completion>,
     left: usize,
 }
 
-/// Where the outcome of an action belongs.
+/// Where the completion of an action belongs.
 struct Pending {
     handle: u64,
     batch: Key,
@@ -289,10 +289,10 @@ impl Protocol {
         let (batch, state) = self.calls.insert();
         (state.opened, state.launched, state.finished) = (true, true, true);
         (state.accepted, state.ended) = (true, left == 0);
-        let outcomes = std::iter::repeat_with(|| Outcome::Written)
+        let completions = std::iter::repeat_with(|| Completion::Written)
             .take(left)
             .collect();
-        state.batch = Some(Box::new(Batch { outcomes, left }));
+        state.batch = Some(Box::new(RegionBatch { completions, left }));
         for (place, (offset, mut action)) in actions.into_iter().enumerate() {
             self.serial += 1;
             let token = self.serial;
@@ -328,34 +328,34 @@ impl Protocol {
         Ok(batch)
     }
 
-    pub(super) fn on_outcome(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
+    pub(super) fn on_completion(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
         let user = &mut self.regions.user;
         let awaited = user
             .awaited
             .pop_front()
             .filter(|a| a.len == frame.body.len());
-        let awaited = awaited.ok_or_else(|| violation("an outcome that fits no action"))?;
-        let outcome = match awaited.verb {
+        let awaited = awaited.ok_or_else(|| violation("an completion that fits no action"))?;
+        let completion = match awaited.verb {
             Verb::Read => {
                 user.read.extend_from_slice(frame.body);
                 self.bytes_copied += frame.body.len() as u64;
                 awaited
                     .last
-                    .then(|| Outcome::Read(std::mem::take(&mut user.read).into()))
+                    .then(|| Completion::Read(std::mem::take(&mut user.read).into()))
             }
-            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Outcome::Written),
+            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Completion::Written),
             Verb::CompareSwap | Verb::FetchAdd => {
-                Some(Outcome::Word(u64::from_le_bytes(frame.fixed()?)))
+                Some(Completion::Word(u64::from_le_bytes(frame.fixed()?)))
             }
         };
-        if let Some(outcome) = outcome {
-            self.completed(awaited.token, Ok(outcome));
+        if let Some(completion) = completion {
+            self.completed(awaited.token, Ok(completion));
         }
         Ok(())
     }
 
     /// Takes in the end of one action.
-    pub(crate) fn completed(&mut self, token: u64, outcome: Result<Outcome, Status>) {
+    pub(crate) fn completed(&mut self, token: u64, completion: Result<Completion, Status>) {
         let Some(pending) = self.regions.user.pending.remove(&token) else {
             return;
         };
@@ -367,8 +367,8 @@ impl Protocol {
         let Some(batch) = &mut state.batch else {
             return;
         };
-        match outcome {
-            Ok(outcome) => batch.outcomes[pending.place] = outcome,
+        match completion {
+            Ok(completion) => batch.completions[pending.place] = completion,
             Err(status) => _ = state.status.get_or_insert(status),
         }
         batch.left -= 1;
@@ -378,8 +378,8 @@ impl Protocol {
         }
     }
 
-    /// The outcomes of a batch in order, or its first error, once it has ended.
-    pub(crate) fn take_outcomes(&mut self, key: Key) -> Option<Result<Vec<Outcome>, Status>> {
+    /// The completions of a batch in order, or its first error, once it has ended.
+    pub(crate) fn take_completions(&mut self, key: Key) -> Option<Result<Vec<Completion>, Status>> {
         let Some(call) = self.calls.get(key) else {
             return Some(Err(Status::unavailable(
                 "the region's connection has closed",
@@ -387,7 +387,7 @@ impl Protocol {
         };
         let state = &mut call.state;
         let batch = state.batch.take_if(|_| state.ended)?;
-        Some(state.status.take().map_or(Ok(batch.outcomes), Err))
+        Some(state.status.take().map_or(Ok(batch.completions), Err))
     }
 
     /// Stops waiting for a batch. Its actions still take place.

@@ -52,7 +52,8 @@ impl Health {
         });
     }
 
-    /// Tells the watchers that nothing serves, and ends their streams, which would hold up a shutdown.
+    /// Tells the watchers that nothing serves, and ends their streams, which would hold up a
+    /// shutdown.
     pub(crate) fn stop(&self) {
         self.0.send_modify(|record| record.stopping = true);
     }

@@ -73,11 +73,11 @@ pub(super) async fn carry(
             Err(status) => exchange.fail(&status),
         }
     };
-    let settings = &server.plan.settings;
+    let settings = &server.config.settings;
     let end = grpc::serve(
         connection,
         settings,
-        server.plan.ping_interval,
+        server.config.ping_interval,
         budget,
         stopping,
         |origin| telemetry::count_connection(Side::Server, origin),
@@ -92,12 +92,12 @@ fn find(server: &Shared, request: &http::Request<RecvStream>) -> Result<Arc<Rout
     let path = path.strip_prefix('/').unwrap_or(path);
     let name = path.rsplit_once('/').unwrap_or((path, ""));
     let codec = grpc::codec(request.headers()).unwrap_or_default();
-    server.plan.routes.find(name, None, codec)
+    server.config.routes.find(name, None, codec)
 }
 
 fn admit(server: &Shared) -> Result<Permit, Status> {
     server.admit()?;
-    Ok(server.plan.counts.running.enter())
+    Ok(server.config.counts.running.enter())
 }
 
 async fn answer(

@@ -7,7 +7,7 @@ use std::time::Instant;
 use futures_util::future::{self, Either, Ready};
 use tower::Service;
 
-use super::{Next, Outcome};
+use super::{CallResult, Next};
 use crate::memory::Body;
 use crate::sys::clock;
 use crate::types::{Expiry, Request, Response, Status};
@@ -53,7 +53,7 @@ pub(super) struct Intercepted(pub(super) Interceptor, pub(super) Next);
 impl Service<Request<Body>> for Intercepted {
     type Response = Response<Body>;
     type Error = Status;
-    type Future = Either<<Next as Service<Request<Body>>>::Future, Ready<Outcome>>;
+    type Future = Either<<Next as Service<Request<Body>>>::Future, Ready<CallResult>>;
 
     fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
         self.1.poll_ready(cx)

@@ -40,7 +40,7 @@ use tower::{BoxError, Service, ServiceExt};
 use crate::memory::Body;
 use crate::types::{Method, Request, Response, Status};
 
-pub(crate) type Outcome = Result<Response<Body>, Status>;
+pub(crate) type CallResult = Result<Response<Body>, Status>;
 
 /// The rest of a call's way: the layers that were added later, and then the connection on a
 /// client, or the handler on a server.
@@ -74,7 +74,7 @@ impl Next {
     }
 
     /// Waits until a clone of the service is ready, and calls that.
-    pub(crate) fn run(&self, request: Request<Body>) -> impl Future<Output = Outcome> + use<> {
+    pub(crate) fn run(&self, request: Request<Body>) -> impl Future<Output = CallResult> + use<> {
         self.0.clone().oneshot(request)
     }
 }

@@ -7,7 +7,7 @@ use tower::Layer;
 use tower::layer::layer_fn;
 
 use super::intercept::{Intercepted, Interceptor, Interceptors};
-use super::{CallService, Next, Outcome, method_of};
+use super::{CallResult, CallService, Next, method_of};
 use crate::memory::Body;
 use crate::types::{Method, Request, Status};
 
@@ -49,7 +49,7 @@ impl Stack {
     }
 
     /// Makes the layers' services, once, around `core`.
-    pub(crate) fn around<F: Future<Output = Outcome> + Send + 'static>(
+    pub(crate) fn around<F: Future<Output = CallResult> + Send + 'static>(
         &self,
         core: impl Fn(&'static Method, Request<Body>) -> F + Clone + Send + Sync + 'static,
     ) -> Next {

@@ -7,7 +7,7 @@ use crate::memory::Body;
 use crate::service::codec::{DecodeOwned, Encode};
 use crate::types::{IntoStreamingRequest, Request, Response, Status, Streaming};
 
-type Answer = Result<Response<Body>, Status>;
+type CallResult = Result<Response<Body>, Status>;
 
 /// What a `.proto` stub takes as its stream of `T`: any `Stream` of messages or a [`Streaming`],
 /// bare or in a [`Request`]. The compiler infers `Kind`.
@@ -82,13 +82,13 @@ where
 
 /// Decodes a reply of one message.
 #[inline]
-pub fn reply<C: DecodeOwned<T>, T>(answer: Answer) -> Result<Response<T>, Status> {
+pub fn reply<C: DecodeOwned<T>, T>(answer: CallResult) -> Result<Response<T>, Status> {
     let (metadata, body, extensions) = answer?.into_parts();
     let message = decode::<C, T>(body.into_one()?, "the reply")?;
     Ok(Response::from_parts(metadata, message, extensions))
 }
 
 /// Decodes a stream of replies, as it is polled.
-pub fn replies<C: DecodeOwned<T>, T>(answer: Answer) -> Result<Response<Streaming<T>>, Status> {
+pub fn replies<C: DecodeOwned<T>, T>(answer: CallResult) -> Result<Response<Streaming<T>>, Status> {
     Ok(answer?.map(|body| decode_stream::<C, T>(body.into_many())))
 }

@@ -4,7 +4,7 @@ use std::sync::{Arc, Mutex, Weak};
 
 use metrics::{counter, describe_counter, describe_gauge, gauge};
 
-use super::{side_name, tally};
+use super::{call_counts, side_name};
 use crate::protocol::Side;
 use crate::sys::fork::PerProcess;
 use crate::sys::lock;
@@ -71,7 +71,7 @@ pub(super) fn report_all() {
 
 impl Counted {
     fn report(&self, open: bool) {
-        if !tally::is_on() {
+        if !call_counts::is_on() {
             return;
         }
         let peer = self.origin.peer();

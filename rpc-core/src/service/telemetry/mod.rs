@@ -3,19 +3,19 @@
 //! Spans need only a `tracing` subscriber that takes the target `ringcall::rpc` at `INFO`. Metrics
 //! need a recorder of the `metrics` crate, and [`enable_metrics`].
 
+mod call_counts;
 mod connections;
 #[cfg(feature = "opentelemetry")]
 mod open_telemetry;
 mod report;
 mod span;
-mod tally;
 mod w3c;
 
+use call_counts::Timing;
 pub(crate) use connections::count_connection;
 pub use report::{enable_metrics, flush_metrics};
 pub use span::in_current_trace;
 use span::{Entered, Scope};
-use tally::Timing;
 
 use crate::protocol::Side;
 use crate::types::{Code, MetadataMap, Method, Peer, Shape, Status};
@@ -26,7 +26,7 @@ pub(crate) static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
 /// Whether anybody may be listening.
 #[inline]
 pub(crate) fn is_on() -> bool {
-    tally::is_on() || span::may_be_on()
+    call_counts::is_on() || span::may_be_on()
 }
 
 /// One side's record of one call. If it is dropped before its end, the call was cancelled.

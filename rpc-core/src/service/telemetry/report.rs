@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use metrics::{Label, counter, describe_counter, describe_gauge, gauge};
 
-use super::tally::{self, BOUNDS, Counts};
+use super::call_counts::{self, BOUNDS, Counts};
 use super::{CODES, connections, method_name, side_name};
 use crate::protocol::Side;
 use crate::sys::fork::PerProcess;
@@ -23,7 +23,8 @@ const SUM: &str = "ringcall_call_duration_seconds_sum";
 /// [`Counters`](crate::Counters) to the global recorder of the `metrics` crate once a second.
 ///
 /// Install the recorder first. The first call takes up to 200 ms to calibrate a clock, and later
-/// ones do nothing, except in a forked child. It fails only if the reporting thread cannot be started.
+/// ones do nothing, except in a forked child. It fails only if the reporting thread cannot be
+/// started.
 pub fn enable_metrics() -> Result<(), Status> {
     static STARTED: PerProcess<Mutex<bool>> = PerProcess::new(Mutex::default);
     let mut started = lock(&STARTED);
@@ -43,7 +44,7 @@ pub fn enable_metrics() -> Result<(), Status> {
     describe_counter!(COUNT, "Calls that have been timed");
     describe_gauge!(SUM, "The seconds that those calls took in all");
     connections::describe();
-    tally::switch_on();
+    call_counts::switch_on();
     *started = true;
     Ok(())
 }
@@ -53,7 +54,7 @@ pub fn flush_metrics() {
     // Whoever flushes must not return while another still holds counts back.
     static FLUSHING: PerProcess<Mutex<()>> = PerProcess::new(Mutex::default);
     let _alone = lock(&FLUSHING);
-    for (side, method, counts) in tally::collect() {
+    for (side, method, counts) in call_counts::collect() {
         report(side, method, &counts);
     }
     connections::report_all();

@@ -9,9 +9,9 @@ use std::time::{Duration, Instant};
 use super::regions::Regions;
 use super::{Input, MAX_MESSAGE, Puppet, RUNTIME, zeros};
 use crate::memory::Payload;
-use crate::protocol::{Budget, Key, Limits, Parcel, Protocol, Side, Unpacker};
+use crate::protocol::{Budget, Key, Limits, Protocol, Side, StreamItem, Unpacker};
 use crate::transport::handshake::Stream;
-use crate::transport::{Arrival, Link, tcp};
+use crate::transport::{Link, LinkEvent, tcp};
 use crate::types::{MetadataMap, Method, Shape, Status};
 
 const LIMITS: Limits = Limits {
@@ -126,7 +126,7 @@ fn run(
     let link = &mut Puppet::default();
     while let Some(step) = input.next() {
         if let Err(reason) = take_step(step % 16, &mut input, &mut victim) {
-            victim.protocol.farewell(link, &reason);
+            victim.protocol.send_close(link, &reason);
             break;
         }
     }
@@ -163,9 +163,9 @@ impl Victim {
         link.refresh();
         loop {
             match link.receive()? {
-                Arrival::Idle => return Ok(()),
-                Arrival::Packet(packet) => _ = self.protocol.receive(packet, || self.now)?,
-                Arrival::Fetched(token, buffer) => self.protocol.fetched(token, buffer),
+                LinkEvent::Idle => return Ok(()),
+                LinkEvent::Packet(packet) => _ = self.protocol.receive(packet, || self.now)?,
+                LinkEvent::Fetched(token, buffer) => self.protocol.fetched(token, buffer),
                 _ => {}
             }
             while let Some((ticket, len, token)) = self.protocol.next_loan() {
@@ -192,11 +192,11 @@ impl Victim {
             }
             (11, Some(which)) => self.take(which),
             (12, Some(which)) if self.calls[which].sending => {
-                let parcel = match zeros(input.size(MAX_MESSAGE)) {
-                    empties if (2..=32).contains(&empties.len()) => Parcel::Bundle(empties),
-                    message => Parcel::Message(message.into()),
+                let item = match zeros(input.size(MAX_MESSAGE)) {
+                    empties if (2..=32).contains(&empties.len()) => StreamItem::Batch(empties),
+                    message => StreamItem::Message(message.into()),
                 };
-                let _ = self.protocol.send(link, self.calls[which].key, parcel);
+                let _ = self.protocol.send(link, self.calls[which].key, item);
             }
             (13, Some(which)) if is_client && self.calls[which].sending => {
                 self.calls[which].sending = false;
@@ -246,7 +246,7 @@ impl Victim {
         self.count(call.message);
         let sending = shape.streams_replies();
         if sending {
-            let _ = self.protocol.send_head(link, key, &MetadataMap::new());
+            let _ = self.protocol.send_headers(link, key, &MetadataMap::new());
         }
         self.calls.push(Call {
             key,
@@ -264,7 +264,7 @@ impl Victim {
         let protocol = &mut self.protocol;
         let message = match protocol.side() {
             Side::Client if shape.streams_replies() => {
-                protocol.take_head(key);
+                protocol.take_headers(key);
                 protocol.take_message(key).flatten().map(unpack)
             }
             Side::Client => protocol.take_reply(key).map(|reply| {
@@ -297,9 +297,9 @@ impl Victim {
     }
 }
 
-/// Reads all the messages of a parcel, and gives the last.
-fn unpack(parcel: Result<Parcel, Status>) -> Result<Payload, Status> {
+/// Reads all the messages of an item, and gives the last.
+fn unpack(item: Result<StreamItem, Status>) -> Result<Payload, Status> {
     let mut unpacker = Unpacker::default();
-    let first = unpacker.open(parcel?);
+    let first = unpacker.open(item?);
     Ok(unpacker.last().unwrap_or(first))
 }

@@ -14,7 +14,7 @@ pub fn hello(input: &[u8]) -> usize {
     let mode = input.byte();
     let only = Transport::ALL.get(usize::from(mode >> 1 & 7)).copied();
     let socket = tokio::io::join(input.0, tokio::io::sink());
-    let terms = Settings::default().terms;
+    let parameters = Settings::default().parameters;
     let end = ([127, 0, 0, 1], 1).into();
     let ends = Ends {
         local: end,
@@ -26,13 +26,16 @@ pub fn hello(input: &[u8]) -> usize {
             request: Vec::new(),
             join: Box::new(|reply| join(&reply)),
         };
-        client::negotiate(socket, ends, only, &terms, |to| Ok(moves(to).then(dial))).now_or_never()
+        client::negotiate(socket, ends, only, &parameters, |to| {
+            Ok(moves(to).then(dial))
+        })
+        .now_or_never()
     } else {
         let offer = |to, request: &[u8]| {
             let (reply, join) = (Vec::new(), join(request));
             Ok(moves(to).then_some(Offer { reply, join }))
         };
-        server::negotiate(socket, ends, only, &terms, offer).now_or_never()
+        server::negotiate(socket, ends, only, &parameters, offer).now_or_never()
     };
     let Ok(agreed) = agreed.expect("the hello waits for a peer that has closed") else {
         return 0;
@@ -40,9 +43,17 @@ pub fn hello(input: &[u8]) -> usize {
     let mut reasons = agreed.passed_over.iter();
     assert!(reasons.all(|(_, reason)| !reason.contains(char::is_control)));
     let link = agreed.link.unwrap_or_else(|| Box::new(Puppet::default()));
-    let limits = Established::new(link, Peer::new(Transport::Tcp), [&terms, &agreed.theirs]).limits;
-    assert!(limits.message as u64 <= terms.message && limits.metadata as u64 <= terms.metadata);
-    assert!((1..=terms.calls).contains(&(limits.calls as u64)));
+    let limits = Established::new(
+        link,
+        Peer::new(Transport::Tcp),
+        [&parameters, &agreed.theirs],
+    )
+    .limits;
+    assert!(
+        limits.message as u64 <= parameters.message
+            && limits.metadata as u64 <= parameters.metadata
+    );
+    assert!((1..=parameters.calls).contains(&(limits.calls as u64)));
     1
 }
 

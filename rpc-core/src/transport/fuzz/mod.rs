@@ -15,7 +15,7 @@ pub use hello::hello;
 pub use ring::ring;
 use tokio::runtime::{Builder, Runtime};
 
-use super::{Arrival, Link};
+use super::{Link, LinkEvent};
 use crate::protocol::{Lend, MIN_FRAME, Ticket, Wire};
 use crate::types::{Counters, Status};
 
@@ -98,10 +98,10 @@ impl Link for Puppet {
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
-        Ok(self.packet.take().map_or(Arrival::Idle, |packet| {
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
+        Ok(self.packet.take().map_or(LinkEvent::Idle, |packet| {
             self.current = packet;
-            Arrival::Packet(&self.current)
+            LinkEvent::Packet(&self.current)
         }))
     }
 

@@ -40,7 +40,7 @@ impl Regions {
 
     fn finish_one(&mut self, protocol: &mut Protocol) {
         if let Some(batch) = self.batches.pop() {
-            protocol.take_outcomes(batch);
+            protocol.take_completions(batch);
             protocol.forget_batch(batch);
         }
     }

@@ -12,7 +12,7 @@ use tokio::net::UnixStream;
 
 use super::{Input, MAX_MESSAGE, RUNTIME, zeros};
 use crate::protocol::Lend;
-use crate::transport::{Arrival, Link, Options, shm};
+use crate::transport::{Link, LinkEvent, Options, shm};
 use crate::types::Status;
 
 /// The first byte chooses the side. The rest is steps of the peer and of this side.
@@ -31,12 +31,12 @@ pub fn ring(input: &[u8]) -> usize {
         segment,
         fetching: HashMap::new(),
         tokens: 0,
-        arrivals: 0,
+        events: 0,
     };
     while let Some(step) = input.next()
         && pair.step(step, &mut input).is_ok()
     {}
-    pair.arrivals
+    pair.events
 }
 
 /// A copy of the descriptor that waits on `socket`.
@@ -63,7 +63,7 @@ struct Pair {
     /// The length that was asked for under each token.
     fetching: HashMap<u64, usize>,
     tokens: u64,
-    arrivals: usize,
+    events: usize,
 }
 
 impl Pair {
@@ -90,7 +90,7 @@ impl Pair {
                 if matches!(answer, Lend::Later) {
                     // A new slab is lent from once the other side has answered its offer.
                     other.refresh();
-                    if let Arrival::Fetched(token, _) = other.receive()? {
+                    if let LinkEvent::Fetched(token, _) = other.receive()? {
                         self.fetching.remove(&token);
                     }
                     answer = link.lend(&zeros(len));
@@ -109,15 +109,15 @@ impl Pair {
             _ => {
                 let most = link.max_frame();
                 match link.receive()? {
-                    Arrival::Packet(packet) => assert!(packet.len() <= most),
-                    Arrival::Fetched(token, buffer) => {
+                    LinkEvent::Packet(packet) => assert!(packet.len() <= most),
+                    LinkEvent::Fetched(token, buffer) => {
                         assert_eq!(self.fetching.remove(&token), Some(buffer.len()));
                         // A buffer that is not all mapped faults here.
                         std::hint::black_box((buffer[0], buffer[buffer.len() - 1]));
                     }
                     _ => return Ok(()),
                 }
-                self.arrivals += 1;
+                self.events += 1;
             }
         }
         Ok(())

@@ -2,7 +2,7 @@
 
 use tokio::net::UnixStream;
 
-use super::message::{self, Addresses, Answer, Proposal, Terms};
+use super::message::{self, Addresses, Answer, Parameters, Proposal};
 use super::{Agreed, Duplex, Established, Stream, open};
 use crate::transport::shm::{self, SocketKind, Verifier};
 use crate::transport::{Dial, Ends, Link, Options, rdma, ucx};
@@ -11,18 +11,18 @@ use crate::types::{Address, Place, Status, Transport};
 /// Connects to `address` on the fastest transport that it allows and both ends have.
 pub(crate) async fn connect(
     address: &Address,
-    terms: &Terms,
+    parameters: &Parameters,
     options: &Options,
 ) -> Result<Established, Status> {
     match &address.place {
-        Place::Network(_) => over_network(address, terms, options).await,
+        Place::Network(_) => over_network(address, parameters, options).await,
         Place::File(path) => {
             let socket = UnixStream::connect(path).await;
             let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
             let mut stream = Stream::connect(socket, &address.place, options).await?;
             let transport = address.transport.unwrap_or(Transport::SharedMemory);
             let verifier = Verifier::new(options)?;
-            let proposal = Proposal::new(transport, verifier.claim(), terms);
+            let proposal = Proposal::new(transport, verifier.claim(), parameters);
             let answer = propose(&mut stream.io(), &proposal).await?;
             if let Some(refusal) = answer.refusal {
                 return Err(Status::unavailable(message::printable(&refusal)));
@@ -34,14 +34,18 @@ pub(crate) async fn connect(
             }
             let peer = stream.peer(transport);
             let link = shm::attach(stream.into_socket(), options.clone()).await?;
-            Ok(Established::new(link, peer, [terms, &answer.terms]))
+            Ok(Established::new(
+                link,
+                peer,
+                [parameters, &answer.parameters],
+            ))
         }
     }
 }
 
 async fn over_network(
     address: &Address,
-    terms: &Terms,
+    parameters: &Parameters,
     options: &Options,
 ) -> Result<Established, Status> {
     let (socket, ends) = open(address).await?;
@@ -57,8 +61,8 @@ async fn over_network(
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::dial(ends).map(Some),
     };
-    let agreed = negotiate(stream.io(), ends, address.transport, terms, dial).await?;
-    Established::over_network(stream, ends, agreed, terms)
+    let agreed = negotiate(stream.io(), ends, address.transport, parameters, dial).await?;
+    Established::over_network(stream, ends, agreed, parameters)
 }
 
 /// Proposes transports until one works. `dial` gives nothing for the one that needs no move.
@@ -66,7 +70,7 @@ pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
     ends: Ends,
     only: Option<Transport>,
-    terms: &Terms,
+    parameters: &Parameters,
     dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
 ) -> Result<Agreed, Status> {
     let mut passed_over = Vec::new();
@@ -79,7 +83,9 @@ pub(in crate::transport) async fn negotiate(
         .then(|| Addresses::new(ends.local, ends.remote));
     for &transport in candidates {
         let outcome = match dial(transport) {
-            Ok(dial) => attempt(&mut socket, transport, dial, terms, addresses.clone()).await?,
+            Ok(dial) => {
+                attempt(&mut socket, transport, dial, parameters, addresses.clone()).await?
+            }
             Err(reason) => Err(reason),
         };
         match outcome {
@@ -105,13 +111,13 @@ async fn attempt(
     socket: &mut impl Duplex,
     transport: Transport,
     dial: Option<Dial>,
-    terms: &Terms,
+    parameters: &Parameters,
     addresses: Option<Addresses>,
-) -> Result<Result<(Option<Box<dyn Link>>, Terms), Status>, Status> {
+) -> Result<Result<(Option<Box<dyn Link>>, Parameters), Status>, Status> {
     let (request, join) = dial.map(|dial| (dial.request, dial.join)).unzip();
     let proposal = Proposal {
         addresses,
-        ..Proposal::new(transport, request.unwrap_or_default(), terms)
+        ..Proposal::new(transport, request.unwrap_or_default(), parameters)
     };
     let answer = propose(socket, &proposal).await?;
     if let Some(refusal) = answer.refusal {
@@ -119,7 +125,7 @@ async fn attempt(
         return Ok(Err(Status::unavailable(reason)));
     }
     let Some(join) = join else {
-        return Ok(Ok((None, answer.terms)));
+        return Ok(Ok((None, answer.parameters)));
     };
     let link = tokio::select! {
         biased;
@@ -132,7 +138,7 @@ async fn attempt(
     if link.is_ok() {
         message::write(socket, &Proposal::default()).await?;
     }
-    Ok(link.map(|link| (Some(link), answer.terms)))
+    Ok(link.map(|link| (Some(link), answer.parameters)))
 }
 
 async fn propose(socket: &mut impl Duplex, proposal: &Proposal) -> Result<Answer, Status> {

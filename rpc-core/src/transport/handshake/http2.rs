@@ -6,7 +6,7 @@ use socket2::{SockRef, TcpKeepalive};
 use tokio::net::TcpStream;
 
 use super::stream::Peek;
-use super::{Duplex, Stream, Terms, open};
+use super::{Duplex, Parameters, Stream, open};
 use crate::transport::{Ends, Options, failed};
 use crate::types::{Address, Grpc, Peer, Status, Transport};
 
@@ -24,14 +24,17 @@ pub(crate) struct Http2 {
 }
 
 impl Http2 {
-    pub(super) fn new(stream: Stream, ends: Ends, terms: &Terms) -> Result<Self, Status> {
+    pub(super) fn new(stream: Stream, ends: Ends, parameters: &Parameters) -> Result<Self, Status> {
         let peer = Peer {
             local_addr: Some(ends.local),
             remote_addr: Some(ends.remote),
             grpc: true,
             ..stream.peer(Transport::Tcp)
         };
-        keep_alive(stream.socket(), Duration::from_millis(terms.keepalive_ms))?;
+        keep_alive(
+            stream.socket(),
+            Duration::from_millis(parameters.keepalive_ms),
+        )?;
         let stream: Box<dyn Duplex> = match stream {
             Stream::Plain(socket) => Box::new(socket),
             #[cfg(feature = "tls")]
@@ -43,7 +46,7 @@ impl Http2 {
     /// Connects to a gRPC server.
     pub(crate) async fn connect(
         address: &Address,
-        terms: &Terms,
+        parameters: &Parameters,
         options: &Options,
     ) -> Result<Self, Status> {
         let problem = match (address.grpc == Some(Grpc::Https), options.has_tls()) {
@@ -58,7 +61,7 @@ impl Http2 {
         let mut options = options.clone();
         options.use_grpc();
         let stream = Stream::connect(socket, &address.place, &options).await?;
-        Self::new(stream, ends, terms)
+        Self::new(stream, ends, parameters)
     }
 }
 

@@ -16,7 +16,7 @@ const MAX_MESSAGE: usize = 16 << 10;
 
 /// One side's limits. The lower of the two sides' holds, except for the keepalive time.
 #[derive(Clone, Copy, Message)]
-pub(crate) struct Terms {
+pub(crate) struct Parameters {
     #[prost(uint64, tag = "1")]
     pub(crate) message: u64,
     #[prost(uint64, tag = "2")]
@@ -33,7 +33,7 @@ pub(crate) struct Terms {
 #[derive(Message)]
 pub(super) struct Proposal {
     #[prost(message, required, tag = "1")]
-    pub(super) terms: Terms,
+    pub(super) parameters: Parameters,
     #[prost(string, optional, tag = "2")]
     pub(super) transport: Option<String>,
     #[prost(bytes = "vec", tag = "3")]
@@ -45,9 +45,9 @@ pub(super) struct Proposal {
 }
 
 impl Proposal {
-    pub(super) fn new(transport: Transport, request: Vec<u8>, terms: &Terms) -> Self {
+    pub(super) fn new(transport: Transport, request: Vec<u8>, parameters: &Parameters) -> Self {
         Self {
-            terms: *terms,
+            parameters: *parameters,
             transport: Some(transport.scheme().into()),
             request,
             addresses: None,
@@ -79,7 +79,7 @@ impl Addresses {
 #[derive(Message)]
 pub(super) struct Answer {
     #[prost(message, required, tag = "1")]
-    pub(super) terms: Terms,
+    pub(super) parameters: Parameters,
     #[prost(string, optional, tag = "2")]
     pub(super) refusal: Option<String>,
     #[prost(bytes = "vec", tag = "3")]

@@ -15,9 +15,9 @@ use std::time::Duration;
 pub(crate) use client::connect;
 #[cfg(feature = "grpc")]
 pub(crate) use http2::Http2;
-pub(crate) use message::Terms;
+pub(crate) use message::Parameters;
 pub(crate) use server::{Accepted, accept, refuse};
-pub(crate) use stream::Lifeline;
+pub(crate) use stream::ControlSocket;
 #[cfg(all(test, feature = "tls"))]
 pub(super) use stream::Peek;
 pub(super) use stream::{Duplex, Stream};
@@ -30,7 +30,7 @@ use crate::types::{Address, Peer, Status, Transport};
 /// A connection that is ready for calls.
 pub(crate) struct Established {
     pub(crate) link: Box<dyn Link>,
-    pub(crate) lifeline: Option<Lifeline>,
+    pub(crate) control_socket: Option<ControlSocket>,
     pub(crate) peer: Peer,
     pub(crate) limits: Limits,
     pub(crate) keepalive: Duration,
@@ -42,7 +42,7 @@ pub(super) struct Agreed {
     transport: Transport,
     /// The transport's link, unless the socket itself is to carry the calls.
     pub(super) link: Option<Box<dyn Link>>,
-    pub(super) theirs: Terms,
+    pub(super) theirs: Parameters,
     pub(super) passed_over: Vec<(Transport, String)>,
 }
 
@@ -51,7 +51,7 @@ impl Established {
         stream: Stream,
         ends: Ends,
         agreed: Agreed,
-        terms: &Terms,
+        parameters: &Parameters,
     ) -> Result<Self, Status> {
         let peer = Peer {
             passed_over: agreed.passed_over,
@@ -59,23 +59,24 @@ impl Established {
             remote_addr: Some(ends.remote),
             ..stream.peer(agreed.transport)
         };
-        let (link, lifeline) = match agreed.link {
+        let (link, control_socket) = match agreed.link {
             None => (tcp::link(stream)?, None),
             // Its own socket ends with the peer.
             Some(link) if peer.transport == Transport::SharedMemory => (link, None),
-            Some(link) => (link, Some(Lifeline(stream))),
+            Some(link) => (link, Some(ControlSocket(stream))),
         };
         Ok(Self {
-            lifeline,
-            ..Self::new(link, peer, [terms, &agreed.theirs])
+            control_socket,
+            ..Self::new(link, peer, [parameters, &agreed.theirs])
         })
     }
 
-    pub(super) fn new(link: Box<dyn Link>, peer: Peer, [own, theirs]: [&Terms; 2]) -> Self {
-        let least = |limit: fn(&Terms) -> u64| {
+    pub(super) fn new(link: Box<dyn Link>, peer: Peer, [own, theirs]: [&Parameters; 2]) -> Self {
+        let least = |limit: fn(&Parameters) -> u64| {
             usize::try_from(limit(own).min(limit(theirs))).unwrap_or(usize::MAX)
         };
-        let keepalive = |terms: &Terms| Duration::from_millis(terms.keepalive_ms.max(100));
+        let keepalive =
+            |parameters: &Parameters| Duration::from_millis(parameters.keepalive_ms.max(100));
         Self {
             peer: Peer {
                 process: link.process(),
@@ -83,12 +84,12 @@ impl Established {
                 ..peer
             },
             link,
-            lifeline: None,
+            control_socket: None,
             limits: Limits {
-                message: least(|terms| terms.message),
-                metadata: least(|terms| terms.metadata).max(4096),
-                calls: least(|terms| terms.calls).clamp(1, u32::MAX as usize),
-                buffered: least(|terms| terms.buffered),
+                message: least(|parameters| parameters.message),
+                metadata: least(|parameters| parameters.metadata).max(4096),
+                calls: least(|parameters| parameters.calls).clamp(1, u32::MAX as usize),
+                buffered: least(|parameters| parameters.buffered),
             },
             keepalive: keepalive(own),
             peer_keepalive: keepalive(theirs),

@@ -4,7 +4,7 @@ use std::pin::pin;
 
 use tokio::net::TcpStream;
 
-use super::message::{self, Addresses, Answer, Proposal, Terms};
+use super::message::{self, Addresses, Answer, Parameters, Proposal};
 use super::{Agreed, Duplex, Established, Stream, prepare};
 use crate::transport::shm::{self, SocketKind, Verifier};
 use crate::transport::{Ends, Joining, Link, Offer, Options, Socket, rdma, ucx};
@@ -25,11 +25,11 @@ pub(crate) enum Accepted {
 pub(crate) async fn accept(
     socket: Socket,
     only: Option<Transport>,
-    terms: &Terms,
+    parameters: &Parameters,
     options: &Options,
 ) -> Result<Accepted, Status> {
     match socket {
-        Socket::Network(socket) => over_network(socket, only, terms, options).await,
+        Socket::Network(socket) => over_network(socket, only, parameters, options).await,
         Socket::File(socket) => {
             let mut stream = Stream::accept(socket, options).await?;
             let proposal = first_proposal(&mut stream.io()).await?;
@@ -38,7 +38,7 @@ pub(crate) async fn accept(
                 verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
                 Ok(verifier.claim())
             });
-            answer(&mut stream.io(), terms, claim.as_deref()).await?;
+            answer(&mut stream.io(), parameters, claim.as_deref()).await?;
             claim?;
             if options.has_tls() {
                 // The client's word that its TLS has finished reading from the socket.
@@ -46,7 +46,7 @@ pub(crate) async fn accept(
             }
             let peer = stream.peer(Transport::SharedMemory);
             let link = shm::share(stream.into_socket(), options.clone()).await?;
-            let established = Established::new(link, peer, [terms, &proposal.terms]);
+            let established = Established::new(link, peer, [parameters, &proposal.parameters]);
             Ok(Accepted::Ringcall(established))
         }
     }
@@ -68,14 +68,14 @@ pub(crate) fn refuse(socket: &Socket, reason: String) {
 async fn over_network(
     socket: TcpStream,
     only: Option<Transport>,
-    terms: &Terms,
+    parameters: &Parameters,
     options: &Options,
 ) -> Result<Accepted, Status> {
     let ends = prepare(&socket)?;
     let mut stream = Stream::accept(socket, options).await?;
     #[cfg(feature = "grpc")]
     if options.grpc && stream.is_http2().await {
-        return super::Http2::new(stream, ends, terms).map(Accepted::Grpc);
+        return super::Http2::new(stream, ends, parameters).map(Accepted::Grpc);
     }
     let offer = |transport, request: &[u8]| match options.permit(transport).map(|()| transport)? {
         Transport::SharedMemory => shm::offer(options.clone(), request).map(Some),
@@ -83,8 +83,8 @@ async fn over_network(
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::offer(ends, request).map(Some),
     };
-    let agreed = negotiate(stream.io(), ends, only, terms, offer).await?;
-    Established::over_network(stream, ends, agreed, terms).map(Accepted::Ringcall)
+    let agreed = negotiate(stream.io(), ends, only, parameters, offer).await?;
+    Established::over_network(stream, ends, agreed, parameters).map(Accepted::Ringcall)
 }
 
 /// Answers proposals until one works. `offer` gives nothing for the transport that needs no move.
@@ -92,7 +92,7 @@ pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
     ends: Ends,
     only: Option<Transport>,
-    terms: &Terms,
+    parameters: &Parameters,
     offer: impl Fn(Transport, &[u8]) -> Result<Option<Offer>, Status>,
 ) -> Result<Agreed, Status> {
     let mut proposal = first_proposal(&mut socket).await?;
@@ -105,7 +105,7 @@ pub(in crate::transport) async fn negotiate(
             Some(offer) => &offer.reply[..],
             None => &[],
         });
-        answer(&mut socket, terms, reply).await?;
+        answer(&mut socket, parameters, reply).await?;
         let (transport, link) = match offer {
             Err(_) => {
                 proposal = message::read(&mut socket).await?;
@@ -125,7 +125,7 @@ pub(in crate::transport) async fn negotiate(
         return Ok(Agreed {
             transport,
             link,
-            theirs: proposal.terms,
+            theirs: proposal.parameters,
             passed_over: Vec::new(),
         });
     }
@@ -204,11 +204,11 @@ fn check_path(proposal: &Proposal, transport: Transport, ends: Ends) -> Result<(
 
 async fn answer(
     socket: &mut impl Duplex,
-    terms: &Terms,
+    parameters: &Parameters,
     reply: Result<&[u8], &Status>,
 ) -> Result<(), Status> {
     let answer = Answer {
-        terms: *terms,
+        parameters: *parameters,
         refusal: reply.err().map(|status| status.message().into()),
         reply: reply.unwrap_or_default().into(),
         ..Answer::default()

@@ -135,9 +135,9 @@ impl<S: Peek> Stream<S> {
 }
 
 /// The hello's stream, kept open beside a link that cannot tell by itself that its peer has died.
-pub(crate) struct Lifeline(pub(in crate::transport) Stream);
+pub(crate) struct ControlSocket(pub(in crate::transport) Stream);
 
-impl Lifeline {
+impl ControlSocket {
     /// Ready once the peer has gone.
     pub(crate) fn poll_end(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         // No data follows the hello, so whatever a read yields is the end. TLS keeps its own

@@ -16,8 +16,8 @@ use futures_util::task::AtomicWaker;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Agreement, Completion, Limits, Nic, Operation, RdmaLink, Receive, Registration, Span, Window,
-    Work,
+    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Span,
+    WorkCompletion, WorkRequest,
 };
 use crate::memory::{Pages, Pool, Slab};
 use crate::sys::lock;
@@ -25,7 +25,7 @@ use crate::transport::{Joining, Link};
 use crate::types::Status;
 
 /// The longest that a poll waits for an answer, which not every packet gets.
-const PATIENCE: Duration = Duration::from_millis(1);
+const MAX_WAIT: Duration = Duration::from_millis(1);
 
 /// How long it waits before it offers its core to the peer. A system call, or a spin without
 /// pauses beside the peer's hardware thread, would slow the code that is being timed.
@@ -72,10 +72,10 @@ impl RdmaModel {
         // A NIC that is its own peer plays both sides.
         let mut nic = FreeNic::new(&model.0[0], &model.0[0]).expect("memory for the model");
         let (data, buffer) = (nic.memory().part(0, 64), nic.memory().part(64, 64));
-        let send = Work {
+        let send = WorkRequest {
             id: 0,
             signalled: false,
-            operation: Operation::Send { data, inline: true },
+            operation: Opcode::Send { data, inline: true },
         };
         for _ in 0..2 * u64::from(calls) {
             // SAFETY: both spans are the NIC's own memory, which nothing else touches.
@@ -147,9 +147,9 @@ struct FreeNic {
     limits: Limits,
     pages: Pages,
     pool: Pool,
-    unsent: Vec<Work>,
+    unsent: Vec<WorkRequest>,
     receives: VecDeque<Receive>,
-    completions: Vec<Completion>,
+    completions: Vec<WorkCompletion>,
     /// When this side's clock last started.
     resumed: Instant,
 }
@@ -185,7 +185,7 @@ impl FreeNic {
             while !self.own.has_mail.load(Relaxed) {
                 match paused.elapsed() {
                     waited if waited < SPIN => (0..8).for_each(|_| std::hint::spin_loop()),
-                    waited if waited < PATIENCE => std::thread::yield_now(),
+                    waited if waited < MAX_WAIT => std::thread::yield_now(),
                     _ => break,
                 }
             }
@@ -200,14 +200,14 @@ impl FreeNic {
     fn transmit(&mut self) {
         let mut mail = lock(&self.peer.mail);
         for work in self.unsent.drain(..) {
-            let Operation::Send { data, .. } = work.operation else {
+            let Opcode::Send { data, .. } = work.operation else {
                 unreachable!("this NIC has neither windows nor READs");
             };
             // SAFETY: the send has not completed, so its memory is valid and is not being written.
             (mail.0).extend(unsafe { slice::from_raw_parts(data.start, data.len as usize) });
             mail.1.push(data.len);
             self.completions
-                .extend(work.signalled.then_some(Completion {
+                .extend(work.signalled.then_some(WorkCompletion {
                     id: work.id,
                     len: 0,
                     immediate: None,
@@ -229,7 +229,7 @@ impl FreeNic {
             // SAFETY: a posted receive's buffer is the NIC's to write, and the packet fits.
             unsafe { ptr::copy_nonoverlapping(packet.as_ptr(), buffer.start, packet.len()) };
             let immediate = None;
-            self.completions.push(Completion { id, len, immediate });
+            self.completions.push(WorkCompletion { id, len, immediate });
         }
         bytes.clear();
     }
@@ -257,12 +257,12 @@ unsafe impl Nic for FreeNic {
         Err(Status::unimplemented("the NIC model carries only packets"))
     }
 
-    fn create_window(&mut self) -> Option<Window> {
+    fn create_window(&mut self) -> Option<MemoryWindow> {
         None
     }
 
     #[inline]
-    unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
+    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
         self.unsent.extend_from_slice(work);
         // A side that sleeps does not poll.
         if self.own.armed.0.load(Relaxed) {
@@ -281,7 +281,7 @@ unsafe impl Nic for FreeNic {
     }
 
     #[inline]
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
+    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
         self.exchange();
         self.completions.drain(..).map(Ok).for_each(each);
         true
@@ -304,7 +304,7 @@ unsafe impl Nic for FreeNic {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::service::inspect;
+    use crate::inspect;
     use crate::{Channel, Server};
 
     #[tokio::test]

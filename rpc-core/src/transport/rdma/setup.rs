@@ -2,7 +2,8 @@
 //!
 //! The client's hello names its version of this transport. The server listens on a new port, and
 //! answers with an [`Invitation`]. The client connects there, showing the token; each side states
-//! how many receives it has posted and what its device can do; and one packet from the client proves the path.
+//! how many receives it has posted and what its device can do; and one packet from the client
+//! proves the path.
 
 use std::future::poll_fn;
 use std::net::{IpAddr, Ipv6Addr, SocketAddr};
@@ -15,7 +16,7 @@ use super::RdmaOptions;
 use super::data_path::{Agreement, Nic, RdmaLink};
 use super::options::DEPTHS;
 pub(super) use super::verbs::survey;
-use super::verbs::{Event, Id, QueuePair, Reservation, Terms};
+use super::verbs::{ConnParam, Event, Id, QueuePair, Reservation};
 use crate::transport::{Dial, Ends, Joining, Link, Offer};
 use crate::types::Status;
 
@@ -102,7 +103,7 @@ impl Client {
             id.resolve(server).await?;
             let reserved = Reservation::new(&id, &options)?;
             let mut link = RdmaLink::new(QueuePair::new(id, reserved, &options)?)?;
-            let asked = terms(link.nic(), invitation.token);
+            let asked = param(link.nic(), invitation.token);
             let accepted = link.nic().id().connect(&asked).await?;
             let greeting = greeting(&accepted, invitation.token).ok_or_else(|| {
                 Status::internal("the server accepted the RDMA connection on malformed terms")
@@ -168,7 +169,7 @@ impl Listener {
             id.configure(&options)?;
             let mut link = RdmaLink::new(QueuePair::new(id, self.reserved, &options)?)?;
             link.start(agree(link.nic(), &greeting, &asked));
-            let mut accepted = terms(link.nic(), token);
+            let mut accepted = param(link.nic(), token);
             accepted.reads = accepted.reads.min(asked.reads);
             link.nic().id().accept(&accepted)?;
             poll_fn(|cx| link.poll_proven(cx)).await?;
@@ -178,27 +179,27 @@ impl Listener {
     }
 }
 
-fn terms(queue_pair: &QueuePair, token: U128) -> Terms {
+fn param(queue_pair: &QueuePair, token: U128) -> ConnParam {
     let greeting = Greeting {
         token,
         receive_depth: queue_pair.limits().receive_depth.into(),
         atomics: queue_pair.has_atomics().into(),
     };
-    Terms {
+    ConnParam {
         private_data: greeting.as_bytes().to_vec(),
         reads: queue_pair.reads(),
     }
 }
 
 /// The peer's greeting, if it has the token and makes sense.
-fn greeting(terms: &Terms, token: U128) -> Option<Greeting> {
-    let (greeting, _padding) = Greeting::read_from_prefix(&terms.private_data).ok()?;
+fn greeting(param: &ConnParam, token: U128) -> Option<Greeting> {
+    let (greeting, _padding) = Greeting::read_from_prefix(&param.private_data).ok()?;
     let depth = greeting.receive_depth.get();
     (greeting.token.get() == token.get() && DEPTHS.contains(&depth)).then_some(greeting)
 }
 
-fn agree(queue_pair: &QueuePair, peer: &Greeting, terms: &Terms) -> Agreement {
-    let reads = queue_pair.reads().min(terms.reads);
+fn agree(queue_pair: &QueuePair, peer: &Greeting, param: &ConnParam) -> Agreement {
+    let reads = queue_pair.reads().min(param.reads);
     Agreement {
         peer_depth: peer.receive_depth.get(),
         reads: reads.outgoing,

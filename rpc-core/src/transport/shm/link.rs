@@ -7,14 +7,14 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 use tokio::net::UnixStream;
 
-use super::bell::Bell;
-use super::loan::{self, Board, Loans};
+use super::doorbell::Doorbell;
+use super::loan::{self, ControlBlock, Loans};
 use super::ring::{self, Reader, Ring, Writer};
 use super::segment::Segment;
 use super::wake::{DATA, Flag, ROOM};
 use crate::memory::Pool;
 use crate::protocol::{Lend, Side, Ticket, Wire};
-use crate::transport::{Arrival, Link, Options};
+use crate::transport::{Link, LinkEvent, Options};
 use crate::types::{Counters, Process, Status};
 
 /// One page of control words, and then the ring that each side writes.
@@ -24,9 +24,9 @@ const CONTROL: usize = 4096;
 /// Control words lie this far apart, because cores fetch cache lines in pairs.
 const APART: usize = 128;
 
-/// The two boards follow the two flags and the two rings' words.
-const BOARDS: usize = 4 * APART;
-const _: () = assert!(BOARDS + 2 * Board::SIZE <= CONTROL);
+/// The two control blocks follow the two flags and the two rings' words.
+const CONTROL_BLOCKS: usize = 4 * APART;
+const _: () = assert!(CONTROL_BLOCKS + 2 * ControlBlock::SIZE <= CONTROL);
 
 pub(super) struct ShmLink {
     writer: Writer,
@@ -34,7 +34,7 @@ pub(super) struct ShmLink {
     segment: Arc<Segment>,
     /// 0 on the client and 1 on the server.
     side: usize,
-    bell: Bell,
+    doorbell: Doorbell,
     loans: Loans,
     /// What has happened since the peer's flag was last looked at.
     news: u32,
@@ -57,16 +57,26 @@ impl ShmLink {
             let (data, consumed) = (CONTROL + writer * ring::SIZE, (2 + writer) * APART);
             Ring::new(segment.clone(), data, consumed)
         };
-        let board = |lender| Board::new(segment.clone(), BOARDS + lender * Board::SIZE);
-        let bell = Bell::new(socket);
-        let trusted = options.trust_shared_memory || bell.peer_is_kin();
+        let control_block = |lender| {
+            ControlBlock::new(
+                segment.clone(),
+                CONTROL_BLOCKS + lender * ControlBlock::SIZE,
+            )
+        };
+        let doorbell = Doorbell::new(socket);
+        let trusted = options.trust_shared_memory || doorbell.peer_is_kin();
         Self {
-            loans: Loans::new(board(side), board(1 - side), options.shared_pools, trusted),
+            loans: Loans::new(
+                control_block(side),
+                control_block(1 - side),
+                options.shared_pools,
+                trusted,
+            ),
             writer: Writer::new(ring(side)),
             reader: Reader::new(ring(1 - side)),
             segment,
             side,
-            bell,
+            doorbell,
             news: 0,
             armed: false,
             blocked: false,
@@ -109,16 +119,16 @@ impl ShmLink {
     }
 
     #[cold]
-    fn ring_bell(&mut self) {
+    fn ring_doorbell(&mut self) {
         self.counters.doorbells += 1;
-        self.bell.ring();
+        self.doorbell.ring();
     }
 
     #[cold]
-    fn answer_offer(&mut self) -> Result<Arrival<'static>, Status> {
-        self.loans.answer_offer(&mut self.bell)?;
+    fn answer_offer(&mut self) -> Result<LinkEvent<'static>, Status> {
+        self.loans.answer_offer(&mut self.doorbell)?;
         self.news |= ROOM;
-        Ok(Arrival::Busy)
+        Ok(LinkEvent::Busy)
     }
 
     /// Wakes the peer if it sleeps and wants to hear the news.
@@ -126,7 +136,7 @@ impl ShmLink {
     fn tell(&mut self) {
         let news = std::mem::take(&mut self.news);
         if news != 0 && self.flag(1 - self.side).claim(news) {
-            self.ring_bell();
+            self.ring_doorbell();
         }
     }
 }
@@ -157,7 +167,7 @@ impl Wire for ShmLink {
     }
 
     fn lend(&mut self, buffer: &Bytes) -> Lend {
-        let answer = self.loans.lend(buffer, &self.bell);
+        let answer = self.loans.lend(buffer, &self.doorbell);
         self.put_off |= matches!(answer, Lend::Later);
         answer
     }
@@ -185,9 +195,9 @@ impl Link for ShmLink {
     }
 
     #[inline]
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
         if std::mem::take(&mut self.drained) {
-            return Ok(Arrival::Idle);
+            return Ok(LinkEvent::Idle);
         }
         if self.reader.report() {
             self.news |= ROOM;
@@ -196,17 +206,17 @@ impl Link for ShmLink {
             return self.answer_offer();
         }
         if self.loans.are_used()
-            && let Some(arrival) = self.loans.receive()
+            && let Some(event) = self.loans.receive()
         {
-            return Ok(arrival);
+            return Ok(event);
         }
-        match (self.reader.read()?, &self.bell.ended) {
+        match (self.reader.read()?, &self.doorbell.ended) {
             (Some(record), _) => {
                 self.drained = record.len() < ring::ENOUGH / 2;
-                Ok(Arrival::Packet(record))
+                Ok(LinkEvent::Packet(record))
             }
-            (None, None) => Ok(Arrival::Idle),
-            (None, Some(_)) if self.loans.finish_copy() => Ok(Arrival::Busy),
+            (None, None) => Ok(LinkEvent::Idle),
+            (None, Some(_)) if self.loans.finish_copy() => Ok(LinkEvent::Busy),
             (None, Some(reason)) => Err(reason.clone()),
         }
     }
@@ -227,7 +237,7 @@ impl Link for ShmLink {
     }
 
     fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        match self.bell.poll(cx) {
+        match self.doorbell.poll(cx) {
             Poll::Pending if !self.loans.is_behind() => Poll::Pending,
             _ => Poll::Ready(()),
         }
@@ -235,13 +245,13 @@ impl Link for ShmLink {
 
     fn refresh(&mut self) {
         self.drained = false;
-        self.bell.refresh();
+        self.doorbell.refresh();
         self.loans.tidy(std::time::Instant::now);
     }
 
     #[inline]
     fn is_behind(&self) -> bool {
-        self.bell.missed || self.loans.is_behind()
+        self.doorbell.missed || self.loans.is_behind()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
@@ -255,7 +265,7 @@ impl Link for ShmLink {
     }
 
     fn process(&self) -> Option<Process> {
-        self.bell.process()
+        self.doorbell.process()
     }
 
     fn counters(&self) -> Counters {

@@ -1,8 +1,8 @@
 //! The shared-memory transport: two rings in a sealed memfd, and a Unix socket for wake-ups.
 //! Large buffers stay where they are, and are lent.
 
-mod bell;
 mod credentials;
+mod doorbell;
 mod link;
 mod loan;
 mod ring;

@@ -7,7 +7,7 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::segment::{Circle, Segment};
+use super::segment::{RingMemory, Segment};
 use crate::protocol::{HEADER, violation};
 use crate::types::Status;
 
@@ -24,7 +24,7 @@ pub(super) const ENOUGH: usize = 512;
 /// Where a ring is in its segment.
 #[derive(Clone)]
 pub(super) struct Ring {
-    data: Circle<SIZE>,
+    data: RingMemory<SIZE>,
     /// The offset of the word that says how far the reader has come.
     consumed: usize,
 }
@@ -32,7 +32,7 @@ pub(super) struct Ring {
 impl Ring {
     /// `data` is the offset of its `SIZE` bytes.
     pub(super) fn new(segment: Arc<Segment>, data: usize, consumed: usize) -> Self {
-        let data = Circle::new(segment, data);
+        let data = RingMemory::new(segment, data);
         Self { data, consumed }
     }
 

@@ -73,15 +73,15 @@ impl Segment {
 /// `SIZE` bytes of a segment, in which every position wraps round. Since the bounds are known
 /// when compiling, small copies to and from it are a few instructions.
 #[derive(Clone)]
-pub(super) struct Circle<const SIZE: usize> {
+pub(super) struct RingMemory<const SIZE: usize> {
     start: *mut u8,
     pub(super) segment: Arc<Segment>,
 }
 
 // SAFETY: `start` points into the segment, which any thread may use and which this keeps mapped.
-unsafe impl<const SIZE: usize> Send for Circle<SIZE> {}
+unsafe impl<const SIZE: usize> Send for RingMemory<SIZE> {}
 
-impl<const SIZE: usize> Circle<SIZE> {
+impl<const SIZE: usize> RingMemory<SIZE> {
     pub(super) fn new(segment: Arc<Segment>, offset: usize) -> Self {
         assert!(offset.is_multiple_of(8) && SIZE.is_multiple_of(8));
         Self {
@@ -97,7 +97,7 @@ impl<const SIZE: usize> Circle<SIZE> {
         unsafe { AtomicU64::from_ptr(self.start.add((position as usize % SIZE) & !7).cast()) }
     }
 
-    /// The address of `position`, if `len` bytes fit there before the circle wraps.
+    /// The address of `position`, if `len` bytes fit there before the ring wraps.
     #[inline]
     fn place(&self, position: u64, len: usize) -> Result<*mut u8, usize> {
         let offset = position as usize % SIZE;
@@ -125,7 +125,8 @@ impl<const SIZE: usize> Circle<SIZE> {
     #[inline]
     pub(super) fn read(&self, position: u64, bytes: &mut [u8]) {
         match self.place(position, bytes.len()) {
-            // SAFETY: as in `write`. A peer that writes meanwhile changes only which bytes are copied.
+            // SAFETY: as in `write`. A peer that writes meanwhile changes only which bytes are
+            // copied.
             Ok(place) => unsafe { place.copy_to_nonoverlapping(bytes.as_mut_ptr(), bytes.len()) },
             Err(fitting) => self.read_wrapped(position, bytes.split_at_mut(fitting)),
         }

@@ -8,8 +8,8 @@ use futures_util::stream::FuturesUnordered;
 use tokio::io::{AsyncReadExt, AsyncWriteExt, Interest};
 use tokio::net::{UnixListener, UnixStream};
 
-use super::bell;
 use super::credentials::{SocketKind, Verifier};
+use super::doorbell;
 use super::link::{SEGMENT_SIZE, ShmLink};
 use super::segment::Segment;
 use crate::protocol::{Side, violation};
@@ -110,7 +110,7 @@ pub(in crate::transport) async fn share(
     options: Options,
 ) -> Result<Box<dyn Link>, Status> {
     let (segment, fd) = Segment::create(SEGMENT_SIZE)?;
-    let send = || bell::send_fd(&socket, fd.as_fd());
+    let send = || doorbell::send_fd(&socket, fd.as_fd());
     let sent = socket.async_io(Interest::WRITABLE, send).await;
     sent.map_err(failed("pass the shared-memory segment"))?;
     Ok(Box::new(ShmLink::new(
@@ -126,7 +126,7 @@ pub(in crate::transport) async fn attach(
     socket: UnixStream,
     options: Options,
 ) -> Result<Box<dyn Link>, Status> {
-    let receive = || bell::receive(&socket, &mut [0]);
+    let receive = || doorbell::receive(&socket, &mut [0]);
     let fd = socket.async_io(Interest::READABLE, receive).await;
     let fd = fd
         .map_err(failed("receive the shared-memory segment"))?

@@ -70,20 +70,20 @@ mod tests {
             let peer = loom::thread::spawn({
                 let shared = shared.clone();
                 move || {
-                    let (flag, ring, bell) = &*shared;
+                    let (flag, ring, doorbell) = &*shared;
                     for (count, event) in (1..).zip(events) {
                         ring.store(count, Ordering::Release);
                         if flag.claim(event) {
-                            bell.notify();
+                            doorbell.notify();
                         }
                     }
                 }
             });
-            let (flag, ring, bell) = &*shared;
+            let (flag, ring, doorbell) = &*shared;
             while ring.load(Ordering::Acquire) < 2 {
                 flag.arm(wanted);
                 if ring.load(Ordering::Acquire) < 2 {
-                    bell.wait();
+                    doorbell.wait();
                 }
             }
             peer.join().unwrap();

@@ -14,7 +14,7 @@ use reader::Reader;
 use socket::Socket;
 use writer::Writer;
 
-use super::{Arrival, Link, failed};
+use super::{Link, LinkEvent, failed};
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::types::{Counters, Status};
 
@@ -69,9 +69,9 @@ impl Link for TcpLink {
         self.writer.flush(&mut self.socket)
     }
 
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
         if self.writer.take_progress() {
-            return Ok(Arrival::Busy);
+            return Ok(LinkEvent::Busy);
         }
         self.reader.receive(&mut self.socket)
     }

@@ -6,7 +6,7 @@ use super::socket::Socket;
 use super::writer::MAX_LOANS;
 use super::{MAX_PACKET, PREFIX, SLICE};
 use crate::protocol::violation;
-use crate::transport::Arrival;
+use crate::transport::LinkEvent;
 use crate::types::Status;
 
 /// The buffer starts small, for the sake of idle connections, and grows when reads fill it.
@@ -58,8 +58,8 @@ impl Reader {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, socket: &mut Socket) -> Result<Arrival<'_>, Status> {
-        let mut arrival = Arrival::Idle;
+    pub(super) fn receive(&mut self, socket: &mut Socket) -> Result<LinkEvent<'_>, Status> {
+        let mut event = LinkEvent::Idle;
         loop {
             if let Some((number, len)) = self.slice {
                 return self.read_slice(socket, number, len);
@@ -78,15 +78,15 @@ impl Reader {
                     }
                     if start + len <= self.end {
                         self.start = start + len;
-                        return Ok(Arrival::Packet(&self.buffer[start..self.start]));
+                        return Ok(LinkEvent::Packet(&self.buffer[start..self.start]));
                     }
                 }
                 _ => {}
             }
             if !self.fill(socket)? {
-                return Ok(arrival);
+                return Ok(event);
             }
-            arrival = Arrival::Busy;
+            event = LinkEvent::Busy;
         }
     }
 
@@ -130,7 +130,7 @@ impl Reader {
         socket: &mut Socket,
         number: u32,
         len: usize,
-    ) -> Result<Arrival<'static>, Status> {
+    ) -> Result<LinkEvent<'static>, Status> {
         let wanted = |loan: &Loan| loan.wanted.is_some();
         if self.start == self.end && len > 0 && !self.loans.get(&number).is_some_and(wanted) {
             self.fill(socket)?;
@@ -153,14 +153,14 @@ impl Reader {
         if self.slice.is_none() && loan.left == 0 {
             let wanted = self.loans.remove(&number).and_then(|loan| loan.wanted);
             if let Some((token, data)) = wanted {
-                return Ok(Arrival::Fetched(token, data.into()));
+                return Ok(LinkEvent::Fetched(token, data.into()));
             }
         }
         let stalled = count == 0 && len > 0;
         Ok(if stalled {
-            Arrival::Idle
+            LinkEvent::Idle
         } else {
-            Arrival::Packet(&[])
+            LinkEvent::Packet(&[])
         })
     }
 }

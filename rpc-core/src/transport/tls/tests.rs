@@ -1,4 +1,4 @@
-//! What rustls buffers must cost the TCP link no wake-up, and the lifeline no false end.
+//! What rustls buffers must cost the TCP link no wake-up, and the control socket no false end.
 
 use std::future::poll_fn;
 use std::task::{Context, Waker};
@@ -9,7 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 use super::*;
 use crate::protocol::Lend;
 use crate::transport::handshake::{Peek, Stream};
-use crate::transport::{Arrival, Lifeline, Link, tcp};
+use crate::transport::{ControlSocket, Link, LinkEvent, tcp};
 
 /// A client's and a server's stream. The server has sent session tickets, which are still unread.
 async fn pair() -> [TlsStream<TcpStream>; 2] {
@@ -46,22 +46,22 @@ async fn woken(link: &mut dyn Link) {
 async fn packet(link: &mut dyn Link) -> Result<Vec<u8>, Status> {
     loop {
         match link.receive()? {
-            Arrival::Packet(packet) => return Ok(packet.into()),
-            Arrival::Idle => woken(link).await,
+            LinkEvent::Packet(packet) => return Ok(packet.into()),
+            LinkEvent::Idle => woken(link).await,
             _ => {}
         }
     }
 }
 
 #[tokio::test]
-async fn a_session_ticket_is_not_the_end_of_a_lifeline() {
+async fn a_session_ticket_is_not_the_end_of_a_control_socket() {
     let [client, server] = pair().await;
     assert!(client.get_ref().0.next_byte().await.unwrap().is_some());
-    let mut lifeline = Lifeline(Stream::Tls(client.into()));
+    let mut control_socket = ControlSocket(Stream::Tls(client.into()));
     let cx = &mut Context::from_waker(Waker::noop());
-    assert!(lifeline.poll_end(cx).is_pending());
+    assert!(control_socket.poll_end(cx).is_pending());
     drop(server);
-    poll_fn(|cx| lifeline.poll_end(cx)).await;
+    poll_fn(|cx| control_socket.poll_end(cx)).await;
 }
 
 #[tokio::test]
@@ -113,8 +113,8 @@ async fn buffers_larger_than_the_socket_arrive_whole_between_sleeping_ends() {
         let receive = async {
             loop {
                 match receiver.receive().unwrap() {
-                    Arrival::Fetched(_, buffer) => return buffer,
-                    Arrival::Idle => woken(&mut *receiver).await,
+                    LinkEvent::Fetched(_, buffer) => return buffer,
+                    LinkEvent::Idle => woken(&mut *receiver).await,
                     _ => {}
                 }
             }

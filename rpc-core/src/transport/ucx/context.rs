@@ -39,7 +39,8 @@ const PRESETS: [Preset; 11] = [
     ("IB_/TX_BUFS_GROW", "64"),
 ];
 
-/// It is never cleaned up, since buffers that are registered with it may live as long as the process.
+/// It is never cleaned up, since buffers that are registered with it may live as long as the
+/// process.
 #[derive(Clone, Copy)]
 struct Handle(sys::ucp_context_h);
 

@@ -43,7 +43,8 @@ fn give_back(signal: libc::c_int) {
 static STARTED: OnceLock<Generation> = OnceLock::new();
 
 /// Whether UCX's state is a copy of a parent's. Its thread is then gone, its locks may be held, and
-/// its event set, devices and segments are still the parent's, so nothing of it may be used or freed.
+/// its event set, devices and segments are still the parent's, so nothing of it may be used or
+/// freed.
 pub(super) fn is_inherited() -> bool {
     STARTED.get().is_some_and(|by| by.is_inherited())
 }

@@ -14,7 +14,7 @@ use super::worker::{Request, Worker};
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::transport::credits::Credits;
-use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
+use crate::transport::{Link, LinkEvent, OneSided, RemoteKey, Work};
 use crate::types::{Counters, Status};
 
 const HEADER: usize = size_of::<Header>();
@@ -97,7 +97,8 @@ impl UcxLink {
     }
 
     /// Lends nothing if the peer would copy it straight from this process's pages, as with xpmem.
-    /// Closing could not stop that, so the peer might take a reused buffer for the one that was lent.
+    /// Closing could not stop that, so the peer might take a reused buffer for the one that was
+    /// lent.
     pub(super) fn fit_to_lanes(&mut self) {
         if (self.worker.lanes().iter()).any(|lane| lane.contains(" rkey_ptr")) {
             self.lend_threshold = usize::MAX;
@@ -119,7 +120,7 @@ impl UcxLink {
             self.open.extend_from_slice(&notice);
             self.send(true);
             // A write may have been waiting for this.
-            self.wait.stir();
+            self.wait.next_epoch();
         }
     }
 
@@ -148,7 +149,7 @@ impl UcxLink {
             request => {
                 let packet = std::mem::replace(&mut self.open, vec![0; HEADER]);
                 self.sending.push((request, packet));
-                self.wait.stir();
+                self.wait.next_epoch();
             }
         }
         self.number = self.number.wrapping_add(1);
@@ -164,20 +165,20 @@ impl UcxLink {
 
     /// Looks after everything but the packets that arrive.
     #[inline(never)]
-    fn tend(&mut self) -> Result<Option<Arrival<'static>>, Status> {
+    fn tend(&mut self) -> Result<Option<LinkEvent<'static>>, Status> {
         if !self.regions.notices.is_empty() {
             self.hand_over();
         }
         let moved = self.reap() | self.borrower.pull(&mut self.worker)?;
-        let arrival = match self.borrower.take(&mut self.worker) {
-            Some((token, buffer)) => Some(Arrival::Fetched(token, buffer)),
+        let event = match self.borrower.take(&mut self.worker) {
+            Some((token, buffer)) => Some(LinkEvent::Fetched(token, buffer)),
             None => self.regions.advance(&mut self.worker)?,
         };
-        let arrival = arrival.or(moved.then_some(Arrival::Busy));
-        if arrival.is_some() {
-            self.wait.stir();
+        let event = event.or(moved.then_some(LinkEvent::Busy));
+        if event.is_some() {
+            self.wait.next_epoch();
         }
-        Ok(arrival)
+        Ok(event)
     }
 }
 
@@ -225,8 +226,8 @@ impl OneSided for UcxLink {
         self.regions.expose(&self.worker, memory, access)
     }
 
-    fn conceal(&mut self, key: RemoteKey) {
-        self.regions.conceal(key);
+    fn unexpose(&mut self, key: RemoteKey) {
+        self.regions.unexpose(key);
     }
 
     fn submit(&mut self, work: Work) {
@@ -242,29 +243,29 @@ impl Link for UcxLink {
             self.seal();
         }
         if self.lender.has_waiting() && self.lender.push(&mut self.worker) {
-            self.wait.stir();
+            self.wait.next_epoch();
         }
         Ok(())
     }
 
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
         let mut moved = false;
         if !self.worker.inbox().has_packet() && !std::mem::take(&mut self.drained) {
             moved = self.worker.progress();
             if moved {
-                self.wait.stir();
+                self.wait.next_epoch();
                 self.drained = self.worker.inbox().has_packet();
             }
         }
         if (self.worker.has_requests() || !self.borrower.is_empty() || self.regions.has_work())
-            && let Some(arrival) = self.tend()?
+            && let Some(event) = self.tend()?
         {
-            return Ok(arrival);
+            return Ok(event);
         }
         if !self.worker.inbox().has_packet() {
             return match moved {
-                true => Ok(Arrival::Busy),
-                false => self.worker.check().map(|()| Arrival::Idle),
+                true => Ok(LinkEvent::Busy),
+                false => self.worker.check().map(|()| LinkEvent::Idle),
             };
         }
         let header = self.worker.inbox().take_packet();
@@ -274,7 +275,7 @@ impl Link for UcxLink {
             let notice = self.worker.inbox().taken().to_vec();
             return self.regions.hear(&mut self.worker, &notice);
         }
-        Ok(Arrival::Packet(self.worker.inbox().taken()))
+        Ok(LinkEvent::Packet(self.worker.inbox().taken()))
     }
 
     /// A receive is pause enough.

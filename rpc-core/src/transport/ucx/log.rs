@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Once};
 use std::{panic, ptr, slice};
 
 use super::sys;
-use crate::sys::postpone::run_user_code;
+use crate::sys::deferred_drop::run_user_code;
 use crate::types::Status;
 
 thread_local! {

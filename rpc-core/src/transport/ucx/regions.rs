@@ -17,7 +17,7 @@ use super::sys;
 use super::worker::{Operands, Request, Worker};
 use crate::memory::{Access, Exposed};
 use crate::protocol::violation;
-use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
+use crate::transport::{Action, Completion, LinkEvent, RemoteKey, Work};
 use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.
@@ -98,7 +98,7 @@ impl Regions {
         Some([self.numbered, memory.as_ptr().expose_provenance() as u64])
     }
 
-    pub(super) fn conceal(&mut self, [region, _]: RemoteKey) {
+    pub(super) fn unexpose(&mut self, [region, _]: RemoteKey) {
         self.exposed.remove(&region);
         self.notices.push_back(notice(CLOSED, region, &[]));
     }
@@ -112,7 +112,7 @@ impl Regions {
         &mut self,
         worker: &mut Worker,
         notice: &[u8],
-    ) -> Result<Arrival<'static>, Status> {
+    ) -> Result<LinkEvent<'static>, Status> {
         let malformed = || violation("a malformed notice");
         let (notice, key) = Notice::ref_from_prefix(notice).map_err(|_| malformed())?;
         let value = notice.value.get();
@@ -123,10 +123,10 @@ impl Regions {
                 // SAFETY: no job is using it.
                 unsafe { worker.forget_key(value) }
             }
-            WRITTEN => return Ok(Arrival::Notified(value as u32)),
+            WRITTEN => return Ok(LinkEvent::Notified(value as u32)),
             _ => return Err(malformed()),
         }
-        Ok(Arrival::Busy)
+        Ok(LinkEvent::Busy)
     }
 
     #[inline]
@@ -138,14 +138,14 @@ impl Regions {
     pub(super) fn advance(
         &mut self,
         worker: &mut Worker,
-    ) -> Result<Option<Arrival<'static>>, Status> {
+    ) -> Result<Option<LinkEvent<'static>>, Status> {
         while let Some(work) = self.next_work() {
             let landing = match work.action {
                 Action::Read { len } => Some(Landing::new(&worker.context.pool, len)).transpose(),
                 _ => Ok(None),
             };
             match landing {
-                Err(status) => return Ok(Some(Arrival::Completed(work.token, Err(status)))),
+                Err(status) => return Ok(Some(LinkEvent::Completed(work.token, Err(status)))),
                 Ok(landing) => self.running.push_back(Job {
                     work,
                     request: None,
@@ -171,16 +171,16 @@ impl Regions {
         let has_ended = |job: &Job| job.ending && job.request.is_none();
         // UCX may report a flush of a failed endpoint as done.
         if !self.running.front().is_some_and(has_ended) || worker.check().is_err() {
-            return Ok(began.then_some(Arrival::Busy));
+            return Ok(began.then_some(LinkEvent::Busy));
         }
         let job = self.running.pop_front().expect("it has ended");
-        let outcome = match (job.work.action, job.landing) {
+        let completion = match (job.work.action, job.landing) {
             // SAFETY: its operations cover it, and each has ended well.
-            (_, Some(landing)) => Outcome::Read(unsafe { landing.finish() }),
-            (Action::Write { .. }, _) => Outcome::Written,
-            _ => Outcome::Word(job.operands.word),
+            (_, Some(landing)) => Completion::Read(unsafe { landing.finish() }),
+            (Action::Write { .. }, _) => Completion::Written,
+            _ => Completion::Word(job.operands.word),
         };
-        Ok(Some(Arrival::Completed(job.work.token, Ok(outcome))))
+        Ok(Some(LinkEvent::Completed(job.work.token, Ok(completion))))
     }
 
     /// The next piece of work, if it may start. None does while notices could pile up.

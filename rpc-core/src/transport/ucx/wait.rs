@@ -46,7 +46,7 @@ impl Wait {
 
     /// Notes that the worker has made progress, or has a new request.
     #[inline]
-    pub(super) fn stir(&mut self) {
+    pub(super) fn next_epoch(&mut self) {
         self.stirred = true;
     }
 

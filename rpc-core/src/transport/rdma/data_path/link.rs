@@ -8,14 +8,14 @@ use std::task::{Context, Poll, ready};
 use bytes::Bytes;
 use zerocopy::little_endian::U16;
 
-use super::nic::{Agreement, Completion, Limits, Nic, PACKET, Receive};
+use super::nic::{Agreement, Limits, Nic, PACKET, Receive, WorkCompletion};
 use super::remote::RemoteMemory;
 use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
 use super::send_queue::SendQueue;
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::transport::credits::Credits;
-use crate::transport::{Arrival, Link, OneSided, RemoteKey, Work};
+use crate::transport::{Link, LinkEvent, OneSided, RemoteKey, Work};
 use crate::types::{Counters, Status};
 
 /// The id of every receive. No work on the send queue counts so high.
@@ -41,7 +41,7 @@ pub(crate) struct RdmaLink<N> {
     written: usize,
     frames: u32,
     /// The receives that have completed, from `reading` on.
-    arrived: VecDeque<Completion>,
+    arrived: VecDeque<WorkCompletion>,
     reading: Cursor,
     /// How many buffers, from `reposting` on, have been read and wait to be posted again.
     spent: u32,
@@ -129,7 +129,7 @@ impl<N: Nic> RdmaLink<N> {
     }
 
     #[inline]
-    fn has_arrivals(&self) -> bool {
+    fn has_events(&self) -> bool {
         !self.arrived.is_empty() || !self.remote.finished.is_empty()
     }
 
@@ -286,7 +286,7 @@ impl<N: Nic> RdmaLink<N> {
     #[cold]
     fn wind_up(&mut self) -> Result<(), Status> {
         while self.reap() {}
-        match self.has_arrivals() {
+        match self.has_events() {
             true => Ok(()),
             false => self.check(),
         }
@@ -303,19 +303,19 @@ impl<N: Nic> RdmaLink<N> {
 
     /// The work of a receive.
     #[inline(never)]
-    fn take(&mut self) -> Result<Arrival<'_>, Status> {
-        if !self.has_arrivals() && !self.reap() {
-            return self.check().map(|()| Arrival::Idle);
+    fn take(&mut self) -> Result<LinkEvent<'_>, Status> {
+        if !self.has_events() && !self.reap() {
+            return self.check().map(|()| LinkEvent::Idle);
         }
         self.changed = true;
-        if let Some(arrival) = self.remote.finished.pop_front() {
-            return Ok(arrival);
+        if let Some(event) = self.remote.finished.pop_front() {
+            return Ok(event);
         }
-        while let Some(Completion { len, immediate, .. }) = self.arrived.pop_front() {
+        while let Some(WorkCompletion { len, immediate, .. }) = self.arrived.pop_front() {
             let buffer = self.reading.advance();
             self.spent += 1;
             if let Some(value) = immediate {
-                return Ok(Arrival::Notified(value));
+                return Ok(LinkEvent::Notified(value));
             }
             // SAFETY: the buffer's receive has completed, and it is posted again only by a later
             // call, which ends this borrow.
@@ -330,10 +330,10 @@ impl<N: Nic> RdmaLink<N> {
                 self.remote.windows.release(number.get())?;
             }
             if !frames.is_empty() {
-                return Ok(Arrival::Packet(frames));
+                return Ok(LinkEvent::Packet(frames));
             }
         }
-        Ok(Arrival::Busy)
+        Ok(LinkEvent::Busy)
     }
 }
 
@@ -399,9 +399,9 @@ impl<N: Nic> OneSided for RdmaLink<N> {
         key
     }
 
-    fn conceal(&mut self, key: RemoteKey) {
+    fn unexpose(&mut self, key: RemoteKey) {
         self.changed = true;
-        self.remote.conceal(key);
+        self.remote.unexpose(key);
     }
 
     fn submit(&mut self, work: Work) {
@@ -415,9 +415,9 @@ impl<N: Nic> Link for RdmaLink<N> {
         if self.changed { self.send() } else { Ok(()) }
     }
 
-    fn receive(&mut self) -> Result<Arrival<'_>, Status> {
-        if !self.has_arrivals() && std::mem::take(&mut self.drained) {
-            return Ok(Arrival::Idle);
+    fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
+        if !self.has_events() && std::mem::take(&mut self.drained) {
+            return Ok(LinkEvent::Idle);
         }
         self.take()
     }

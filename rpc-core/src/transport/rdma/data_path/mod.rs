@@ -1,13 +1,13 @@
 //! Moves packets and large buffers over a connected queue pair. Nothing here calls libibverbs.
 
-mod lane;
 mod link;
+mod memory_windows;
 mod nic;
 mod pooled;
 mod remote;
 mod ring;
+mod rma_queue;
 mod send_queue;
-mod windows;
 
 #[cfg(test)]
 mod model;
@@ -16,7 +16,8 @@ mod tests;
 
 pub(super) use link::RdmaLink;
 pub(super) use nic::{
-    Agreement, Completion, Limits, Nic, Operation, Receive, Registration, Span, Window, Work,
+    Agreement, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, Span, WorkCompletion,
+    WorkRequest,
 };
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
-pub(super) use nic::{Backing, Binding, Remote};
+pub(super) use nic::{Backing, BindInfo, RemoteAddr};

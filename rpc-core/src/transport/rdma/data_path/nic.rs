@@ -10,7 +10,7 @@ use crate::types::Status;
 /// and spreads the buffers' first lines over the sets of the CPU's cache.
 pub(crate) const PACKET: usize = 8192 + 64;
 
-/// The registered memory that each of a link's two lanes has to itself.
+/// The registered memory that each of a link's two RMA queues has to itself.
 pub(crate) const SCRATCH: usize = 32 << 10;
 
 /// What a queue pair can hold.
@@ -126,13 +126,13 @@ impl From<Registration> for Backing {
 
 /// A type 2 memory window, which opens memory to the peer of one queue pair.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Window {
+pub(crate) struct MemoryWindow {
     /// The NIC's own name for it.
     pub(crate) handle: usize,
     pub(crate) key: u32,
 }
 
-impl Window {
+impl MemoryWindow {
     /// The key that it has after its next bind. Only the low byte is the user's to choose.
     pub(crate) fn next_key(self) -> u32 {
         self.key & !0xff | self.key.wrapping_add(1) & 0xff
@@ -141,8 +141,8 @@ impl Window {
 
 /// What a window is to show.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Binding {
-    pub(crate) window: Window,
+pub(crate) struct BindInfo {
+    pub(crate) window: MemoryWindow,
     /// The key that it then has.
     pub(crate) key: u32,
     pub(crate) registration: Registration,
@@ -153,12 +153,12 @@ pub(crate) struct Binding {
 
 /// A place in the peer's memory.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Remote {
+pub(crate) struct RemoteAddr {
     pub(crate) address: u64,
     pub(crate) key: u32,
 }
 
-impl Remote {
+impl RemoteAddr {
     /// The address is the peer's word, so it may wrap. The peer's NIC then refuses it.
     pub(crate) fn offset(self, offset: usize) -> Self {
         let address = self.address.wrapping_add(offset as u64);
@@ -168,7 +168,7 @@ impl Remote {
 
 /// What a work request does. Inline data is copied while it is posted.
 #[derive(Clone, Copy, Debug)]
-pub(crate) enum Operation {
+pub(crate) enum Opcode {
     /// Sends a packet.
     Send {
         data: Span,
@@ -176,34 +176,34 @@ pub(crate) enum Operation {
     },
     Read {
         into: Span,
-        remote: Remote,
+        remote: RemoteAddr,
     },
     /// With an immediate value it takes one of the peer's receives.
     Write {
         data: Span,
         inline: bool,
-        remote: Remote,
+        remote: RemoteAddr,
         immediate: Option<u32>,
     },
     CompareSwap {
         into: Span,
-        remote: Remote,
+        remote: RemoteAddr,
         expected: u64,
         new: u64,
     },
     FetchAdd {
         into: Span,
-        remote: Remote,
+        remote: RemoteAddr,
         amount: u64,
     },
-    Bind(Binding),
+    Bind(BindInfo),
     /// Closes the window that has this key.
     Invalidate {
         key: u32,
     },
 }
 
-impl Operation {
+impl Opcode {
     /// The local memory that it reads or writes, unless that is none. Some devices take a length
     /// of zero for 2 GiB, so an empty span must not be posted.
     #[inline]
@@ -229,11 +229,11 @@ impl Operation {
 
 /// A request for the send queue.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Work {
+pub(crate) struct WorkRequest {
     pub(crate) id: u64,
     /// Whether it yields a completion when it succeeds.
     pub(crate) signalled: bool,
-    pub(crate) operation: Operation,
+    pub(crate) operation: Opcode,
 }
 
 /// A request for the receive queue.
@@ -245,7 +245,7 @@ pub(crate) struct Receive {
 
 /// A request that has succeeded.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Completion {
+pub(crate) struct WorkCompletion {
     pub(crate) id: u64,
     /// For a receive, how many bytes came.
     pub(crate) len: u32,
@@ -292,7 +292,7 @@ pub(crate) unsafe trait Nic: Send {
     }
 
     /// An unbound window that lives as long as the NIC, if the device has another.
-    fn create_window(&mut self) -> Option<Window>;
+    fn create_window(&mut self) -> Option<MemoryWindow>;
 
     /// Posts the work under one doorbell. After an error any part of it may have been accepted.
     ///
@@ -301,7 +301,7 @@ pub(crate) unsafe trait Nic: Send {
     /// The memory that a request names stays valid, until that request or a later one has
     /// completed, or the NIC is dropped; for a bind, until its invalidation has. Meanwhile what the
     /// NIC reads is not written, and what it writes is not touched, except as atomic words.
-    unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status>;
+    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status>;
 
     /// Posts buffers for the peer's packets.
     ///
@@ -315,7 +315,7 @@ pub(crate) unsafe trait Nic: Send {
 
     /// Hands over a batch of completions, or of the errors that took their place, and says whether
     /// that emptied the queue.
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool;
+    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool;
 
     /// Asks for one wake-up, at the next completion that joins the queue.
     fn arm(&mut self) -> Result<(), Status>;

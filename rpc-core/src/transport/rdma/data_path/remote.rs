@@ -5,15 +5,15 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::lane::Lane;
+use super::memory_windows::{Content, MAX_LOANS, MAX_WINDOW, MemoryWindows, Opening};
 use super::nic::{Agreement, Nic, SCRATCH};
 use super::pooled;
+use super::rma_queue::RmaQueue;
 use super::send_queue::{SendQueue, Task};
-use super::windows::{Content, MAX_LOANS, MAX_WINDOW, Opening, Windows};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Lend, Ticket};
 use crate::transport::credits::Credits;
-use crate::transport::{Action, Arrival, Outcome, RemoteKey, Work};
+use crate::transport::{Action, Completion, LinkEvent, RemoteKey, Work};
 use crate::types::Status;
 
 /// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the method.
@@ -26,26 +26,26 @@ const REGION_PIECES: usize = 64;
 /// It holds all that the NIC may touch beyond the packet memory, so it must outlive the NIC.
 pub(super) struct RemoteMemory {
     pub(super) agreement: Agreement,
-    pub(super) windows: Windows,
+    pub(super) windows: MemoryWindows,
     /// Each has the protocol's token and the number of the peer's window.
-    fetches: Lane<(u64, u16)>,
-    /// A lane of its own, so that it does not wait for large messages.
-    regions: Lane<u64>,
+    fetches: RmaQueue<(u64, u16)>,
+    /// A RMA queue of its own, so that it does not wait for large messages.
+    regions: RmaQueue<u64>,
     /// The peer's windows that this side is done with, for the next packet.
     pub(super) releases: VecDeque<u16>,
-    pub(super) finished: VecDeque<Arrival<'static>>,
+    pub(super) finished: VecDeque<LinkEvent<'static>>,
     bytes_copied: u64,
 }
 
 impl RemoteMemory {
     pub(super) fn new(nic: &impl Nic) -> Self {
         let first = nic.limits().packet_memory();
-        let scratch = |lane| nic.memory().part(first + lane * SCRATCH, SCRATCH);
+        let scratch = |queue| nic.memory().part(first + queue * SCRATCH, SCRATCH);
         Self {
             agreement: Agreement::default(),
-            windows: Windows::default(),
-            fetches: Lane::new(Task::Fetch, FETCH_PIECES, scratch(0)),
-            regions: Lane::new(Task::Region, REGION_PIECES, scratch(1)),
+            windows: MemoryWindows::default(),
+            fetches: RmaQueue::new(Task::Fetch, FETCH_PIECES, scratch(0)),
+            regions: RmaQueue::new(Task::Region, REGION_PIECES, scratch(1)),
             releases: VecDeque::new(),
             finished: VecDeque::new(),
             bytes_copied: 0,
@@ -136,8 +136,8 @@ impl RemoteMemory {
         Some(self.windows.open(nic, content, registration)?.to_words())
     }
 
-    pub(super) fn conceal(&mut self, key: RemoteKey) {
-        self.windows.conceal(Opening::from_words(key).number);
+    pub(super) fn unexpose(&mut self, key: RemoteKey) {
+        self.windows.unexpose(Opening::from_words(key).number);
     }
 
     pub(super) fn submit(&mut self, work: Work) {
@@ -151,7 +151,7 @@ impl RemoteMemory {
             self.regions.add(work.token, remote, work.action);
         } else {
             let status = Status::internal("the RDMA peer offered what this connection cannot do");
-            (self.finished).push_back(Arrival::Completed(work.token, Err(status)));
+            (self.finished).push_back(LinkEvent::Completed(work.token, Err(status)));
         }
     }
 
@@ -181,14 +181,16 @@ impl RemoteMemory {
             Task::Bind => {}
             Task::Invalidate(number) => self.windows.on_invalidated(number),
             Task::Fetch => {
-                if let Some(((token, number), Outcome::Read(bytes))) = self.fetches.on_completed() {
+                if let Some(((token, number), Completion::Read(bytes))) =
+                    self.fetches.on_completed()
+                {
                     self.releases.push_back(number);
-                    self.finished.push_back(Arrival::Fetched(token, bytes));
+                    self.finished.push_back(LinkEvent::Fetched(token, bytes));
                 }
             }
             Task::Region => {
                 if let Some((token, outcome)) = self.regions.on_completed() {
-                    (self.finished).push_back(Arrival::Completed(token, Ok(outcome)));
+                    (self.finished).push_back(LinkEvent::Completed(token, Ok(outcome)));
                 }
             }
         }

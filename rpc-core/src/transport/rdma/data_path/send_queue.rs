@@ -3,7 +3,7 @@
 use std::collections::VecDeque;
 use std::iter;
 
-use super::nic::{Limits, Nic, Operation, Span, Work};
+use super::nic::{Limits, Nic, Opcode, Span, WorkRequest};
 use crate::types::{Counters, Status};
 
 /// Whom the completion of work other than a packet concerns.
@@ -24,7 +24,7 @@ pub(super) enum Task {
 pub(super) struct SendQueue {
     packet_depth: u64,
     task_depth: usize,
-    backlog: Vec<Work>,
+    backlog: Vec<WorkRequest>,
     /// The tasks that hold a place, with their numbers.
     tasks: VecDeque<(u64, Task)>,
     /// The number of the next request.
@@ -66,13 +66,13 @@ impl SendQueue {
     #[inline]
     pub(super) fn push_packet(&mut self, data: Span, inline: bool, counters: &mut Counters) {
         debug_assert!(self.has_room());
-        let signalled = self.push(Operation::Send { data, inline });
+        let signalled = self.push(Opcode::Send { data, inline });
         counters.packets += 1;
         counters.inline_sends += u64::from(inline);
         counters.signalled_sends += u64::from(signalled);
     }
 
-    pub(super) fn push_task(&mut self, operation: Operation, task: Task) {
+    pub(super) fn push_task(&mut self, operation: Opcode, task: Task) {
         debug_assert!(self.has_room_for_task());
         self.tasks.push_back((self.next, task));
         self.push(operation);
@@ -81,13 +81,13 @@ impl SendQueue {
     /// Adds to the backlog, and says whether the request is signalled, as one is in every quarter
     /// of the packets' places.
     #[inline]
-    fn push(&mut self, operation: Operation) -> bool {
+    fn push(&mut self, operation: Opcode) -> bool {
         let signalled = self.unsignalled + 1 >= self.signal_interval;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         let id = self.next;
         self.next += 1;
         // Unlike `push`, this builds the request in its place.
-        self.backlog.extend(iter::once_with(|| Work {
+        self.backlog.extend(iter::once_with(|| WorkRequest {
             id,
             signalled,
             operation,

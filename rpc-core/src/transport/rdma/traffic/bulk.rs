@@ -8,11 +8,11 @@ use fastrand::Rng;
 
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::Lend;
-use crate::transport::{Action, Arrival, Link, Outcome, Work};
+use crate::transport::{Action, Completion, Link, LinkEvent, Work};
 use crate::types::Status;
 
 /// What one side tells the other in a frame: a kind, and then a ticket or a key.
-pub(super) type Note = [u64; 4];
+pub(super) type Command = [u64; 4];
 
 const LENT: u64 = 0;
 const REFUSED: u64 = 1;
@@ -54,8 +54,8 @@ pub(crate) struct Bulk {
     /// What to do to the peer's region, and what must come of it there and here.
     actions: Vec<(usize, Action)>,
     notices: VecDeque<u32>,
-    outcomes: VecDeque<Outcome>,
-    pub(super) notes: VecDeque<Note>,
+    outcomes: VecDeque<Completion>,
+    pub(super) commands: VecDeque<Command>,
 }
 
 impl Bulk {
@@ -100,7 +100,7 @@ impl Bulk {
             let (action, outcome) = match rng.u8(..kinds) {
                 0..2 => {
                     let found = Bytes::copy_from_slice(&memory[offset..][..len]);
-                    (Action::Read { len }, Outcome::Read(found))
+                    (Action::Read { len }, Completion::Read(found))
                 }
                 2..4 => {
                     let data = pattern(rng, len);
@@ -112,7 +112,7 @@ impl Bulk {
                     memory[offset..][..len].copy_from_slice(&data);
                     let immediate = rng.bool().then(|| rng.u32(..));
                     self.notices.extend(immediate);
-                    (Action::Write { data, immediate }, Outcome::Written)
+                    (Action::Write { data, immediate }, Completion::Written)
                 }
                 _ => {
                     offset &= !7;
@@ -124,7 +124,7 @@ impl Bulk {
     }
 
     /// Adds to the batch of actions on the peer's region.
-    fn plan(&mut self, offset: usize, action: Action, outcome: Outcome) {
+    fn plan(&mut self, offset: usize, action: Action, outcome: Completion) {
         self.actions.push((offset, action));
         self.outcomes.push_back(outcome);
     }
@@ -143,37 +143,37 @@ impl Bulk {
 
     pub(super) fn is_done(&self) -> bool {
         let left = self.unlent.len() + self.unannounced.len() + self.fetching.len();
-        left + self.notices.len() + self.outcomes.len() + self.notes.len() == 0
+        left + self.notices.len() + self.outcomes.len() + self.commands.len() == 0
     }
 
     /// Opens the next region or buffer, unless a note is waiting or the link says to wait.
     pub(super) fn offer(&mut self, link: &mut dyn Link) {
-        if !self.notes.is_empty() {
+        if !self.commands.is_empty() {
             return;
         }
-        let note = if let Some((memory, access)) = self.unexposed.take() {
+        let command = if let Some((memory, access)) = self.unexposed.take() {
             let key = link.one_sided().unwrap().expose(&memory, access);
             key.map_or([NOT_EXPOSED; 4], |[a, b]| [EXPOSED, a, b, 0])
         } else {
-            let note = match self.unlent.front().map(|bytes| link.lend(bytes)) {
+            let command = match self.unlent.front().map(|bytes| link.lend(bytes)) {
                 Some(Lend::Lent([a, b, c])) => [LENT, a, b, c],
                 Some(Lend::Refused) => [REFUSED; 4],
                 Some(Lend::Later) | None => return,
             };
             self.unlent.pop_front();
-            note
+            command
         };
-        if note[0] == NOT_EXPOSED {
+        if command[0] == NOT_EXPOSED {
             self.notices.clear();
         }
-        self.refused += usize::from(matches!(note[0], REFUSED | NOT_EXPOSED));
-        self.notes.push_back(note);
+        self.refused += usize::from(matches!(command[0], REFUSED | NOT_EXPOSED));
+        self.commands.push_back(command);
     }
 
     pub(super) fn on_note(
         &mut self,
         link: &mut dyn Link,
-        [kind, a, b, c]: Note,
+        [kind, a, b, c]: Command,
     ) -> Result<(), Status> {
         match kind {
             LENT => {
@@ -189,16 +189,16 @@ impl Bulk {
         Ok(())
     }
 
-    pub(super) fn check(&mut self, arrival: Arrival<'_>) {
-        match arrival {
-            Arrival::Fetched(token, bytes) => {
+    pub(super) fn check(&mut self, event: LinkEvent<'_>) {
+        match event {
+            LinkEvent::Fetched(token, bytes) => {
                 assert!(
                     self.fetching.remove(&token).unwrap() == bytes,
                     "a loan was changed"
                 );
                 self.kept.push(bytes);
             }
-            Arrival::Completed(token, outcome) => {
+            LinkEvent::Completed(token, outcome) => {
                 assert_eq!(token, self.outcomes.len() as u64, "work ended out of order");
                 let expected = self.outcomes.pop_front().unwrap();
                 assert!(
@@ -206,7 +206,7 @@ impl Bulk {
                     "work took effect out of order"
                 );
             }
-            Arrival::Notified(value) => assert_eq!(self.notices.pop_front(), Some(value)),
+            LinkEvent::Notified(value) => assert_eq!(self.notices.pop_front(), Some(value)),
             _ => {}
         }
     }
@@ -223,7 +223,7 @@ fn mixed_len(rng: &mut Rng, most: usize) -> usize {
     }
 }
 
-fn atomic(rng: &mut Rng, word: &mut [u8; 8]) -> (Action, Outcome) {
+fn atomic(rng: &mut Rng, word: &mut [u8; 8]) -> (Action, Completion) {
     let (old, operand) = (u64::from_ne_bytes(*word), rng.u64(..));
     let swap = |expected| Action::CompareSwap {
         expected,
@@ -238,5 +238,5 @@ fn atomic(rng: &mut Rng, word: &mut [u8; 8]) -> (Action, Outcome) {
         ),
     };
     *word = new.to_ne_bytes();
-    (action, Outcome::Word(old))
+    (action, Completion::Word(old))
 }

@@ -9,14 +9,14 @@ use fastrand::Rng;
 use zerocopy::{FromBytes, IntoBytes};
 
 pub(super) use self::bulk::{ALL_RIGHTS, pattern, pooled, zeroed_region};
-use self::bulk::{Bulk, Note};
-use crate::transport::{Arrival, Link};
+use self::bulk::{Bulk, Command};
+use crate::transport::{Link, LinkEvent};
 use crate::types::Status;
 
 /// A frame is its body's length in two bytes, and then the body.
 const HEADER: usize = 2;
 
-/// This header is followed by a [`Note`] instead.
+/// This header is followed by a [`Command`] instead.
 const NOTE: [u8; HEADER] = [0xff; HEADER];
 
 /// Frames of mixed sizes, with the largest and those about the inline limits among them.
@@ -81,9 +81,9 @@ impl Traffic {
     /// Appends the next frame, and says whether there was one and it had room.
     pub(super) fn append(&mut self, link: &mut dyn Link) -> bool {
         self.bulk.offer(link);
-        if let Some(note) = self.bulk.notes.front() {
-            let frame = [&NOTE, note.as_bytes()].concat();
-            return link.append(&frame, &[]) && self.bulk.notes.pop_front().is_some();
+        if let Some(command) = self.bulk.commands.front() {
+            let frame = [&NOTE, command.as_bytes()].concat();
+            return link.append(&frame, &[]) && self.bulk.commands.pop_front().is_some();
         }
         let fits = |body: &Vec<u8>| link.append(&(body.len() as u16).to_le_bytes(), body);
         self.unsent.front().is_some_and(fits) && self.unsent.pop_front().is_some()
@@ -92,20 +92,20 @@ impl Traffic {
     /// Receives once and checks what came. Returns false if the link was idle.
     pub(super) fn receive(&mut self, link: &mut dyn Link) -> Result<bool, Status> {
         let mut packet = match link.receive()? {
-            Arrival::Packet(packet) => packet,
-            Arrival::Idle => return Ok(false),
+            LinkEvent::Packet(packet) => packet,
+            LinkEvent::Idle => return Ok(false),
             other => {
                 self.bulk.check(other);
                 &[]
             }
         };
-        let mut notes = Vec::new();
+        let mut commands = Vec::new();
         while !packet.is_empty() {
             let (len, rest) = packet.split_first_chunk().expect("half a header");
             if *len == NOTE {
-                let note;
-                (note, packet) = Note::read_from_prefix(rest).expect("half a note");
-                notes.push(note);
+                let command;
+                (command, packet) = Command::read_from_prefix(rest).expect("half a note");
+                commands.push(command);
                 continue;
             }
             let (body, rest) = rest.split_at(u16::from_le_bytes(*len).into());
@@ -113,8 +113,8 @@ impl Traffic {
             assert!(body == expected, "a frame was changed, lost or reordered");
             packet = rest;
         }
-        for note in notes {
-            self.bulk.on_note(link, note)?;
+        for command in commands {
+            self.bulk.on_note(link, command)?;
         }
         Ok(true)
     }

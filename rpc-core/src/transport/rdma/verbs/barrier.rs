@@ -8,20 +8,20 @@
 //! and atomics, but the driver holds an invalidation until all earlier work has completed. So each
 //! follows the invalidation of a spare window, which is then bound again for the next time.
 
-use super::{Binding, Limits, Operation, Registration, Span, Window, Work};
+use super::{BindInfo, Limits, MemoryWindow, Opcode, Registration, Span, WorkRequest};
 use crate::memory::Access;
 
 pub(super) struct Barrier {
     /// It shows one byte, with no rights. It keeps its key, as one chain may bind it many times.
-    spare: Binding,
+    spare: BindInfo,
     bound: bool,
-    work: Vec<Work>,
+    work: Vec<WorkRequest>,
 }
 
 impl Barrier {
     /// `memory` lies in `registration`, and both last as long as the unbound `window`.
-    pub(super) fn new(window: Window, registration: Registration, memory: Span) -> Self {
-        let spare = Binding {
+    pub(super) fn new(window: MemoryWindow, registration: Registration, memory: Span) -> Self {
+        let spare = BindInfo {
             window,
             key: window.key,
             registration,
@@ -48,31 +48,31 @@ impl Barrier {
     /// What to post in place of `work`. All of a queue pair's work must pass through here, since
     /// the spare window's own first bind has to lead it.
     #[inline]
-    pub(super) fn guard<'a>(&'a mut self, work: &'a [Work]) -> &'a [Work] {
+    pub(super) fn guard<'a>(&'a mut self, work: &'a [WorkRequest]) -> &'a [WorkRequest] {
         match self.bound && !work.iter().any(must_wait) {
             true => work,
             false => self.rewrite(work),
         }
     }
 
-    fn rewrite(&mut self, work: &[Work]) -> &[Work] {
+    fn rewrite(&mut self, work: &[WorkRequest]) -> &[WorkRequest] {
         self.work.clear();
         if !std::mem::replace(&mut self.bound, true) {
-            self.add(Operation::Bind(self.spare));
+            self.add(Opcode::Bind(self.spare));
         }
         for work in work {
             if must_wait(work) {
                 let key = self.spare.key;
-                self.add(Operation::Invalidate { key });
-                self.add(Operation::Bind(self.spare));
+                self.add(Opcode::Invalidate { key });
+                self.add(Opcode::Bind(self.spare));
             }
             self.work.push(*work);
         }
         &self.work
     }
 
-    fn add(&mut self, operation: Operation) {
-        self.work.push(Work {
+    fn add(&mut self, operation: Opcode) {
+        self.work.push(WorkRequest {
             id: 0,
             signalled: false,
             operation,
@@ -80,6 +80,6 @@ impl Barrier {
     }
 }
 
-fn must_wait(work: &Work) -> bool {
-    matches!(work.operation, Operation::Bind(_))
+fn must_wait(work: &WorkRequest) -> bool {
+    matches!(work.operation, Opcode::Bind(_))
 }

@@ -33,7 +33,7 @@ const BACKLOG: c_int = 16;
 
 /// What one side says when it connects or accepts.
 #[derive(Debug)]
-pub(crate) struct Terms {
+pub(crate) struct ConnParam {
     /// It arrives padded with zeros.
     pub(crate) private_data: Vec<u8>,
     pub(crate) reads: Reads,
@@ -61,8 +61,8 @@ pub(crate) enum Event {
     /// The time for finding it ran out.
     Unanswered,
     /// Somebody wants to connect to a listener.
-    Request(Id, Terms),
-    Established(Terms),
+    Request(Id, ConnParam),
+    Established(ConnParam),
     /// Nothing that calls for action.
     Notice,
 }
@@ -257,20 +257,20 @@ impl Id {
     }
 
     /// Connects the id's queue pair, and returns the terms on which it was accepted.
-    pub(crate) async fn connect(&self, terms: &Terms) -> Result<Terms, Status> {
+    pub(crate) async fn connect(&self, param: &ConnParam) -> Result<ConnParam, Status> {
         // SAFETY: the id is live, and the private data is copied during the call.
-        returned(unsafe { sys::rdma_connect(self.raw(), &mut parameters(terms)) })
+        returned(unsafe { sys::rdma_connect(self.raw(), &mut parameters(param)) })
             .map_err(cannot("connect over RDMA"))?;
         loop {
-            if let Event::Established(terms) = self.event().await? {
-                return Ok(terms);
+            if let Event::Established(param) = self.event().await? {
+                return Ok(param);
             }
         }
     }
 
-    pub(crate) fn accept(&self, terms: &Terms) -> Result<(), Status> {
+    pub(crate) fn accept(&self, param: &ConnParam) -> Result<(), Status> {
         // SAFETY: the id is live, and the private data is copied during the call.
-        returned(unsafe { sys::rdma_accept(self.raw(), &mut parameters(terms)) })
+        returned(unsafe { sys::rdma_accept(self.raw(), &mut parameters(param)) })
             .map_err(cannot("accept an RDMA connection"))
     }
 
@@ -305,12 +305,12 @@ impl Id {
     ///
     /// The event came from this id's channel, and has not been acknowledged.
     unsafe fn interpret(&self, event: &sys::rdma_cm_event) -> Result<Event, Status> {
-        let terms = || {
+        let param = || {
             // SAFETY: a reliable connection's events hold `conn`, whose data lives as they do.
             unsafe {
                 let conn = &event.param.conn;
                 let (data, len) = (conn.private_data.cast::<u8>(), conn.private_data_len.into());
-                Terms {
+                ConnParam {
                     private_data: match data.is_null() {
                         true => Vec::new(),
                         false => slice::from_raw_parts(data, len).to_vec(),
@@ -336,9 +336,9 @@ impl Id {
                     raw: created(event.id)?,
                     channel: self.channel.clone(),
                 };
-                return Ok(Event::Request(id, terms()));
+                return Ok(Event::Request(id, param()));
             }
-            kind::RDMA_CM_EVENT_ESTABLISHED => return Ok(Event::Established(terms())),
+            kind::RDMA_CM_EVENT_ESTABLISHED => return Ok(Event::Established(param())),
             kind::RDMA_CM_EVENT_ADDR_ERROR => "the address did not resolve",
             kind::RDMA_CM_EVENT_ROUTE_ERROR => "no path was found",
             kind::RDMA_CM_EVENT_CONNECT_ERROR => "the RDMA connection could not be made",
@@ -365,13 +365,13 @@ impl Drop for Id {
     }
 }
 
-/// The result points into `terms`.
-fn parameters(terms: &Terms) -> sys::rdma_conn_param {
+/// The result points into `param`.
+fn parameters(param: &ConnParam) -> sys::rdma_conn_param {
     sys::rdma_conn_param {
-        private_data: terms.private_data.as_ptr().cast(),
-        private_data_len: terms.private_data.len() as u8,
-        responder_resources: terms.reads.incoming,
-        initiator_depth: terms.reads.outgoing,
+        private_data: param.private_data.as_ptr().cast(),
+        private_data_len: param.private_data.len() as u8,
+        responder_resources: param.reads.incoming,
+        initiator_depth: param.reads.outgoing,
         retry_count: RETRIES,
         rnr_retry_count: RNR_RETRIES,
         // SAFETY: the other fields are integers.

@@ -11,7 +11,7 @@ use super::memory::cannot_pin;
 use super::sys::{
     self, Handle, created, ibv_wc_opcode as opcode, ibv_wc_status as status, returned,
 };
-use super::{Completion, cannot};
+use super::{WorkCompletion, cannot};
 use crate::types::Status;
 
 /// The most completions that one poll takes.
@@ -65,7 +65,7 @@ impl CompletionQueue {
 
     /// Says whether that emptied the queue.
     #[inline]
-    pub(super) fn poll(&mut self, mut each: impl FnMut(Result<Completion, Status>)) -> bool {
+    pub(super) fn poll(&mut self, mut each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
         let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; BATCH];
         // SAFETY: the queue is live, and the batch has room.
         let count = unsafe { sys::ibv_poll_cq(self.raw(), BATCH as _, batch.as_mut_ptr().cast()) };
@@ -79,7 +79,7 @@ impl CompletionQueue {
             // and opcode on success, and the length or the immediate value where the opcode says so.
             each(unsafe {
                 match (*entry).status {
-                    status::IBV_WC_SUCCESS => Ok(Completion {
+                    status::IBV_WC_SUCCESS => Ok(WorkCompletion {
                         id: (*entry).wr_id,
                         len: match (*entry).opcode {
                             opcode::IBV_WC_RECV => (*entry).byte_len,

@@ -17,14 +17,14 @@ mod sysfs;
 
 use std::io;
 
-pub(super) use cm::{Event, Id, Terms};
+pub(super) use cm::{ConnParam, Event, Id};
 pub(super) use queue_pair::{QueuePair, Reservation};
 pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Backing, Binding, Completion, Limits, Nic, Operation, Receive, Registration, Remote, Span,
-    Window, Work,
+    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Span,
+    WorkCompletion, WorkRequest,
 };
 use crate::types::Status;
 

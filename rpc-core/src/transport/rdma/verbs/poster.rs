@@ -6,10 +6,10 @@
 use std::{io, mem, ptr};
 
 use super::sys::{self, ibv_access_flags as rights, ibv_send_flags as flags, returned};
-use super::{Binding, Operation, Receive, Remote, Span, Work};
+use super::{BindInfo, Opcode, Receive, RemoteAddr, Span, WorkRequest};
 use crate::memory::Access;
 
-fn send_flags(work: &Work) -> u32 {
+fn send_flags(work: &WorkRequest) -> u32 {
     let flag = |on: bool, flag: flags| if on { flag.0 } else { 0 };
     flag(work.signalled, flags::IBV_SEND_SIGNALED)
         | flag(work.operation.is_inline(), flags::IBV_SEND_INLINE)
@@ -21,7 +21,7 @@ fn send_flags(work: &Work) -> u32 {
 /// # Safety
 ///
 /// The window is live.
-unsafe fn prepare_bind(binding: Binding) -> sys::bind_mw_t {
+unsafe fn prepare_bind(binding: BindInfo) -> sys::bind_mw_t {
     let window: *mut sys::ibv_mw = ptr::with_exposed_provenance_mut(binding.window.handle);
     // SAFETY: the caller's promise. Only its queue pair's owner uses a window.
     unsafe { (*window).rkey = binding.window.key };
@@ -60,7 +60,7 @@ fn piece(span: Option<Span>) -> sys::ibv_sge {
 /// # Safety
 ///
 /// The window of a bind is live.
-unsafe fn request(work: &Work) -> sys::ibv_send_wr {
+unsafe fn request(work: &WorkRequest) -> sys::ibv_send_wr {
     use sys::ibv_wr_opcode as opcode;
     let mut request = sys::ibv_send_wr {
         wr_id: work.id,
@@ -69,23 +69,23 @@ unsafe fn request(work: &Work) -> sys::ibv_send_wr {
         // SAFETY: the other fields are integers and pointers.
         ..unsafe { mem::zeroed() }
     };
-    let rdma = |remote: Remote| sys::rdma_t {
+    let rdma = |remote: RemoteAddr| sys::rdma_t {
         remote_addr: remote.address,
         rkey: remote.key,
     };
-    let atomic = |remote: Remote, compare_add, swap| sys::atomic_t {
+    let atomic = |remote: RemoteAddr, compare_add, swap| sys::atomic_t {
         remote_addr: remote.address,
         compare_add,
         swap,
         rkey: remote.key,
     };
     request.opcode = match work.operation {
-        Operation::Send { .. } => opcode::IBV_WR_SEND,
-        Operation::Read { remote, .. } => {
+        Opcode::Send { .. } => opcode::IBV_WR_SEND,
+        Opcode::Read { remote, .. } => {
             request.wr.rdma = rdma(remote);
             opcode::IBV_WR_RDMA_READ
         }
-        Operation::Write {
+        Opcode::Write {
             remote, immediate, ..
         } => {
             request.wr.rdma = rdma(remote);
@@ -94,7 +94,7 @@ unsafe fn request(work: &Work) -> sys::ibv_send_wr {
                 opcode::IBV_WR_RDMA_WRITE_WITH_IMM
             })
         }
-        Operation::CompareSwap {
+        Opcode::CompareSwap {
             remote,
             expected,
             new,
@@ -103,16 +103,16 @@ unsafe fn request(work: &Work) -> sys::ibv_send_wr {
             request.wr.atomic = atomic(remote, expected, new);
             opcode::IBV_WR_ATOMIC_CMP_AND_SWP
         }
-        Operation::FetchAdd { remote, amount, .. } => {
+        Opcode::FetchAdd { remote, amount, .. } => {
             request.wr.atomic = atomic(remote, amount, 0);
             opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
         }
-        Operation::Bind(binding) => {
+        Opcode::Bind(binding) => {
             // SAFETY: the caller's promise.
             request.bind_mw_tso_union.bind_mw = unsafe { prepare_bind(binding) };
             opcode::IBV_WR_BIND_MW
         }
-        Operation::Invalidate { key } => {
+        Opcode::Invalidate { key } => {
             request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
             opcode::IBV_WR_LOCAL_INV
         }
@@ -155,7 +155,11 @@ impl Chain<sys::ibv_send_wr> {
     /// # Safety
     ///
     /// That of `Nic::post`. The queue pair is live.
-    pub(super) unsafe fn post(&mut self, qp: *mut sys::ibv_qp, work: &[Work]) -> io::Result<()> {
+    pub(super) unsafe fn post(
+        &mut self,
+        qp: *mut sys::ibv_qp,
+        work: &[WorkRequest],
+    ) -> io::Result<()> {
         // SAFETY: the caller's promise.
         let requests = (work.iter()).map(|work| (unsafe { request(work) }, work.operation.local()));
         let first = self.build(requests, |request, piece, next| {
@@ -221,24 +225,24 @@ mod tests {
     fn a_batch_reaches_a_driver_that_has_only_ibv_post_send_whole_and_in_order() {
         use sys::ibv_wr_opcode::{IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND};
         let span = |len| Span::unregistered(ptr::null_mut()).part(0, len);
-        let remote = Remote { address: 8, key: 9 };
+        let remote = RemoteAddr { address: 8, key: 9 };
         let operations = [
-            Operation::Send {
+            Opcode::Send {
                 data: span(40),
                 inline: true,
             },
-            Operation::Write {
+            Opcode::Write {
                 data: span(0),
                 inline: false,
                 remote,
                 immediate: Some(1),
             },
-            Operation::Read {
+            Opcode::Read {
                 into: span(5000),
                 remote,
             },
         ];
-        let work = (0..).zip(operations).map(|(id, operation)| Work {
+        let work = (0..).zip(operations).map(|(id, operation)| WorkRequest {
             id,
             signalled: id == 2,
             operation,

@@ -13,8 +13,8 @@ use super::pool::{self, DevicePool};
 use super::poster::Chain;
 use super::sys::{self, Handle, ibv_qp_init_attr_mask as mask};
 use super::{
-    Backing, Completion, Limits, Nic, RdmaOptions, Receive, Registration, Span, Window, Work,
-    cannot, path,
+    Backing, Limits, MemoryWindow, Nic, RdmaOptions, Receive, Registration, Span, WorkCompletion,
+    WorkRequest, cannot, path,
 };
 use crate::memory::{Pool, Slab};
 use crate::transport::rdma::options::DEPTHS;
@@ -232,10 +232,10 @@ unsafe impl Nic for QueuePair {
         })
     }
 
-    fn create_window(&mut self) -> Option<Window> {
+    fn create_window(&mut self) -> Option<MemoryWindow> {
         // SAFETY: the device is live, and outlives the window.
         let raw = unsafe { sys::alloc_window(self.device.domain()) }.ok()?;
-        let window = Window {
+        let window = MemoryWindow {
             handle: raw.get().expose_provenance(),
             // SAFETY: the window is live.
             key: unsafe { (*raw.get()).rkey },
@@ -244,7 +244,7 @@ unsafe impl Nic for QueuePair {
         Some(window)
     }
 
-    unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
+    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
         let raw = self.raw();
         let work = self.barrier.as_mut().map_or(work, |b| b.guard(work));
         // SAFETY: the caller's promise. A barrier names only the queue pair's own window and memory.
@@ -260,7 +260,7 @@ unsafe impl Nic for QueuePair {
     }
 
     #[inline]
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
+    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
         self.completions.poll(each)
     }
 

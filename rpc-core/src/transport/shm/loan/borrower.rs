@@ -7,11 +7,11 @@ use std::sync::{Arc, Weak};
 
 use bytes::Bytes;
 
-use super::board::{Board, SLABS, SLOTS};
+use super::control_block::{ControlBlock, SLABS, SLOTS};
 use super::view::{Borrowed, View, Views};
-use super::{COPY, Note, RETURNED, STAGED};
+use super::{COPY, LoanDescriptor, RETURNED, STAGED};
 use crate::protocol::violation;
-use crate::transport::Arrival;
+use crate::transport::LinkEvent;
 use crate::types::Status;
 
 /// A loan that is wanted under `token`.
@@ -29,7 +29,7 @@ enum Source {
 }
 
 pub(super) struct Borrower {
-    board: Board,
+    control_block: ControlBlock,
     trusted: bool,
     /// It is made from the pipe that comes with the first slab.
     mapped: Option<Views>,
@@ -39,7 +39,7 @@ pub(super) struct Borrower {
     in_place: Vec<(Range<usize>, Weak<Borrowed>)>,
     /// Loans that the lender is still filling, each with the count at which it is done.
     filling: VecDeque<(u64, Wanted)>,
-    /// The board's count of filled bytes, as last seen.
+    /// The control block's count of filled bytes, as last seen.
     filled: u64,
     copying: VecDeque<(u64, Source, Vec<u8>)>,
     ready: VecDeque<(u64, Bytes)>,
@@ -57,9 +57,9 @@ fn room(len: usize) -> Result<Vec<u8>, Status> {
 }
 
 impl Borrower {
-    pub(super) fn new(board: Board, trusted: bool) -> Self {
+    pub(super) fn new(control_block: ControlBlock, trusted: bool) -> Self {
         Self {
-            board,
+            control_block,
             trusted,
             mapped: None,
             views: Vec::new(),
@@ -92,29 +92,36 @@ impl Borrower {
 
     pub(super) fn fetch(
         &mut self,
-        note: Note,
+        descriptor: LoanDescriptor,
         len: usize,
         token: Option<u64>,
     ) -> Result<(), Status> {
-        let slab = usize::from(note.slab);
-        if slab >= SLABS || usize::from(note.slot) >= SLOTS {
+        let slab = usize::from(descriptor.slab);
+        if slab >= SLABS || usize::from(descriptor.slot) >= SLOTS {
             return Err(violation("a ticket that is out of range"));
         }
         if self.filling.len() >= SLOTS {
             return Err(violation("more loans than there are slots"));
         }
         let view = self.views.get(slab).and_then(Option::as_ref);
-        let loan =
-            view.and_then(|view| Borrowed::new(view, note.offset, len, &self.board, note.slot));
+        let loan = view.and_then(|view| {
+            Borrowed::new(
+                view,
+                descriptor.offset,
+                len,
+                &self.control_block,
+                descriptor.slot,
+            )
+        });
         let loan = loan.ok_or_else(|| violation("a ticket that lies outside the peer's pool"))?;
-        if note.flags & STAGED != 0 {
-            self.board.add_seen(len as u64);
+        if descriptor.flags & STAGED != 0 {
+            self.control_block.add_seen(len as u64);
         }
         let Some(token) = token else { return Ok(()) };
-        let copied = !self.trusted || note.flags & COPY != 0;
+        let copied = !self.trusted || descriptor.flags & COPY != 0;
         let copy = copied.then(|| room(len)).transpose()?;
         let wanted = Wanted { token, loan, copy };
-        match note.filled {
+        match descriptor.filled {
             0 => self.accept(wanted),
             done => self.filling.push_back((done, wanted)),
         }
@@ -150,17 +157,17 @@ impl Borrower {
         Ok(())
     }
 
-    /// If `bytes` lie in a loan from the peer, the note that points it at its own memory.
-    pub(super) fn send_back(&self, bytes: &[u8]) -> Option<Note> {
+    /// If `bytes` lie in a loan from the peer, the descriptor that points it at its own memory.
+    pub(super) fn send_back(&self, bytes: &[u8]) -> Option<LoanDescriptor> {
         let start = bytes.as_ptr().addr();
         let holds = |range: &Range<usize>| range.start <= start && start + bytes.len() <= range.end;
         let mut loans = self.in_place.iter().filter(|(range, _)| holds(range));
         let loan = loans.find_map(|(_, loan)| loan.upgrade().filter(|loan| loan.count_return()))?;
-        Some(Note {
+        Some(LoanDescriptor {
             flags: RETURNED,
             slot: loan.slot(),
             offset: (start - loan.as_ptr().addr()) as u64,
-            ..Note::default()
+            ..LoanDescriptor::default()
         })
     }
 
@@ -191,9 +198,9 @@ impl Borrower {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self) -> Option<Arrival<'static>> {
+    pub(super) fn receive(&mut self) -> Option<LinkEvent<'static>> {
         if let Some((done, _)) = self.filling.front() {
-            let filled = self.board.filled();
+            let filled = self.control_block.filled();
             if filled >= *done
                 && let Some((_, wanted)) = self.filling.pop_front()
             {
@@ -204,8 +211,8 @@ impl Borrower {
             self.moved |= std::mem::replace(&mut self.filled, filled) != filled;
         }
         match self.ready.pop_front() {
-            Some((token, bytes)) => Some(Arrival::Fetched(token, bytes)),
-            None => std::mem::take(&mut self.moved).then_some(Arrival::Busy),
+            Some((token, bytes)) => Some(LinkEvent::Fetched(token, bytes)),
+            None => std::mem::take(&mut self.moved).then_some(LinkEvent::Busy),
         }
     }
 
@@ -217,7 +224,7 @@ impl Borrower {
     /// No ticket can be on its way for such a slab, since every loan keeps its slab alive.
     pub(super) fn forget_dead_slabs(&mut self) {
         for (number, view) in self.views.iter_mut().enumerate() {
-            view.take_if(|_| !self.board.is_live(number));
+            view.take_if(|_| !self.control_block.is_live(number));
         }
     }
 }

@@ -11,8 +11,8 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
-use super::board::{Board, SLOTS};
-use crate::memory::Lender;
+use super::control_block::{ControlBlock, SLOTS};
+use crate::memory::LoanHolder;
 use crate::sys::lock;
 use crate::sys::timer::Alarm;
 
@@ -36,7 +36,7 @@ pub(super) struct Ledger {
 
 /// How the peer's releases are seen.
 struct Peer {
-    board: Board,
+    control_block: ControlBlock,
     /// The peer keeps the other end open while it has the link or any loan.
     pipe: PipeReader,
     alarm: Alarm,
@@ -63,10 +63,14 @@ struct Book {
 }
 
 impl Ledger {
-    pub(super) fn new(board: Board, pipe: PipeReader) -> Self {
+    pub(super) fn new(control_block: ControlBlock, pipe: PipeReader) -> Self {
         let alarm = Alarm::default();
         let book = Mutex::new(Book {
-            peer: Some(Peer { board, pipe, alarm }),
+            peer: Some(Peer {
+                control_block,
+                pipe,
+                alarm,
+            }),
             ..Book::default()
         });
         Self { book }
@@ -128,14 +132,14 @@ impl Wake for Watch {
     }
 }
 
-impl Lender for Ledger {
+impl LoanHolder for Ledger {
     fn collect(&self) {
         let mut guard = lock(&self.book);
         let book = &mut *guard;
         let Some(peer) = &book.peer else { return };
         let all = book.closed && peer.has_let_go();
         let is_over = |loan: &mut Loan| {
-            let returns = peer.board.released(loan.slot);
+            let returns = peer.control_block.released(loan.slot);
             all || returns.is_some_and(|sent| book.closed || sent <= loan.returns)
         };
         let over: Vec<_> = book.loans.extract_if(.., is_over).collect();

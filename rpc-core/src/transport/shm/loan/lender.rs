@@ -6,13 +6,13 @@ use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
-use super::board::{Board, SLOTS};
+use super::control_block::{ControlBlock, SLOTS};
 use super::ledger::{Ledger, Loan};
 use super::slabs::Slabs;
-use super::{COPY, Note, PIECE, STAGED};
-use crate::memory::{Buffer, Lender as _, Pool, Slab};
+use super::{COPY, LoanDescriptor, PIECE, STAGED};
+use crate::memory::{Buffer, LoanHolder as _, Pool, Slab};
 use crate::protocol::Lend;
-use crate::transport::shm::bell::Bell;
+use crate::transport::shm::doorbell::Doorbell;
 
 /// The limit of a connection's pool, on each side.
 pub(super) const POOL_LIMIT: usize = 256 << 20;
@@ -36,7 +36,7 @@ struct Fill {
 }
 
 pub(super) struct Lender {
-    board: Board,
+    control_block: ControlBlock,
     /// The pools that the peer may read.
     pools: Vec<Pool>,
     /// These two are made for the first loan.
@@ -45,10 +45,11 @@ pub(super) struct Lender {
     /// All the bytes of loans that needed a copy.
     staged: u64,
     fills: VecDeque<Fill>,
-    /// The board's count of filled bytes, now and once all of `fills` are done.
+    /// The control block's count of filled bytes, now and once all of `fills` are done.
     filled: u64,
     promised: u64,
-    /// The board's count of releases when the ledger was last gone through, if that still holds.
+    /// The control block's count of releases when the ledger was last gone through, if that still
+    /// holds.
     releases: Option<u64>,
     /// The first tidying since the last loan.
     idle_since: Option<Instant>,
@@ -58,10 +59,10 @@ pub(super) struct Lender {
 }
 
 impl Lender {
-    pub(super) fn new(board: Board, mut shared: Vec<Pool>) -> Self {
+    pub(super) fn new(control_block: ControlBlock, mut shared: Vec<Pool>) -> Self {
         shared.insert(OWN, Pool::for_one_peer(POOL_LIMIT));
         Self {
-            board,
+            control_block,
             pools: shared,
             ledger: None,
             slabs: None,
@@ -80,30 +81,30 @@ impl Lender {
         &self.pools[OWN]
     }
 
-    pub(super) fn lend(&mut self, bytes: &Bytes, bell: &Bell) -> Lend {
+    pub(super) fn lend(&mut self, bytes: &Bytes, doorbell: &Doorbell) -> Lend {
         self.idle_since = None;
         self.collect();
         self.slabs.iter_mut().for_each(Slabs::settle);
-        let note = match self.lend_pooled(bytes, bell) {
-            Err(Lend::Refused) => self.lend_copy(bytes, bell),
-            note => note,
+        let descriptor = match self.lend_pooled(bytes, doorbell) {
+            Err(Lend::Refused) => self.lend_copy(bytes, doorbell),
+            descriptor => descriptor,
         };
-        note.map_or_else(|unlent| unlent, Note::lent)
+        descriptor.map_or_else(|unlent| unlent, LoanDescriptor::lent)
     }
 
-    fn lend_pooled(&mut self, bytes: &Bytes, bell: &Bell) -> Result<Note, Lend> {
+    fn lend_pooled(&mut self, bytes: &Bytes, doorbell: &Doorbell) -> Result<LoanDescriptor, Lend> {
         let (slab, offset) = Slab::of(&**bytes).ok_or(Lend::Refused)?;
         let pool = self.pools.iter().position(|pool| pool.owns(&slab));
         let pool = pool.ok_or(Lend::Refused)?;
-        let note = self.write_note(pool, &slab, offset, bell)?;
-        self.enter(note.slot, bytes.clone(), pool, slab.block());
-        Ok(note)
+        let descriptor = self.describe_loan(pool, &slab, offset, doorbell)?;
+        self.enter(descriptor.slot, bytes.clone(), pool, slab.block());
+        Ok(descriptor)
     }
 
-    fn lend_copy(&mut self, bytes: &Bytes, bell: &Bell) -> Result<Note, Lend> {
+    fn lend_copy(&mut self, bytes: &Bytes, doorbell: &Doorbell) -> Result<LoanDescriptor, Lend> {
         // To grow now, the pool might give up the slab that is on offer.
         let offering = self.slabs.as_ref().is_some_and(Slabs::is_waiting);
-        if offering || self.staged.saturating_sub(self.board.seen()) >= MAX_UNSEEN {
+        if offering || self.staged.saturating_sub(self.control_block.seen()) >= MAX_UNSEEN {
             return Err(Lend::Later);
         }
         // The other half is kept for `alloc`, which has no frames to fall back on.
@@ -113,11 +114,11 @@ impl Lender {
         let target = self.pool().alloc_uncleared(bytes.len());
         let target = target.map_err(|_| Lend::Refused)?;
         let (slab, offset) = target.place();
-        let mut note = self.write_note(OWN, slab, offset, bell)?;
-        note.flags |= STAGED;
+        let mut descriptor = self.describe_loan(OWN, slab, offset, doorbell)?;
+        descriptor.flags |= STAGED;
         self.staged += bytes.len() as u64;
         let mut fill = Fill {
-            slot: note.slot,
+            slot: descriptor.slot,
             source: bytes.clone(),
             target,
             done: 0,
@@ -127,20 +128,20 @@ impl Lender {
             self.finish(fill);
         } else {
             self.promised += bytes.len() as u64;
-            note.filled = self.promised;
+            descriptor.filled = self.promised;
             self.fills.push_back(fill);
         }
-        Ok(note)
+        Ok(descriptor)
     }
 
     /// Takes a slot, if the peer has the slab.
-    fn write_note(
+    fn describe_loan(
         &mut self,
         pool: usize,
         slab: &Arc<Slab>,
         offset: usize,
-        bell: &Bell,
-    ) -> Result<Note, Lend> {
+        doorbell: &Doorbell,
+    ) -> Result<LoanDescriptor, Lend> {
         if self.ledger.is_none() {
             self.open_ledger();
         }
@@ -152,10 +153,10 @@ impl Lender {
             return Err(Lend::Refused);
         }
         let scarce = slots >= SLOTS / 2 || bytes >= self.pools[pool].limit() / 2;
-        let slab = slabs.number(slab, pool == OWN, bell)?;
+        let slab = slabs.number(slab, pool == OWN, doorbell)?;
         let slot = ledger.take_slot();
-        self.board.hold(slot);
-        Ok(Note {
+        self.control_block.hold(slot);
+        Ok(LoanDescriptor {
             flags: if scarce { COPY } else { 0 },
             slot,
             slab,
@@ -170,12 +171,12 @@ impl Lender {
         let Ok((ours, theirs)) = std::io::pipe() else {
             return;
         };
-        let ledger = Arc::new(Ledger::new(self.board.clone(), ours));
+        let ledger = Arc::new(Ledger::new(self.control_block.clone(), ours));
         for pool in &self.pools {
-            pool.add_lender(ledger.clone());
+            pool.add_holder(ledger.clone());
         }
         self.ledger = Some(ledger);
-        self.slabs = Some(Slabs::new(self.board.clone(), theirs));
+        self.slabs = Some(Slabs::new(self.control_block.clone(), theirs));
     }
 
     fn enter(&self, slot: u16, bytes: Bytes, pool: usize, weight: usize) {
@@ -195,16 +196,23 @@ impl Lender {
     }
 
     /// The bytes that the peer sent back, and whether the application should get only a copy.
-    pub(super) fn take_back(&mut self, note: Note, len: usize) -> Option<(Bytes, bool)> {
-        let offset = usize::try_from(note.offset).ok()?;
-        let (bytes, pool) = self.ledger.as_ref()?.take_back(note.slot, offset, len)?;
+    pub(super) fn take_back(
+        &mut self,
+        descriptor: LoanDescriptor,
+        len: usize,
+    ) -> Option<(Bytes, bool)> {
+        let offset = usize::try_from(descriptor.offset).ok()?;
+        let (bytes, pool) = self
+            .ledger
+            .as_ref()?
+            .take_back(descriptor.slot, offset, len)?;
         self.releases = None;
         Some((bytes, pool == OWN && self.pool().is_half_held()))
     }
 
     #[inline]
     fn collect(&mut self) {
-        let releases = Some(self.board.releases());
+        let releases = Some(self.control_block.releases());
         if std::mem::replace(&mut self.releases, releases) != releases
             && let Some(ledger) = &self.ledger
         {
@@ -231,7 +239,7 @@ impl Lender {
             // A peer that did not want it has released it already.
             self.releases = None;
         }
-        self.board.set_filled(self.filled);
+        self.control_block.set_filled(self.filled);
         complete
     }
 

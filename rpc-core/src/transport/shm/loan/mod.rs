@@ -1,13 +1,13 @@
 //! Large buffers, which the peer reads where they lie.
 //!
-//! The lender offers each slab once, and when the borrower has mapped it, sends a [`Note`] for each
-//! loan. A slab that the borrower cannot map is copied from instead. The borrower
-//! releases a loan with a store to the [`Board`], which takes no lock, wakes nobody, and works
-//! after the connection has ended. The lender looks there when it flushes, and a pool does before
-//! it grows.
+//! The lender offers each slab once, and when the borrower has mapped it, sends a
+//! [`LoanDescriptor`] for each loan. A slab that the borrower cannot map is copied from instead.
+//! The borrower releases a loan with a store to the [`ControlBlock`], which takes no lock, wakes
+//! nobody, and works after the connection has ended. The lender looks there when it flushes, and a
+//! pool does before it grows.
 
-mod board;
 mod borrower;
+mod control_block;
 mod ledger;
 mod lender;
 mod slabs;
@@ -17,17 +17,17 @@ mod view;
 
 use std::time::Instant;
 
-pub(super) use board::Board;
-use board::Offer;
 use borrower::Borrower;
 use bytes::Bytes;
+pub(super) use control_block::ControlBlock;
+use control_block::Offer;
 use lender::Lender;
 use zerocopy::{FromBytes, IntoBytes};
 
-use super::bell::Bell;
+use super::doorbell::Doorbell;
 use crate::memory::Pool;
 use crate::protocol::{Lend, Ticket, violation};
-use crate::transport::Arrival;
+use crate::transport::LinkEvent;
 use crate::types::Status;
 
 /// Below this, copying a buffer through the ring costs no more than a loan.
@@ -39,19 +39,19 @@ const PIECE: usize = 128 << 10;
 /// What a ticket says.
 #[derive(Clone, Copy, Debug, Default, FromBytes, IntoBytes)]
 #[repr(C)]
-struct Note {
+struct LoanDescriptor {
     flags: u32,
-    /// The loan's place on the board.
+    /// The loan's place on the control block.
     slot: u16,
     /// The lender's number for the slab.
     slab: u16,
     /// Where the bytes start in the slab.
     offset: u64,
-    /// They are there once [`Board::filled`] has reached this.
+    /// They are there once [`ControlBlock::filled`] has reached this.
     filled: u64,
 }
 
-impl Note {
+impl LoanDescriptor {
     fn lent(self) -> Lend {
         Lend::Lent(zerocopy::transmute!(self))
     }
@@ -61,15 +61,15 @@ impl Note {
 const COPY: u32 = 1;
 /// Not a loan: the bytes are the receiver's own, at `offset` in what it lent under `slot`.
 const RETURNED: u32 = 2;
-/// The lender made a copy for this loan, which counts toward [`Board::seen`].
+/// The lender made a copy for this loan, which counts toward [`ControlBlock::seen`].
 const STAGED: u32 = 4;
 
 /// Both directions of a link's loans. Each half is made when it is first needed.
 pub(super) struct Loans {
     lender: Option<Box<Lender>>,
     borrower: Option<Box<Borrower>>,
-    own_board: Board,
-    peer_board: Board,
+    own_control_block: ControlBlock,
+    peer_control_block: ControlBlock,
     shared_pools: Vec<Pool>,
     trusted: bool,
     /// The last of the peer's offers to be answered.
@@ -78,12 +78,17 @@ pub(super) struct Loans {
 
 impl Loans {
     /// What the peer lends is used in place only if it is `trusted`.
-    pub(super) fn new(own: Board, peer: Board, shared_pools: Vec<Pool>, trusted: bool) -> Self {
+    pub(super) fn new(
+        own: ControlBlock,
+        peer: ControlBlock,
+        shared_pools: Vec<Pool>,
+        trusted: bool,
+    ) -> Self {
         Self {
             lender: None,
             borrower: None,
-            own_board: own,
-            peer_board: peer,
+            own_control_block: own,
+            peer_control_block: peer,
             shared_pools,
             trusted,
             answered: Offer::default(),
@@ -93,12 +98,12 @@ impl Loans {
     fn lender(&mut self) -> &mut Lender {
         self.lender.get_or_insert_with(|| {
             let shared = std::mem::take(&mut self.shared_pools);
-            Box::new(Lender::new(self.own_board.clone(), shared))
+            Box::new(Lender::new(self.own_control_block.clone(), shared))
         })
     }
 
     fn borrower(&mut self) -> &mut Borrower {
-        let new = || Box::new(Borrower::new(self.peer_board.clone(), self.trusted));
+        let new = || Box::new(Borrower::new(self.peer_control_block.clone(), self.trusted));
         self.borrower.get_or_insert_with(new)
     }
 
@@ -113,22 +118,22 @@ impl Loans {
 
     #[inline]
     pub(super) fn has_offer(&self) -> bool {
-        self.peer_board.offer() != self.answered
+        self.peer_control_block.offer() != self.answered
     }
 
     /// Maps the slab that the peer offers, or says that it cannot.
-    pub(super) fn answer_offer(&mut self, bell: &mut Bell) -> Result<(), Status> {
-        let offer = self.peer_board.offer();
+    pub(super) fn answer_offer(&mut self, doorbell: &mut Doorbell) -> Result<(), Status> {
+        let offer = self.peer_control_block.offer();
         self.answered = offer;
-        let mapped = self.borrower().map(offer.slab(), bell.take_passed())?;
-        self.peer_board.set_answer(offer, mapped);
+        let mapped = self.borrower().map(offer.slab(), doorbell.take_passed())?;
+        self.peer_control_block.set_answer(offer, mapped);
         Ok(())
     }
 
     /// After `Lend::Later`, room comes back when the peer fetches a ticket or answers an offer.
-    pub(super) fn lend(&mut self, bytes: &Bytes, bell: &Bell) -> Lend {
+    pub(super) fn lend(&mut self, bytes: &Bytes, doorbell: &Doorbell) -> Lend {
         let returned = self.borrower.as_ref().and_then(|b| b.send_back(bytes));
-        returned.map_or_else(|| self.lender().lend(bytes, bell), Note::lent)
+        returned.map_or_else(|| self.lender().lend(bytes, doorbell), LoanDescriptor::lent)
     }
 
     pub(super) fn fetch(
@@ -137,11 +142,11 @@ impl Loans {
         len: usize,
         token: Option<u64>,
     ) -> Result<(), Status> {
-        let note: Note = zerocopy::transmute!(ticket);
-        if note.flags & RETURNED == 0 {
-            return self.borrower().fetch(note, len, token);
+        let descriptor: LoanDescriptor = zerocopy::transmute!(ticket);
+        if descriptor.flags & RETURNED == 0 {
+            return self.borrower().fetch(descriptor, len, token);
         }
-        let found = self.lender().take_back(note, len);
+        let found = self.lender().take_back(descriptor, len);
         let (bytes, scarce) = found.ok_or_else(|| violation("a return of what was not lent"))?;
         if let Some(token) = token {
             self.borrower().accept_own(token, bytes, scarce)?;
@@ -171,10 +176,10 @@ impl Loans {
     }
 
     #[inline(never)]
-    pub(super) fn receive(&mut self) -> Option<Arrival<'static>> {
-        let arrival = self.borrower.as_mut().and_then(|b| b.receive());
-        arrival
-            .or_else(|| std::mem::take(&mut self.lender.as_mut()?.moved).then_some(Arrival::Busy))
+    pub(super) fn receive(&mut self) -> Option<LinkEvent<'static>> {
+        let event = self.borrower.as_mut().and_then(|b| b.receive());
+        event
+            .or_else(|| std::mem::take(&mut self.lender.as_mut()?.moved).then_some(LinkEvent::Busy))
     }
 
     #[inline]

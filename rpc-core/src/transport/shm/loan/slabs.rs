@@ -7,16 +7,16 @@ use std::io::PipeWriter;
 use std::os::fd::AsFd;
 use std::sync::{Arc, Weak};
 
-use super::board::{Board, Offer, SLABS};
+use super::control_block::{ControlBlock, Offer, SLABS};
 use crate::memory::Slab;
 use crate::protocol::Lend;
-use crate::transport::shm::bell::Bell;
+use crate::transport::shm::doorbell::Doorbell;
 
 /// The chances that are passed up after an offer has been declined.
 pub(super) const PAUSE: u8 = 16;
 
 pub(super) struct Slabs {
-    board: Board,
+    control_block: ControlBlock,
     /// By number. The slab of the open offer is among them.
     known: Vec<Weak<Slab>>,
     /// The end of the ledger's pipe that the peer is to hold. It goes with each offer until then.
@@ -39,9 +39,9 @@ enum State {
 }
 
 impl Slabs {
-    pub(super) fn new(board: Board, pipe: PipeWriter) -> Self {
+    pub(super) fn new(control_block: ControlBlock, pipe: PipeWriter) -> Self {
         Self {
-            board,
+            control_block,
             known: Vec::new(),
             pipe: Some(pipe),
             latest: Offer::default(),
@@ -60,7 +60,7 @@ impl Slabs {
             return;
         };
         let number = self.latest.slab();
-        match self.board.answer(self.latest) {
+        match self.control_block.answer(self.latest) {
             None => {}
             Some(true) => {
                 (self.state, self.pipe) = (State::Free, None);
@@ -77,7 +77,7 @@ impl Slabs {
         &mut self,
         slab: &Arc<Slab>,
         exclusive: bool,
-        bell: &Bell,
+        doorbell: &Doorbell,
     ) -> Result<u16, Lend> {
         let is_slab = |known: &Weak<Slab>| known.as_ptr() == Arc::as_ptr(slab);
         let number = self.known.iter().position(is_slab);
@@ -86,7 +86,7 @@ impl Slabs {
                 Ok(number as u16)
             }
             (_, State::Open { .. }) => Err(Lend::Later),
-            (_, State::Free) if self.offer(slab, bell).is_some() => {
+            (_, State::Free) if self.offer(slab, doorbell).is_some() => {
                 self.state = State::Open { exclusive };
                 Err(Lend::Later)
             }
@@ -99,20 +99,20 @@ impl Slabs {
     }
 
     #[cold]
-    fn offer(&mut self, slab: &Arc<Slab>, bell: &Bell) -> Option<()> {
+    fn offer(&mut self, slab: &Arc<Slab>, doorbell: &Doorbell) -> Option<()> {
         self.report_dead();
         let dead = self.known.iter().position(|old| old.strong_count() == 0);
         let number = dead.or(Some(self.known.len()).filter(|next| *next < SLABS))?;
         let file = slab.fd();
         let mut fds = vec![file.as_ref()?.as_fd()];
         fds.extend(self.pipe.as_ref().map(AsFd::as_fd));
-        bell.pass(&fds).ok()?;
+        doorbell.pass(&fds).ok()?;
         let len = self.known.len().max(number + 1);
         self.known.resize(len, Weak::new());
         self.known[number] = Arc::downgrade(slab);
-        self.board.set_live(number, true);
+        self.control_block.set_live(number, true);
         self.latest = self.latest.next(number as u16);
-        self.board.set_offer(self.latest);
+        self.control_block.set_offer(self.latest);
         self.news = true;
         Some(())
     }
@@ -121,7 +121,7 @@ impl Slabs {
     pub(super) fn report_dead(&self) {
         for (number, slab) in self.known.iter().enumerate() {
             if slab.strong_count() == 0 {
-                self.board.set_live(number, false);
+                self.control_block.set_live(number, false);
             }
         }
     }

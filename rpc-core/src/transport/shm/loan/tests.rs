@@ -4,7 +4,7 @@ use std::sync::Arc;
 use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::net::UnixStream;
 
-use super::board::{SLABS, SLOTS};
+use super::control_block::{SLABS, SLOTS};
 use super::lender::{LINGER, MAX_UNSEEN, POOL_LIMIT};
 use super::view::Views;
 use super::*;
@@ -15,16 +15,16 @@ const MIB: usize = 1 << 20;
 
 struct End {
     loans: Loans,
-    bell: Bell,
+    doorbell: Doorbell,
 }
 
 /// A lender that shares `pools`, and its borrower.
 fn pair(pools: &[&Pool], trusted: bool) -> (End, End) {
     let segment = Arc::new(Segment::create(4096).unwrap().0);
-    let board = |side| Board::new(segment.clone(), side * Board::SIZE);
+    let control_block = |side| ControlBlock::new(segment.clone(), side * ControlBlock::SIZE);
     let end = |side: usize, socket, pools| End {
-        loans: Loans::new(board(side), board(1 - side), pools, trusted),
-        bell: Bell::new(socket),
+        loans: Loans::new(control_block(side), control_block(1 - side), pools, trusted),
+        doorbell: Doorbell::new(socket),
     };
     let (left, right) = UnixStream::pair().unwrap();
     let pools = pools.iter().copied().cloned().collect();
@@ -36,7 +36,7 @@ impl End {
     fn lend(&mut self, bytes: &Bytes, to: &mut End) -> Ticket {
         let mut answer = self.offer(bytes);
         if to.loans.has_offer() {
-            to.loans.answer_offer(&mut to.bell).unwrap();
+            to.loans.answer_offer(&mut to.doorbell).unwrap();
             answer = self.offer(bytes);
         }
         match answer {
@@ -46,11 +46,11 @@ impl End {
     }
 
     fn offer(&mut self, bytes: &Bytes) -> Lend {
-        self.loans.lend(bytes, &self.bell)
+        self.loans.lend(bytes, &self.doorbell)
     }
 
-    fn fetch(&mut self, note: Note, len: usize) -> Result<(), Status> {
-        let ticket = zerocopy::transmute!(note);
+    fn fetch(&mut self, descriptor: LoanDescriptor, len: usize) -> Result<(), Status> {
+        let ticket = zerocopy::transmute!(descriptor);
         self.loans.fetch(ticket, len, Some(1))
     }
 
@@ -59,8 +59,8 @@ impl End {
         for _ in 0..len / PIECE * 2 + 4 {
             from.loans.work();
             self.loans.work();
-            while let Some(arrival) = self.loans.receive() {
-                if let Arrival::Fetched(_, bytes) = arrival {
+            while let Some(event) = self.loans.receive() {
+                if let LinkEvent::Fetched(_, bytes) = event {
                     return bytes;
                 }
             }
@@ -216,8 +216,11 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
     let (mut a, mut b) = pair(&[], true);
     let bytes = pooled(a.loans.pool(), THRESHOLD);
     let slab = Arc::downgrade(&Slab::of(&*bytes).unwrap().0);
-    let note: Note = zerocopy::transmute!(a.lend(&bytes, &mut b));
-    drop((b.take(zerocopy::transmute!(note), THRESHOLD, &mut a), bytes));
+    let descriptor: LoanDescriptor = zerocopy::transmute!(a.lend(&bytes, &mut b));
+    drop((
+        b.take(zerocopy::transmute!(descriptor), THRESHOLD, &mut a),
+        bytes,
+    ));
     a.loans.work();
     let start = Instant::now();
     for (waited, mapped) in [(0, true), (1, true), (2, false)] {
@@ -225,7 +228,7 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
         assert_eq!(slab.strong_count() > 0, mapped);
     }
     b.loans.tidy(Instant::now);
-    assert!(b.fetch(note, THRESHOLD).is_err());
+    assert!(b.fetch(descriptor, THRESHOLD).is_err());
     assert_eq!(a.send(&pattern(MIB), &mut b), pattern(MIB));
 }
 
@@ -233,31 +236,31 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
 async fn tickets_that_point_nowhere_are_errors() {
     let (mut a, mut b) = pair(&[], true);
     let _held = a.send(&pattern(THRESHOLD), &mut b);
-    let note = |flags, slot, slab, offset| Note {
+    let descriptor = |flags, slot, slab, offset| LoanDescriptor {
         flags,
         slot,
         slab,
         offset,
         filled: 0,
     };
-    for (note, len) in [
-        (note(0, SLOTS as u16, 0, 0), 1),
-        (note(0, 0, 1, 0), 1),
-        (note(0, 0, SLABS as u16, 0), 1),
-        (note(0, 0, 0, u64::MAX), 2),
-        (note(0, 0, 0, 1), usize::MAX),
-        (note(0, 0, 0, 0), POOL_LIMIT),
-        (note(RETURNED, 0, 0, 0), 1),
+    for (descriptor, len) in [
+        (descriptor(0, SLOTS as u16, 0, 0), 1),
+        (descriptor(0, 0, 1, 0), 1),
+        (descriptor(0, 0, SLABS as u16, 0), 1),
+        (descriptor(0, 0, 0, u64::MAX), 2),
+        (descriptor(0, 0, 0, 1), usize::MAX),
+        (descriptor(0, 0, 0, 0), POOL_LIMIT),
+        (descriptor(RETURNED, 0, 0, 0), 1),
     ] {
-        assert!(b.fetch(note, len).is_err(), "{note:?}");
+        assert!(b.fetch(descriptor, len).is_err(), "{descriptor:?}");
     }
-    for (note, len) in [
-        (note(RETURNED, 1, 0, 0), 1),
-        (note(RETURNED, u16::MAX, 0, 0), 1),
-        (note(RETURNED, 0, 0, 1), THRESHOLD),
-        (note(RETURNED, 0, 0, u64::MAX), 2),
+    for (descriptor, len) in [
+        (descriptor(RETURNED, 1, 0, 0), 1),
+        (descriptor(RETURNED, u16::MAX, 0, 0), 1),
+        (descriptor(RETURNED, 0, 0, 1), THRESHOLD),
+        (descriptor(RETURNED, 0, 0, u64::MAX), 2),
     ] {
-        assert!(a.fetch(note, len).is_err(), "{note:?}");
+        assert!(a.fetch(descriptor, len).is_err(), "{descriptor:?}");
     }
 }
 
@@ -268,8 +271,8 @@ async fn a_slab_that_the_peer_cannot_map_is_left_to_frames_and_offered_again_lat
     for _ in 0..2 {
         assert!(matches!(a.offer(&bytes), Lend::Later));
     }
-    drop(b.bell.take_passed());
-    b.loans.answer_offer(&mut b.bell).unwrap();
+    drop(b.doorbell.take_passed());
+    b.loans.answer_offer(&mut b.doorbell).unwrap();
     assert!(matches!(a.offer(&bytes), Lend::Refused));
     assert!(!b.loans.has_offer());
     assert!((0..slabs::PAUSE).any(|_| matches!(a.offer(&bytes), Lend::Later)));
@@ -320,9 +323,9 @@ fn greedy_peers_cannot_use_up_the_mappings_of_the_process() {
 async fn loans_that_are_never_filled_do_not_pile_up() {
     let (mut a, mut b) = pair(&[], true);
     let _held = a.send(&pattern(THRESHOLD), &mut b);
-    let never = Note {
+    let never = LoanDescriptor {
         filled: u64::MAX,
-        ..Note::default()
+        ..LoanDescriptor::default()
     };
     let accepted = (0..2 * SLOTS).take_while(|_| b.fetch(never, THRESHOLD).is_ok());
     assert_eq!(accepted.count(), SLOTS);
@@ -341,5 +344,5 @@ async fn a_large_copy_is_made_a_piece_at_a_time_on_both_sides() {
             end.loans.work();
         }
     }
-    assert!(matches!(b.loans.receive(), Some(Arrival::Fetched(..))));
+    assert!(matches!(b.loans.receive(), Some(LinkEvent::Fetched(..))));
 }

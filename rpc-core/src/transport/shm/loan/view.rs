@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
 use bytes::Bytes;
 use rustix::fs::SealFlags;
 
-use super::board::{Board, MAX_RETURNS, SLABS};
+use super::control_block::{ControlBlock, MAX_RETURNS, SLABS};
 use crate::memory::Pages;
 use crate::protocol::violation;
 use crate::sys::fork::Generation;
@@ -85,18 +85,18 @@ impl Drop for View {
 pub(super) struct Borrowed {
     view: Arc<View>,
     range: Range<usize>,
-    board: Board,
+    control_block: ControlBlock,
     slot: u16,
     returns: AtomicU8,
 }
 
 impl Borrowed {
-    /// `None` if the bytes are not inside the view. `slot` must be on the board.
+    /// `None` if the bytes are not inside the view. `slot` must be on the control block.
     pub(super) fn new(
         view: &Arc<View>,
         offset: u64,
         len: usize,
-        board: &Board,
+        control_block: &ControlBlock,
         slot: u16,
     ) -> Option<Self> {
         let start = usize::try_from(offset).ok()?;
@@ -106,7 +106,7 @@ impl Borrowed {
         Some(Self {
             view: view.clone(),
             range: start..end,
-            board: board.clone(),
+            control_block: control_block.clone(),
             slot,
             returns: AtomicU8::new(0),
         })
@@ -124,7 +124,7 @@ impl Borrowed {
         self.view.pages.as_ptr().wrapping_add(self.range.start)
     }
 
-    /// Counts one more return, if the board can tell of so many.
+    /// Counts one more return, if the control block can tell of so many.
     pub(super) fn count_return(&self) -> bool {
         let returns = self.returns.load(Relaxed);
         self.returns.store(MAX_RETURNS.min(returns + 1), Relaxed);
@@ -158,7 +158,8 @@ impl Drop for Borrowed {
     fn drop(&mut self) {
         // The parent of a forked child may still be reading it.
         if !self.view.account.generation.is_inherited() {
-            self.board.release(self.slot, *self.returns.get_mut());
+            self.control_block
+                .release(self.slot, *self.returns.get_mut());
         }
     }
 }

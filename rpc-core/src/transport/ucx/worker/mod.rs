@@ -21,8 +21,8 @@ use crate::types::Status;
 /// Rounds of progress in which a closed endpoint's operations are cancelled.
 const CLOSING_ROUNDS: usize = 64;
 
-/// An operation that has not ended well. UCX may touch its memory until [`Worker::has_ended`] says so,
-/// or the worker is dropped.
+/// An operation that has not ended well. UCX may touch its memory until [`Worker::has_ended`] says
+/// so, or the worker is dropped.
 pub(super) struct Request(usize);
 
 /// Errors after the set-up go to the inbox's `fault`.

@@ -5,7 +5,9 @@ use std::sync::{Arc, Weak};
 use std::{ptr, slice};
 
 use crate::memory::{Access, Slab};
-use crate::transport::rdma::data_path::nic::{Binding, Registration, Remote, Span, Window};
+use crate::transport::rdma::data_path::nic::{
+    BindInfo, MemoryWindow, Registration, RemoteAddr, Span,
+};
 use crate::types::Status;
 
 /// Registered addresses. A region's key is its place in the list, from 1.
@@ -55,17 +57,17 @@ struct Slot {
 
 /// A window's key is its place in the list, and then a byte of generation.
 #[derive(Default)]
-pub(super) struct Windows(Vec<Slot>);
+pub(super) struct MemoryWindows(Vec<Slot>);
 
-impl Windows {
-    pub(super) fn create(&mut self, most: usize) -> Option<Window> {
+impl MemoryWindows {
+    pub(super) fn create(&mut self, most: usize) -> Option<MemoryWindow> {
         let handle = Some(self.0.len()).filter(|count| *count < most)?;
         let key = (handle as u32) << 8 | 0xfd;
         self.0.push(Slot { key, bound: None });
-        Some(Window { handle, key })
+        Some(MemoryWindow { handle, key })
     }
 
-    pub(super) fn bind(&mut self, binding: Binding, regions: &Regions) {
+    pub(super) fn bind(&mut self, binding: BindInfo, regions: &Regions) {
         let slot = &mut self.0[binding.window.handle];
         assert!(slot.bound.is_none(), "the window is bound already");
         assert!(binding.len > 0, "a type 2 window cannot be empty");
@@ -88,7 +90,7 @@ impl Windows {
     }
 
     /// The memory that the peer has asked for, if it may have it.
-    pub(super) fn reach(&self, remote: Remote, len: usize, needed: Access) -> Option<Span> {
+    pub(super) fn reach(&self, remote: RemoteAddr, len: usize, needed: Access) -> Option<Span> {
         let slot = self.0.get(remote.key as usize >> 8)?;
         let &(span, access, _) = slot.bound.as_ref()?;
         let offset = (remote.address as usize).checked_sub(span.start.addr())?;

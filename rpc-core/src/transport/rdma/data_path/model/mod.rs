@@ -16,7 +16,9 @@ use fastrand::Rng;
 
 use self::memory::Regions;
 use self::side::Side;
-use super::nic::{Completion, Limits, Nic, Receive, Registration, Span, Window, Work};
+use super::nic::{
+    Limits, MemoryWindow, Nic, Receive, Registration, Span, WorkCompletion, WorkRequest,
+};
 use crate::memory::{Pool, Slab};
 use crate::sys::lock;
 use crate::transport::rdma::RdmaOptions;
@@ -176,13 +178,13 @@ unsafe impl Nic for ModelNic {
         self.fabric.lock().regions[self.side].register(self.name, slab)
     }
 
-    fn create_window(&mut self) -> Option<Window> {
+    fn create_window(&mut self) -> Option<MemoryWindow> {
         self.fabric.lock().sides[self.side]
             .windows
             .create(self.device.windows)
     }
 
-    unsafe fn post(&mut self, work: &[Work]) -> Result<(), Status> {
+    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
         let state = &mut *self.fabric.lock();
         state.sides[self.side].post(work, &state.regions[self.side])
     }
@@ -199,7 +201,7 @@ unsafe impl Nic for ModelNic {
         Ok(())
     }
 
-    fn poll(&mut self, each: impl FnMut(Result<Completion, Status>)) -> bool {
+    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
         let state = &mut *self.fabric.lock();
         let batch = state.rng.usize(1..=8);
         (0..batch)

@@ -2,21 +2,21 @@
 
 use std::collections::VecDeque;
 
-use super::memory::{Regions, Windows, read, spoil, write};
+use super::memory::{MemoryWindows, Regions, read, spoil, write};
 use super::{Atomics, Device};
 use crate::memory::Access;
-use crate::transport::rdma::data_path::nic::{Completion, Operation, Receive, Span, Work};
+use crate::transport::rdma::data_path::nic::{Opcode, Receive, Span, WorkCompletion, WorkRequest};
 use crate::types::Status;
 
 struct Posted {
-    work: Work,
+    work: WorkRequest,
     /// What its buffer held when it was posted, or what an atomic found.
     bytes: Vec<u8>,
 }
 
 impl Posted {
     fn is_answered(&self) -> bool {
-        use Operation::{CompareSwap, FetchAdd, Read};
+        use Opcode::{CompareSwap, FetchAdd, Read};
         matches!(
             self.work.operation,
             Read { .. } | CompareSwap { .. } | FetchAdd { .. }
@@ -26,15 +26,15 @@ impl Posted {
 
 pub(super) enum Entry {
     /// Polling it frees this many places in the send queue.
-    Sent(Completion, usize),
-    Received(Completion),
+    Sent(WorkCompletion, usize),
+    Received(WorkCompletion),
     Failed(&'static str),
 }
 
 #[derive(Default)]
 pub(super) struct Side {
     pub(super) device: Device,
-    pub(super) windows: Windows,
+    pub(super) windows: MemoryWindows,
     /// Posted, and not yet on the wire.
     unsent: VecDeque<Posted>,
     /// Delivered, and not yet acknowledged. The NIC may read these buffers again.
@@ -48,7 +48,7 @@ pub(super) struct Side {
     pub(super) send_allowance: Option<usize>,
     receives: VecDeque<Receive>,
     /// Filled, and not yet in the completion queue.
-    filled: VecDeque<Completion>,
+    filled: VecDeque<WorkCompletion>,
     receive_places_taken: usize,
     pub(super) completions: VecDeque<Entry>,
     pub(super) armed: bool,
@@ -68,7 +68,7 @@ impl Side {
         }
     }
 
-    pub(super) fn post(&mut self, work: &[Work], regions: &Regions) -> Result<(), Status> {
+    pub(super) fn post(&mut self, work: &[WorkRequest], regions: &Regions) -> Result<(), Status> {
         assert!(!work.is_empty(), "a doorbell for nothing");
         let limits = self.device.limits;
         let free = (limits.send_depth + limits.task_depth) as usize - self.send_places_taken;
@@ -82,7 +82,7 @@ impl Side {
                 work,
                 bytes: Vec::new(),
             };
-            if let Operation::Write { data, .. } = work.operation {
+            if let Opcode::Write { data, .. } = work.operation {
                 assert!(data.len <= limits.max_write, "too long for one WRITE");
             }
             if let Some(span) = work.operation.local() {
@@ -114,7 +114,7 @@ impl Side {
         self.receives.push_back(receive);
     }
 
-    pub(super) fn poll(&mut self) -> Option<Result<Completion, Status>> {
+    pub(super) fn poll(&mut self) -> Option<Result<WorkCompletion, Status>> {
         Some(match self.completions.pop_front()? {
             Entry::Sent(completion, places) => {
                 self.send_places_taken -= places;
@@ -195,8 +195,8 @@ impl Side {
             Some(old)
         };
         match next.work.operation {
-            Operation::Send { .. } => peer.accept(&next.bytes, None),
-            Operation::Write {
+            Opcode::Send { .. } => peer.accept(&next.bytes, None),
+            Opcode::Write {
                 remote, immediate, ..
             } => {
                 write(
@@ -208,7 +208,7 @@ impl Side {
                     peer.accept(&[], immediate);
                 }
             }
-            Operation::CompareSwap {
+            Opcode::CompareSwap {
                 remote,
                 expected,
                 new,
@@ -216,11 +216,11 @@ impl Side {
             } => {
                 next.bytes = atomic(remote, &|old| if old == expected { new } else { old })?;
             }
-            Operation::FetchAdd { remote, amount, .. } => {
+            Opcode::FetchAdd { remote, amount, .. } => {
                 next.bytes = atomic(remote, &|old| old.wrapping_add(amount))?;
             }
-            Operation::Bind(binding) => self.windows.bind(binding, regions),
-            Operation::Read { .. } | Operation::Invalidate { .. } => {}
+            Opcode::Bind(binding) => self.windows.bind(binding, regions),
+            Opcode::Read { .. } | Opcode::Invalidate { .. } => {}
         }
         Some(())
     }
@@ -230,7 +230,7 @@ impl Side {
         write(buffer, packet);
         // A write's completion has the length of the write.
         let len = immediate.map_or(packet.len() as u32, |_| u32::MAX);
-        self.filled.push_back(Completion { id, len, immediate });
+        self.filled.push_back(WorkCompletion { id, len, immediate });
     }
 
     /// Ends the oldest request. Only now does a READ look at the peer's memory.
@@ -247,29 +247,29 @@ impl Side {
             .filter(|_| !work.operation.is_inline());
         local.inspect(|span| regions.check(*span));
         match work.operation {
-            Operation::Send { .. } | Operation::Write { .. } => assert!(
+            Opcode::Send { .. } | Opcode::Write { .. } => assert!(
                 local.is_none_or(|span| read(span) == bytes),
                 "a buffer changed before its send completed"
             ),
-            Operation::Read { into, remote } => {
+            Opcode::Read { into, remote } => {
                 let Some(from) = peer.windows.reach(remote, into.len as usize, Access::READ) else {
                     self.fail(if peer.dropped { GONE } else { FORBIDDEN });
                     return true;
                 };
                 write(into, &read(from));
             }
-            Operation::CompareSwap { into, .. } | Operation::FetchAdd { into, .. } => {
+            Opcode::CompareSwap { into, .. } | Opcode::FetchAdd { into, .. } => {
                 write(into, &bytes);
             }
-            Operation::Invalidate { key } => self.windows.invalidate(key, regions),
-            Operation::Bind(_) => {}
+            Opcode::Invalidate { key } => self.windows.invalidate(key, regions),
+            Opcode::Bind(_) => {}
         }
         self.silent += 1;
         if work.signalled {
             let places = std::mem::take(&mut self.silent);
             // The length of a send's completion is undefined.
             let (id, len, immediate) = (work.id, u32::MAX, None);
-            self.complete(Entry::Sent(Completion { id, len, immediate }, places));
+            self.complete(Entry::Sent(WorkCompletion { id, len, immediate }, places));
         }
         true
     }

@@ -12,7 +12,7 @@ use super::model::{Atomics, Device, Fabric, ModelNic};
 use super::nic::{Agreement, Limits};
 use crate::protocol::Wire;
 use crate::transport::rdma::traffic::Traffic;
-use crate::transport::{Arrival, Link};
+use crate::transport::{Link, LinkEvent};
 
 type ModelLink = RdmaLink<ModelNic>;
 
@@ -276,7 +276,7 @@ fn a_malformed_packet_is_an_error() {
         (&[0, 0, 2, 0, 0, 0, 0], "too short"),
     ] {
         let (fabric, [mut link, _peer]) = connect(0, defaults());
-        assert!(matches!(link.receive(), Ok(Arrival::Idle)));
+        assert!(matches!(link.receive(), Ok(LinkEvent::Idle)));
         fabric.forge(0, packet);
         fabric.settle();
         let status = link.receive().unwrap_err();

@@ -10,7 +10,7 @@ use super::*;
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{self, Budget, Command, Key, Protocol, Side};
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, zeroed_region};
-use crate::transport::{Action, OneSided, Outcome};
+use crate::transport::{Action, Completion, OneSided};
 
 const HANDLE: u64 = 7;
 const LEN: usize = 8192;
@@ -29,15 +29,15 @@ impl End {
             while let Some(command) = protocol.next_command() {
                 match command {
                     Command::Submit(work) => link.submit(work),
-                    Command::Conceal(key) => link.conceal(key),
+                    Command::Unexpose(key) => link.unexpose(key),
                 }
             }
             match link.receive().unwrap() {
-                Arrival::Idle => break,
-                Arrival::Packet(packet) => _ = protocol.receive(packet, Instant::now).unwrap(),
-                Arrival::Completed(token, outcome) => protocol.completed(token, outcome),
-                Arrival::Notified(value) => protocol.notified(value),
-                Arrival::Busy | Arrival::Fetched(..) => {}
+                LinkEvent::Idle => break,
+                LinkEvent::Packet(packet) => _ = protocol.receive(packet, Instant::now).unwrap(),
+                LinkEvent::Completed(token, outcome) => protocol.completed(token, outcome),
+                LinkEvent::Notified(value) => protocol.notified(value),
+                LinkEvent::Busy | LinkEvent::Fetched(..) => {}
             }
         }
         protocol.transmit(link, Instant::now);
@@ -114,9 +114,12 @@ impl Rig {
     }
 
     /// The outcomes of a batch, unless it is still waiting once all is still.
-    fn outcomes(&mut self, batch: Key) -> Option<Vec<Outcome>> {
+    fn outcomes(&mut self, batch: Key) -> Option<Vec<Completion>> {
         self.settle();
-        self.user.protocol.take_outcomes(batch).map(Result::unwrap)
+        self.user
+            .protocol
+            .take_completions(batch)
+            .map(Result::unwrap)
     }
 
     fn notice(&mut self) -> Option<u16> {
@@ -166,18 +169,18 @@ fn large_reads_and_writes_stay_one_sided_and_in_order_among_the_owners_atomics()
                 match rng.u8(..3) {
                     0 => {
                         let found = Bytes::copy_from_slice(&memory[..len]);
-                        ((0, Action::Read { len }), Outcome::Read(found))
+                        ((0, Action::Read { len }), Completion::Read(found))
                     }
                     1 => {
                         let data = pattern(rng, len);
                         memory[..len].copy_from_slice(&data);
-                        (write(data, None), Outcome::Written)
+                        (write(data, None), Completion::Written)
                     }
                     _ => {
                         let word = memory.first_chunk_mut().unwrap();
                         let old = u64::from_ne_bytes(*word);
                         *word = old.wrapping_add(1).to_ne_bytes();
-                        ((0, Action::FetchAdd { amount: 1 }), Outcome::Word(old))
+                        ((0, Action::FetchAdd { amount: 1 }), Completion::Word(old))
                     }
                 }
             };

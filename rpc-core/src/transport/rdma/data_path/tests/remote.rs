@@ -238,7 +238,7 @@ fn loans_are_limited_on_both_sides() {
 }
 
 #[test]
-fn a_batch_is_one_doorbell_and_a_concealed_region_is_out_of_reach() {
+fn a_batch_is_one_doorbell_and_an_unexposed_region_is_out_of_reach() {
     let (fabric, mut links) = with(|_| {});
     let memory = zeroed_region(&users_pool(), 64);
     let key = links[0].expose(&memory, ALL_RIGHTS).unwrap();
@@ -256,13 +256,13 @@ fn a_batch_is_one_doorbell_and_a_concealed_region_is_out_of_reach() {
     (0..64).for_each(|token| links[1].submit(write(token)));
     links[1].flush().unwrap();
     fabric.settle();
-    while !matches!(links[1].receive().unwrap(), Arrival::Idle) {}
+    while !matches!(links[1].receive().unwrap(), LinkEvent::Idle) {}
     assert_eq!(links[1].counters().doorbells, before + 1);
     let mut bytes = [0; 64];
     memory.read(0, &mut bytes).unwrap();
     assert_eq!(bytes, [1; 64]);
 
-    links[0].conceal(key);
+    links[0].unexpose(key);
     links[0].flush().unwrap();
     assert_eq!(Arc::strong_count(&memory), 2);
     finish(&fabric, &mut links, &mut Default::default());

@@ -43,12 +43,12 @@ impl Offer {
 }
 
 #[derive(Clone)]
-pub(in crate::transport::shm) struct Board {
+pub(in crate::transport::shm) struct ControlBlock {
     segment: Arc<Segment>,
     start: usize,
 }
 
-impl Board {
+impl ControlBlock {
     pub(in crate::transport::shm) const SIZE: usize = (STATES + SLOTS).next_multiple_of(128);
 
     pub(in crate::transport::shm) fn new(segment: Arc<Segment>, start: usize) -> Self {

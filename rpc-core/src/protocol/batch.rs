@@ -11,37 +11,37 @@ use super::{Protocol, violation};
 use crate::memory::Payload;
 use crate::types::{Status, Streaming};
 
-/// The most messages in a bundle, and so the most that the first waits for.
+/// The most messages in a batch, and so the most that the first waits for.
 const MAX_MESSAGES: usize = 32;
 
 /// The most bytes in one, which its reader holds outside the connection's budget.
 pub(super) const MAX_SIZE: usize = MAX_MESSAGES << u8::BITS;
 
 /// One item of a stream.
-pub(crate) enum Parcel {
+pub(crate) enum StreamItem {
     Message(Payload),
     /// Several messages, each after its length in one byte.
-    Bundle(Bytes),
+    Batch(Bytes),
 }
 
-impl Parcel {
+impl StreamItem {
     #[inline]
     pub(super) fn len(&self) -> usize {
         match self {
             Self::Message(message) => message.len(),
-            Self::Bundle(bundle) => bundle.len(),
+            Self::Batch(batch) => batch.len(),
         }
     }
 }
 
 type Polled<T> = Poll<Option<Result<T, Status>>>;
 
-/// Takes parcels from the user's stream. It never waits for a message to join another.
+/// Takes items from the user's stream. It never waits for a message to join another.
 pub(crate) struct Packer {
     pub(crate) messages: Streaming<Payload>,
     /// How many messages are sure to stay within the size limit.
     most: usize,
-    /// What the stream gave after the last parcel's messages, or its panic.
+    /// What the stream gave after the last item's messages, or its panic.
     next: Option<Result<Polled<Payload>, Box<dyn Any + Send>>>,
 }
 
@@ -60,7 +60,7 @@ impl Packer {
     }
 
     #[inline]
-    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Polled<Parcel> {
+    pub(crate) fn poll_next(&mut self, cx: &mut Context<'_>) -> Polled<StreamItem> {
         let first = ready!(match self.next.take() {
             None => self.messages.poll_next_unpin(cx),
             Some(next) => next.unwrap_or_else(|panic| resume_unwind(panic)),
@@ -69,11 +69,11 @@ impl Packer {
     }
 
     #[inline]
-    fn gather(&mut self, first: Payload, cx: &mut Context<'_>) -> Parcel {
+    fn gather(&mut self, first: Payload, cx: &mut Context<'_>) -> StreamItem {
         let Some(start) = small(&first) else {
-            return Parcel::Message(first);
+            return StreamItem::Message(first);
         };
-        let mut bundle = Vec::new();
+        let mut batch = Vec::new();
         let rest = || {
             for _ in 1..self.most {
                 let next = self.messages.poll_next_unpin(cx);
@@ -84,18 +84,18 @@ impl Packer {
                 let Some(bytes) = bytes else {
                     return Some(next);
                 };
-                if bundle.is_empty() {
-                    bundle.reserve(self.most * (1 + bytes.len()));
-                    pack(&mut bundle, start);
+                if batch.is_empty() {
+                    batch.reserve(self.most * (1 + bytes.len()));
+                    pack(&mut batch, start);
                 }
-                pack(&mut bundle, bytes);
+                pack(&mut batch, bytes);
             }
             None
         };
         self.next = catch_unwind(AssertUnwindSafe(rest)).transpose();
-        match bundle.is_empty() {
-            true => Parcel::Message(first),
-            false => Parcel::Bundle(bundle.into()),
+        match batch.is_empty() {
+            true => StreamItem::Message(first),
+            false => StreamItem::Batch(batch.into()),
         }
     }
 }
@@ -106,41 +106,41 @@ fn small(message: &Payload) -> Option<&[u8]> {
 }
 
 #[inline]
-fn pack(bundle: &mut Vec<u8>, message: &[u8]) {
-    bundle.push(message.len() as u8);
-    bundle.extend_from_slice(message);
+fn pack(batch: &mut Vec<u8>, message: &[u8]) {
+    batch.push(message.len() as u8);
+    batch.extend_from_slice(message);
 }
 
-/// The first message of a bundle, and the rest.
+/// The first message of a batch, and the rest.
 #[inline]
-fn split(bundle: &[u8]) -> Option<(&[u8], &[u8])> {
-    let (&len, rest) = bundle.split_first()?;
+fn split(batch: &[u8]) -> Option<(&[u8], &[u8])> {
+    let (&len, rest) = batch.split_first()?;
     rest.split_at_checked(len.into())
 }
 
-/// A bundle from the peer, in one piece, if it is made of whole messages and not too many.
-pub(super) fn check(bundle: Payload) -> Result<Bytes, Status> {
-    let bundle = bundle.into_bytes();
-    let splits = std::iter::successors(split(&bundle), |(_, rest)| split(rest));
+/// A batch from the peer, in one piece, if it is made of whole messages and not too many.
+pub(super) fn check(batch: Payload) -> Result<Bytes, Status> {
+    let batch = batch.into_bytes();
+    let splits = std::iter::successors(split(&batch), |(_, rest)| split(rest));
     match splits.take(MAX_MESSAGES).last() {
-        Some((_, [])) => Ok(bundle),
-        _ => Err(violation("a malformed bundle")),
+        Some((_, [])) => Ok(batch),
+        _ => Err(violation("a malformed batch")),
     }
 }
 
-/// Gives the messages of parcels one by one.
+/// Gives the messages of items one by one.
 #[derive(Default)]
 pub(crate) struct Unpacker(Bytes);
 
 impl Unpacker {
-    /// The first message of `parcel`. The rest come from [`Unpacker::next`].
+    /// The first message of `item`. The rest come from [`Unpacker::next`].
     #[inline]
-    pub(crate) fn open(&mut self, parcel: Parcel) -> Payload {
-        match parcel {
-            Parcel::Message(message) => message,
-            Parcel::Bundle(bundle) => {
-                self.0 = bundle;
-                self.next().expect("a bundle is not empty")
+    pub(crate) fn open(&mut self, item: StreamItem) -> Payload {
+        match item {
+            StreamItem::Message(message) => message,
+            StreamItem::Batch(batch) => {
+                self.0 = batch;
+                self.next().expect("a batch is not empty")
             }
         }
     }
@@ -176,31 +176,31 @@ mod tests {
         Packer::new(Streaming::iter(lens.map(message)), &protocol)
     }
 
-    fn next(packer: &mut Packer) -> Option<Parcel> {
-        let Poll::Ready(parcel) = packer.poll_next(&mut Context::from_waker(Waker::noop())) else {
+    fn next(packer: &mut Packer) -> Option<StreamItem> {
+        let Poll::Ready(item) = packer.poll_next(&mut Context::from_waker(Waker::noop())) else {
             panic!("a ready stream was pending");
         };
-        parcel.map(Result::unwrap)
+        item.map(Result::unwrap)
     }
 
-    fn lens_in(parcel: Parcel) -> Vec<usize> {
+    fn lens_in(item: StreamItem) -> Vec<usize> {
         let mut unpacker = Unpacker::default();
-        let messages = [unpacker.open(parcel)].into_iter().chain(unpacker);
+        let messages = [unpacker.open(item)].into_iter().chain(unpacker);
         let messages = messages.map(Payload::into_bytes);
         let checked = messages.inspect(|m| assert!(m.iter().all(|byte| *byte == m.len() as u8)));
         checked.map(|message| message.len()).collect()
     }
 
     #[test]
-    fn messages_keep_their_order_and_bundles_the_size_limit() {
+    fn messages_keep_their_order_and_batches_the_size_limit() {
         let mut random = fastrand::Rng::with_seed(1);
         for limit in [300, 512, 1000, 1 << 20] {
             let lens = Vec::from_iter((0..2000).map(|_| random.usize(..=260)));
             let mut packer = packer(limit, lens.clone().into_iter());
-            let parcels = Vec::from_iter(std::iter::from_fn(|| next(&mut packer)));
-            assert!(parcels.iter().all(|parcel| parcel.len() <= limit));
-            assert_eq!(parcels.len() < lens.len(), limit >= 512);
-            assert_eq!(Vec::from_iter(parcels.into_iter().flat_map(lens_in)), lens);
+            let items = Vec::from_iter(std::iter::from_fn(|| next(&mut packer)));
+            assert!(items.iter().all(|item| item.len() <= limit));
+            assert_eq!(items.len() < lens.len(), limit >= 512);
+            assert_eq!(Vec::from_iter(items.into_iter().flat_map(lens_in)), lens);
         }
     }
 
@@ -213,7 +213,7 @@ mod tests {
     }
 
     #[test]
-    fn a_bundle_must_be_made_of_a_few_whole_messages() {
+    fn a_batch_must_be_made_of_a_few_whole_messages() {
         let passes = |bytes: &[u8]| check(Payload::copy_from_slice(bytes)).is_ok();
         assert!(passes(&[1, 7, 0]) && passes(&[0; MAX_MESSAGES]));
         assert!(!passes(&[]) && !passes(&[0, 2, 7]) && !passes(&[0; MAX_MESSAGES + 1]));

@@ -1,18 +1,18 @@
 //! Reads, writes and atomics on the peer's memory, carried out in order and in pieces.
 //!
 //! A piece uses the job's own buffer if that is registered. Otherwise it is staged: in a buffer of
-//! the pool or, if it is small or the pool has nothing left, in the lane's scratch memory. So no
-//! job waits for anything but the pieces before it.
+//! the pool or, if it is small or the pool has nothing left, in the RMA queue's scratch memory. So
+//! no job waits for anything but the pieces before it.
 
 use std::collections::VecDeque;
 use std::slice;
 
-use super::nic::{Nic, Operation, Remote, SCRATCH, Span};
+use super::nic::{Nic, Opcode, RemoteAddr, SCRATCH, Span};
 use super::pooled;
 use super::send_queue::{SendQueue, Task};
 use crate::memory::Buffer;
 use crate::transport::credits::Credits;
-use crate::transport::{Action, Outcome};
+use crate::transport::{Action, Completion};
 use crate::types::Status;
 
 /// The most that one request moves.
@@ -28,7 +28,7 @@ const WORD: usize = size_of::<u64>();
 
 struct Job<T> {
     tag: T,
-    remote: Remote,
+    remote: RemoteAddr,
     action: Action,
     /// The bytes that pieces have covered.
     covered: usize,
@@ -52,7 +52,7 @@ enum Stage {
 }
 
 /// Jobs that end in the order in which they were added. `T` tells the caller which one has.
-pub(super) struct Lane<T> {
+pub(super) struct RmaQueue<T> {
     task: Task,
     max_pieces: usize,
     jobs: VecDeque<Job<T>>,
@@ -69,8 +69,8 @@ pub(super) struct Lane<T> {
     pub(super) bytes_copied: u64,
 }
 
-impl<T> Lane<T> {
-    /// `scratch` is [`SCRATCH`] bytes of the NIC's memory, aligned for atomics and for this lane alone.
+impl<T> RmaQueue<T> {
+    /// `scratch` is [`SCRATCH`] bytes of the NIC's memory, aligned for atomics and for this RMA queue alone.
     pub(super) fn new(task: Task, max_pieces: usize, scratch: Span) -> Self {
         Self {
             task,
@@ -100,7 +100,7 @@ impl<T> Lane<T> {
         self.pushed < self.jobs.len()
     }
 
-    pub(super) fn add(&mut self, tag: T, remote: Remote, action: Action) {
+    pub(super) fn add(&mut self, tag: T, remote: RemoteAddr, action: Action) {
         self.jobs.push_back(Job {
             tag,
             remote,
@@ -176,7 +176,7 @@ impl<T> Lane<T> {
         let job = &mut self.jobs[self.pushed];
         job.covered += len;
         let operation = match job.action {
-            Action::Read { .. } => Operation::Read { into: span, remote },
+            Action::Read { .. } => Opcode::Read { into: span, remote },
             Action::Write {
                 ref data,
                 immediate,
@@ -191,20 +191,20 @@ impl<T> Lane<T> {
                 if immediate.is_some() {
                     credits.spend_on_notification();
                 }
-                Operation::Write {
+                Opcode::Write {
                     data: span,
                     inline: fits_inline(nic, len),
                     remote,
                     immediate,
                 }
             }
-            Action::CompareSwap { expected, new } => Operation::CompareSwap {
+            Action::CompareSwap { expected, new } => Opcode::CompareSwap {
                 into: span,
                 remote,
                 expected,
                 new,
             },
-            Action::FetchAdd { amount } => Operation::FetchAdd {
+            Action::FetchAdd { amount } => Opcode::FetchAdd {
                 into: span,
                 remote,
                 amount,
@@ -237,7 +237,7 @@ impl<T> Lane<T> {
     }
 
     /// Takes the completion of the oldest piece, and returns its job if that has now ended.
-    pub(super) fn on_completed(&mut self) -> Option<(T, Outcome)> {
+    pub(super) fn on_completed(&mut self) -> Option<(T, Completion)> {
         let Piece { span, stage, last } = self.pieces.pop_front()?;
         let job = self.jobs.front_mut()?;
         let len = span.len as usize;
@@ -261,13 +261,13 @@ impl<T> Lane<T> {
         let job = self.jobs.pop_front()?;
         self.pushed -= 1;
         let outcome = match job.action {
-            Action::Read { .. } => Outcome::Read(match job.pooled {
+            Action::Read { .. } => Completion::Read(match job.pooled {
                 Some(buffer) => buffer.freeze(),
                 None => job.heap.into(),
             }),
-            Action::Write { .. } => Outcome::Written,
+            Action::Write { .. } => Completion::Written,
             // SAFETY: as above, and an atomic's stage is one aligned word of scratch memory.
-            _ => Outcome::Word(unsafe { span.start.cast::<u64>().read() }),
+            _ => Completion::Word(unsafe { span.start.cast::<u64>().read() }),
         };
         Some((job.tag, outcome))
     }

@@ -1,4 +1,4 @@
-//! Room for one message, which each thread reuses so that small calls allocate nothing.
+//! A buffer for one message, which each thread reuses so that small calls allocate nothing.
 
 use std::cell::Cell;
 use std::mem::ManuallyDrop;
@@ -6,32 +6,33 @@ use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 
-/// The bytes that a room holds by itself.
+/// The bytes that a storage holds by itself.
 pub(super) const CAPACITY: usize = 240;
 
-/// The rooms that a thread keeps. Any more go back to the allocator.
+/// The buffers that a thread keeps. Any more go back to the allocator.
 const KEPT: u32 = 256;
 
 /// A message: the first `len` bytes of `data`, unless it has parts.
 #[repr(C, align(16))]
-pub(super) struct Room {
+pub(super) struct Storage {
     pub(super) data: [u8; CAPACITY],
     pub(super) len: usize,
     /// None of them is empty.
     pub(super) parts: Vec<Bytes>,
     /// While it is spare: how many lie below it, and the next of them.
     depth: u32,
-    below: Option<Box<Room>>,
+    below: Option<Box<Storage>>,
 }
 
 thread_local! {
-    static SPARE: Cell<Option<Box<Room>>> = const { Cell::new(None) };
+    static SPARE: Cell<Option<Box<Storage>>> = const { Cell::new(None) };
 }
 
-/// An empty [`Room`] at first. It is one pointer, because a message is moved many times on its way.
-pub(super) struct Scrap(ManuallyDrop<Box<Room>>);
+/// An empty [`Storage`] at first. It is one pointer, because a message is moved many times on its
+/// way.
+pub(super) struct SmallBuf(ManuallyDrop<Box<Storage>>);
 
-impl Scrap {
+impl SmallBuf {
     #[inline]
     pub(super) fn new() -> Self {
         let spare = SPARE.try_with(|spare| {
@@ -40,13 +41,13 @@ impl Scrap {
             std::mem::forget(spare.replace(top.below.take()));
             Some(top)
         });
-        let mut room = spare.ok().flatten().unwrap_or_else(allocate);
-        room.len = 0;
-        Self(ManuallyDrop::new(room))
+        let mut storage = spare.ok().flatten().unwrap_or_else(allocate);
+        storage.len = 0;
+        Self(ManuallyDrop::new(storage))
     }
 }
 
-impl Room {
+impl Storage {
     /// Appends `bytes` to `data` if they fit.
     #[inline]
     pub(super) fn push(&mut self, bytes: &[u8]) -> bool {
@@ -61,8 +62,8 @@ impl Room {
 }
 
 #[cold]
-fn allocate() -> Box<Room> {
-    Box::new(Room {
+fn allocate() -> Box<Storage> {
+    Box::new(Storage {
         data: [0; CAPACITY],
         len: 0,
         parts: Vec::new(),
@@ -71,29 +72,29 @@ fn allocate() -> Box<Room> {
     })
 }
 
-fn recycle(mut room: Box<Room>) {
-    if room.parts.capacity() > 0 {
-        return recycle_large(room);
+fn recycle(mut storage: Box<Storage>) {
+    if storage.parts.capacity() > 0 {
+        return recycle_large(storage);
     }
     // This fails only on a thread that is exiting.
     let _ = SPARE.try_with(|spare| {
         let below = spare.take();
-        room.depth = below.as_ref().map_or(0, |below| below.depth + 1);
-        if room.depth == KEPT {
+        storage.depth = below.as_ref().map_or(0, |below| below.depth + 1);
+        if storage.depth == KEPT {
             return spare.set(below);
         }
-        std::mem::forget(std::mem::replace(&mut room.below, below));
-        std::mem::forget(spare.replace(Some(room)));
+        std::mem::forget(std::mem::replace(&mut storage.below, below));
+        std::mem::forget(spare.replace(Some(storage)));
     });
 }
 
 #[inline(never)]
-fn recycle_large(mut room: Box<Room>) {
-    room.parts = Vec::new();
-    recycle(room);
+fn recycle_large(mut storage: Box<Storage>) {
+    storage.parts = Vec::new();
+    recycle(storage);
 }
 
-impl Drop for Scrap {
+impl Drop for SmallBuf {
     #[inline]
     fn drop(&mut self) {
         // SAFETY: the box is taken only here, and not used again.
@@ -101,18 +102,18 @@ impl Drop for Scrap {
     }
 }
 
-impl Deref for Scrap {
-    type Target = Room;
+impl Deref for SmallBuf {
+    type Target = Storage;
 
     #[inline]
-    fn deref(&self) -> &Room {
+    fn deref(&self) -> &Storage {
         &self.0
     }
 }
 
-impl DerefMut for Scrap {
+impl DerefMut for SmallBuf {
     #[inline]
-    fn deref_mut(&mut self) -> &mut Room {
+    fn deref_mut(&mut self) -> &mut Storage {
         &mut self.0
     }
 }

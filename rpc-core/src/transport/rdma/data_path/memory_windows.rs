@@ -9,7 +9,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::nic::{Backing, Binding, Nic, Operation, Registration, Remote, Window};
+use super::nic::{Backing, BindInfo, MemoryWindow, Nic, Opcode, Registration, RemoteAddr};
 use super::send_queue::{SendQueue, Task};
 use crate::memory::{Access, Exposed};
 use crate::types::Status;
@@ -30,7 +30,7 @@ pub(super) enum Content {
 }
 
 struct Slot {
-    window: Window,
+    window: MemoryWindow,
     /// It is dropped before the content.
     backing: Option<Backing>,
     content: Option<Content>,
@@ -41,7 +41,7 @@ struct Slot {
 /// How the peer finds a window, and names it in its release.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Opening {
-    pub(super) remote: Remote,
+    pub(super) remote: RemoteAddr,
     pub(super) number: u16,
 }
 
@@ -53,25 +53,25 @@ impl Opening {
 
     pub(super) fn from_words([address, name]: [u64; 2]) -> Self {
         let (key, number) = (name as u32, (name >> 32) as u16);
-        let remote = Remote { address, key };
+        let remote = RemoteAddr { address, key };
         Self { remote, number }
     }
 }
 
 #[derive(Default)]
-pub(super) struct Windows {
+pub(super) struct MemoryWindows {
     slots: Vec<Slot>,
     /// Oldest first, so that a key, which has only 256 values, comes round as late as it can.
     free: VecDeque<u16>,
     /// Binds and invalidations that wait for a place in the send queue.
-    unbound: VecDeque<Binding>,
+    unbound: VecDeque<BindInfo>,
     closing: VecDeque<u16>,
     /// Loans that have not been invalidated, and their bytes.
     loans: usize,
     lent_bytes: usize,
 }
 
-impl Windows {
+impl MemoryWindows {
     /// If not, releases are sure to come, since the peer's link fetches by itself.
     pub(super) fn takes_loans(&self) -> bool {
         self.loans < MAX_LOANS && self.lent_bytes < MAX_LENT_BYTES
@@ -114,11 +114,11 @@ impl Windows {
         }
         let number = self.free.pop_front().expect("a window was reserved");
         let slot = &mut self.slots[usize::from(number)];
-        let remote = Remote {
+        let remote = RemoteAddr {
             address: start as u64,
             key: slot.window.next_key(),
         };
-        self.unbound.push_back(Binding {
+        self.unbound.push_back(BindInfo {
             window: slot.window,
             key: remote.key,
             registration: backing.registration,
@@ -142,7 +142,7 @@ impl Windows {
         }
     }
 
-    pub(super) fn conceal(&mut self, number: u16) {
+    pub(super) fn unexpose(&mut self, number: u16) {
         self.close(number, |content| matches!(content, Content::Region(..)));
     }
 
@@ -185,7 +185,7 @@ impl Windows {
         while queue.has_room_for_task()
             && let Some(binding) = self.unbound.pop_front()
         {
-            queue.push_task(Operation::Bind(binding), Task::Bind);
+            queue.push_task(Opcode::Bind(binding), Task::Bind);
         }
     }
 
@@ -196,7 +196,7 @@ impl Windows {
             && let Some(number) = self.closing.pop_front()
         {
             let key = self.slots[usize::from(number)].window.key;
-            queue.push_task(Operation::Invalidate { key }, Task::Invalidate(number));
+            queue.push_task(Opcode::Invalidate { key }, Task::Invalidate(number));
             queue.signal_last();
         }
     }

@@ -1,6 +1,6 @@
 //! Decides when a caller that spins for its replies gives its thread to others.
 
-use super::spin::{PATIENCE, Stamp, stir};
+use super::spin::{Epoch, SPIN_BUDGET, next_epoch};
 use crate::sys::clock::Moment;
 
 /// Lone calls between two probes, beyond which only the yields at the end of each slice probe.
@@ -22,11 +22,11 @@ pub(super) enum Pause {
 /// `join!` over three servers, would each seem alone and take turns. Each yield therefore notes
 /// whether others used the thread. While they do, every call yields once after sending.
 #[derive(Default)]
-pub(super) struct Pace {
+pub(super) struct YieldPolicy {
     interval: u32,
     countdown: u32,
     /// Taken when the call that is now yielding began to.
-    stamp: Option<Stamp>,
+    epoch: Option<Epoch>,
     /// The last look at the clock.
     seen: Moment,
     /// Calls follow each other so closely that the slices alone make their task yield.
@@ -35,12 +35,12 @@ pub(super) struct Pace {
     wait_end: Option<Moment>,
 }
 
-impl Pace {
+impl YieldPolicy {
     /// Called when a lone call has been sent, which leaves time to read the clock.
     #[inline]
     pub(super) fn after_sending(&mut self) -> Option<Pause> {
         self.end_wait();
-        if self.is_crowded() {
+        if self.is_contended() {
             self.is_dense = false;
             return Some(Pause::Probe);
         }
@@ -63,18 +63,18 @@ impl Pace {
 
     /// Whether other tasks used the thread during the last yield.
     #[inline]
-    pub(super) fn is_crowded(&self) -> bool {
+    pub(super) fn is_contended(&self) -> bool {
         self.interval == 0
     }
 
     /// Says whether the present wait has run out.
-    pub(super) fn is_out_of_patience(&mut self, now: Moment) -> bool {
-        let absence = if self.is_crowded() {
+    pub(super) fn is_budget_spent(&mut self, now: Moment) -> bool {
+        let absence = if self.is_contended() {
             now.absence_since(self.seen)
         } else {
             0
         };
-        let end = self.wait_end.map_or(now + PATIENCE, |end| end + absence);
+        let end = self.wait_end.map_or(now + SPIN_BUDGET, |end| end + absence);
         self.wait_end = Some(end);
         now >= end
     }
@@ -85,14 +85,14 @@ impl Pace {
     }
 
     pub(super) fn yielding(&mut self) {
-        self.stamp = Some(stir());
+        self.epoch = Some(next_epoch());
     }
 
     /// Called whenever a call is polled.
     #[inline]
     pub(super) fn resume(&mut self) {
-        if let Some(stamp) = self.stamp.take() {
-            let alone = stir().follows(stamp);
+        if let Some(epoch) = self.epoch.take() {
+            let alone = next_epoch().follows(epoch);
             self.interval = if alone { 2 * self.interval + 1 } else { 0 }.min(MAX_INTERVAL);
             self.countdown = self.interval;
         }

@@ -65,7 +65,7 @@ pub(super) fn receive(socket: &UnixStream, bytes: &mut [u8]) -> io::Result<Recei
     })
 }
 
-pub(super) struct Bell {
+pub(super) struct Doorbell {
     socket: UnixStream,
     /// Why nothing more will come.
     pub(super) ended: Option<Status>,
@@ -94,7 +94,7 @@ impl Passed {
     }
 }
 
-impl Bell {
+impl Doorbell {
     pub(super) fn new(socket: UnixStream) -> Self {
         Self {
             socket,

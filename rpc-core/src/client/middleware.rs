@@ -4,18 +4,18 @@ use std::time::Instant;
 
 use super::Channel;
 use crate::memory::Body;
-use crate::service::middleware::{Interceptors, Next, Outcome, Stack, shaped};
+use crate::service::middleware::{CallResult, Interceptors, Next, Stack, shaped};
 use crate::sys::timer;
 use crate::types::{Method, Request, deadline_passed};
 
 /// What a call passes before a connection is chosen for it.
-pub(super) struct Detour {
+pub(super) struct ClientMiddleware {
     pub(super) interceptors: Interceptors,
     /// With no layers, the call goes on by itself.
     pub(super) layers: Option<Next>,
 }
 
-impl Detour {
+impl ClientMiddleware {
     /// `plain` is the same channel with no middleware.
     pub(super) fn new(middleware: &Stack, plain: Channel) -> Self {
         let core = move |method, request| send(plain.clone(), method, request);
@@ -27,7 +27,7 @@ impl Detour {
 }
 
 /// Runs a call through layers, whose own time counts toward its deadline.
-pub(super) async fn through(layers: &Next, request: Request<Body>) -> Outcome {
+pub(super) async fn through(layers: &Next, request: Request<Body>) -> CallResult {
     let deadline = request.context.deadline();
     let call = layers.run(request);
     let Some(deadline) = deadline else {
@@ -37,7 +37,7 @@ pub(super) async fn through(layers: &Next, request: Request<Body>) -> Outcome {
     outcome.unwrap_or_else(|| Err(deadline_passed()))
 }
 
-async fn send(channel: Channel, method: &'static Method, request: Request<Body>) -> Outcome {
+async fn send(channel: Channel, method: &'static Method, request: Request<Body>) -> CallResult {
     let Request { context, message } = request;
     let message = shaped(message, method.shape().streams_requests())?;
     let call = channel.call(method, Ok(Request { context, message }), |outcome| outcome);

@@ -14,14 +14,14 @@ use crate::sys::lock;
 enum Phase {
     Free,
     Locked,
-    /// Locked, and something waits in `POSTPONED`.
+    /// Locked, and something waits in `DEFERRED`.
     Owing,
 }
 
 thread_local! {
     static PHASE: Cell<Phase> = const { Cell::new(Phase::Free) };
     static USER_CODE_ALLOWED: Cell<bool> = const { Cell::new(true) };
-    static POSTPONED: RefCell<Vec<Bytes>> = const { RefCell::new(Vec::new()) };
+    static DEFERRED: RefCell<Vec<Bytes>> = const { RefCell::new(Vec::new()) };
 }
 
 struct Guarded(Bytes);
@@ -37,7 +37,7 @@ impl Drop for Guarded {
         if PHASE.get() != Phase::Free {
             let bytes = std::mem::take(&mut self.0);
             // This fails only on a thread that is exiting.
-            if POSTPONED
+            if DEFERRED
                 .try_with(|list| list.borrow_mut().push(bytes))
                 .is_ok()
             {
@@ -71,7 +71,7 @@ pub(crate) fn end() {
 
 #[inline(never)]
 fn settle() {
-    drop_safely(POSTPONED.take());
+    drop_safely(DEFERRED.take());
 }
 
 /// From now on this thread hands what it would drop of the user's to another.

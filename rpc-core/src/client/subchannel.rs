@@ -20,8 +20,9 @@ use crate::types::{Address, Code, Origin, Status, Streaming};
 
 /// A connection, which closes once this is dropped and its calls have ended.
 ///
-/// Each call of a balanced channel holds its line, so the count of references measures the load.
-pub(super) struct Line {
+/// Each call of a balanced channel holds its subchannel, so the count of references measures the
+/// load.
+pub(super) struct Subchannel {
     pub(super) carrier: Carrier,
     /// Where the connection's task runs, and so those of its streams of requests.
     pub(super) runtime: Runtime,
@@ -38,18 +39,18 @@ pub(super) enum Carrier {
 /// Carries a connection until it ends.
 pub(super) type Driver = BoxFuture<'static, ()>;
 
-impl Line {
+impl Subchannel {
     /// Connects within the time of a hello. The error names the address.
     pub(super) async fn connect(
         address: &Address,
-        plan: &ChannelBuilder,
+        config: &ChannelBuilder,
         progress: Progress,
     ) -> Result<(Self, Driver), Status> {
         let in_time = async {
             timer::start()?;
-            let limit = plan.settings.hello_timeout;
+            let limit = config.settings.hello_timeout;
             let late = || Status::unavailable(format!("no answer within {limit:?}"));
-            let dialled = happy_eyeballs::connect(address, limit, |one| dial(one, plan));
+            let dialled = happy_eyeballs::connect(address, limit, |one| dial(one, config));
             // tokio has no other way to say that a runtime cannot open sockets.
             let dialled = AssertUnwindSafe(dialled).catch_unwind();
             let dialled = timer::timeout(limit, dialled).await.ok_or_else(late)?;
@@ -60,13 +61,13 @@ impl Line {
             let problem = format!("cannot connect to {address}: {}", error.message());
             Status::new(error.code(), problem).never_ran()
         })?;
-        let line = Self {
+        let subchannel = Self {
             carrier,
-            runtime: Runtime::current().expect("a line connects in a task"),
+            runtime: Runtime::current().expect("a subchannel connects in a task"),
             health: Health::new(progress),
         };
-        let counted = telemetry::count_connection(Side::Client, line.origin());
-        Ok((line, driver.map(|()| drop(counted)).boxed()))
+        let counted = telemetry::count_connection(Side::Client, subchannel.origin());
+        Ok((subchannel, driver.map(|()| drop(counted)).boxed()))
     }
 
     /// The connection, unless it is one of gRPC.
@@ -104,12 +105,12 @@ impl Line {
     /// One more than its calls, doubled for each step of the penalty.
     #[inline]
     fn load(self: &Arc<Self>) -> usize {
-        // An idle line is held by its member, and by the list of those that are ready.
+        // An idle subchannel is held by its endpoint, and by the list of those that are ready.
         (Arc::strong_count(self) - 1) << self.health.penalty()
     }
 }
 
-impl Drop for Line {
+impl Drop for Subchannel {
     fn drop(&mut self) {
         if self.is_inherited() {
             // The connection is the parent's to close.
@@ -123,18 +124,18 @@ impl Drop for Line {
     }
 }
 
-/// A call as part of a line's load, which tells the line's health what becomes of it.
+/// A call as part of a subchannel's load, which tells the subchannel's health what becomes of it.
 pub(super) struct InFlight {
-    line: Arc<Line>,
+    subchannel: Arc<Subchannel>,
     /// The caller last found nothing, so to drop the call now is to give up on the server.
     pub(super) waiting: bool,
 }
 
 impl InFlight {
     #[inline]
-    pub(super) fn new(line: &Arc<Line>) -> Self {
+    pub(super) fn new(subchannel: &Arc<Subchannel>) -> Self {
         Self {
-            line: line.clone(),
+            subchannel: subchannel.clone(),
             waiting: false,
         }
     }
@@ -142,7 +143,7 @@ impl InFlight {
     #[inline]
     pub(super) fn end(mut self, code: Code) {
         self.waiting = false;
-        self.line.health.ended(code);
+        self.subchannel.health.ended(code);
     }
 
     /// Lasts until `replies` end or are dropped.
@@ -155,7 +156,7 @@ impl InFlight {
                 call.waiting = poll.is_pending();
                 match &poll {
                     Poll::Pending => unended = Some(call),
-                    Poll::Ready(Some(Ok(_))) => unended.insert(call).line.health.answered(),
+                    Poll::Ready(Some(Ok(_))) => unended.insert(call).subchannel.health.answered(),
                     Poll::Ready(Some(Err(status))) => call.end(status.code()),
                     Poll::Ready(None) => call.end(Code::Ok),
                 }
@@ -169,22 +170,25 @@ impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
         if self.waiting {
-            self.line.health.given_up();
+            self.subchannel.health.given_up();
         }
     }
 }
 
-/// The only line, or the less loaded of two that are drawn at random.
+/// The only subchannel, or the less loaded of two that are drawn at random.
 #[inline]
-pub(super) fn choose(lines: &[Arc<Line>]) -> Option<&Arc<Line>> {
-    if lines.len() < 2 {
-        return lines.first();
+pub(super) fn choose(subchannels: &[Arc<Subchannel>]) -> Option<&Arc<Subchannel>> {
+    if subchannels.len() < 2 {
+        return subchannels.first();
     }
     let random = fastrand::u64(..);
     let below = |bits: u64, end: usize| (((bits & 0xff_ffff) * end as u64) >> 24) as usize;
-    let first = below(random >> 40, lines.len());
-    let second = below(random >> 16, lines.len() - 1);
-    let (mut better, mut worse) = (&lines[first], &lines[second + usize::from(second >= first)]);
+    let first = below(random >> 40, subchannels.len());
+    let second = below(random >> 16, subchannels.len() - 1);
+    let (mut better, mut worse) = (
+        &subchannels[first],
+        &subchannels[second + usize::from(second >= first)],
+    );
     if worse.load() < better.load() {
         std::mem::swap(&mut better, &mut worse);
     }
@@ -193,27 +197,28 @@ pub(super) fn choose(lines: &[Arc<Line>]) -> Option<&Arc<Line>> {
     Some(if probes { worse } else { better })
 }
 
-async fn dial(address: Address, plan: &ChannelBuilder) -> Result<(Carrier, Driver), Status> {
-    let settings = &plan.settings;
+async fn dial(address: Address, config: &ChannelBuilder) -> Result<(Carrier, Driver), Status> {
+    let settings = &config.settings;
     #[cfg(feature = "grpc")]
     if address.grpc.is_some() {
         let connect =
-            crate::connection::grpc::Client::connect(&address, settings, plan.ping_interval);
+            crate::connection::grpc::Client::connect(&address, settings, config.ping_interval);
         let (client, driver) = connect.await?;
         tracing::info!(%address, "connected");
         let driver = driver.map(move |reason| tracing::debug!(%address, ?reason, "disconnected"));
         return Ok((Carrier::Grpc(Arc::new(client)), driver.boxed()));
     }
-    let established = transport::connect(&address, &settings.terms, &settings.transports).await?;
+    let established =
+        transport::connect(&address, &settings.parameters, &settings.transports).await?;
     let peer = &established.peer;
     tracing::info!(%address, transport = %peer.transport, passed_over = ?peer.passed_over, "connected");
-    let (connection, lifeline) = Connection::new(
+    let (connection, control_socket) = Connection::new(
         established,
         Side::Client,
         Budget::unlimited(),
         settings.spin,
     );
-    let driver = connection::drive(connection.clone(), lifeline, ());
+    let driver = connection::drive(connection.clone(), control_socket, ());
     let driver = driver.map(move |reason| tracing::debug!(%address, %reason, "disconnected"));
     Ok((Carrier::Ringcall(connection), driver.boxed()))
 }

@@ -10,8 +10,8 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
 use super::health::Progress;
-use super::line::{Driver, Line};
 use super::runtime::Runtime;
+use super::subchannel::{Driver, Subchannel};
 use super::{ChannelBuilder, backoff};
 use crate::connection::Connection;
 use crate::sys::fork::Generation;
@@ -23,29 +23,29 @@ use crate::types::{Address, Status};
 const MAX_BACKOFF_WAIT: Duration = Duration::from_millis(1200);
 
 /// What the clones of a channel share. Its tasks hold it weakly, and end when it is dropped.
-pub(super) struct Members {
-    /// The lines that took calls when last looked at.
-    pub(super) ready: ArcSwap<Vec<Arc<Line>>>,
+pub(super) struct Balancer {
+    /// The subchannels that took calls when last looked at.
+    pub(super) ready: ArcSwap<Vec<Arc<Subchannel>>>,
     /// The first connection of a channel that is not balanced. Since it stays here even when it
     /// has closed, calls can borrow it, which spares them four atomic operations.
     pub(super) first: OnceLock<Arc<Connection>>,
-    /// There may be several members, and lost ones are replaced without waiting for a call.
+    /// There may be several endpoints, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
-    pub(super) plan: Arc<ChannelBuilder>,
+    pub(super) config: Arc<ChannelBuilder>,
     progress: Progress,
-    roster: Mutex<Roster>,
+    endpoints: Mutex<Endpoints>,
     /// Tells waiting calls that an attempt has ended, or that the addresses have changed.
     news: watch::Sender<()>,
 }
 
 #[derive(Default)]
-struct Roster {
-    members: BTreeMap<u64, Member>,
-    /// Numbers the members, and the ends of attempts.
+struct Endpoints {
+    list: BTreeMap<u64, Endpoint>,
+    /// Numbers the endpoints, and the ends of attempts.
     serial: u64,
     last_success: u64,
-    /// Why there are no members, if the builder was given a bad address.
-    mistake: Option<Status>,
+    /// Why there are no endpoints, if the builder was given a bad address.
+    bad_address: Option<Status>,
     /// Where the channel connects: the runtime that made it, and after that a caller's.
     runtime: Option<Runtime>,
     /// It has been asked to connect, which a lazy channel is by its first call.
@@ -53,10 +53,10 @@ struct Roster {
 }
 
 /// The place of one connection to one address.
-struct Member {
+struct Endpoint {
     address: Address,
     /// The latest, which may have closed.
-    line: Option<Arc<Line>>,
+    subchannel: Option<Arc<Subchannel>>,
     ready: bool,
     /// The process in which an attempt is under way, and what ends that when dropped.
     attempt: Option<(Generation, oneshot::Sender<()>)>,
@@ -67,51 +67,52 @@ struct Member {
     failure: Option<(u64, Status)>,
 }
 
-impl Members {
-    pub(super) fn new(plan: ChannelBuilder) -> Arc<Self> {
-        let mut roster = Roster {
+impl Balancer {
+    pub(super) fn new(config: ChannelBuilder) -> Arc<Self> {
+        let mut endpoints = Endpoints {
             runtime: Runtime::current(),
-            ..Roster::default()
+            ..Endpoints::default()
         };
-        match &plan.addresses {
-            Ok(addresses) => roster.assign(addresses, plan.connections),
-            Err(mistake) => roster.mistake = Some(mistake.clone()),
+        match &config.addresses {
+            Ok(addresses) => endpoints.assign(addresses, config.connections),
+            Err(bad_address) => endpoints.bad_address = Some(bad_address.clone()),
         }
         Arc::new(Self {
             ready: ArcSwap::default(),
             first: OnceLock::new(),
-            balanced: plan.changeable || plan.connections > 1,
-            plan: Arc::new(plan),
+            balanced: config.changeable || config.connections > 1,
+            config: Arc::new(config),
             progress: Progress::default(),
-            roster: Mutex::new(roster),
+            endpoints: Mutex::new(endpoints),
             news: watch::Sender::new(()),
         })
     }
 
     pub(super) fn set_addresses(self: &Arc<Self>, addresses: &[Address]) {
-        let mut roster = lock(&self.roster);
-        roster.mistake = None;
-        roster.assign(addresses, self.plan.connections);
-        self.publish(&roster);
-        let started = roster.started;
-        drop(roster);
+        let mut endpoints = lock(&self.endpoints);
+        endpoints.bad_address = None;
+        endpoints.assign(addresses, self.config.connections);
+        self.publish(&endpoints);
+        let started = endpoints.started;
+        drop(endpoints);
         if started {
-            self.mend(..);
+            self.reconnect(..);
         }
         self.news.send_replace(());
     }
 
-    /// Each member's address, and its latest line.
-    pub(super) fn list(&self) -> Vec<(Address, Option<Arc<Line>>)> {
-        let roster = lock(&self.roster);
-        let members = roster.members.values();
-        (members.map(|member| (member.address.clone(), member.line.clone()))).collect()
+    /// Each endpoint's address, and its latest subchannel.
+    pub(super) fn list(&self) -> Vec<(Address, Option<Arc<Subchannel>>)> {
+        let endpoints = lock(&self.endpoints);
+        let endpoints = endpoints.list.values();
+        (endpoints.map(|endpoint| (endpoint.address.clone(), endpoint.subchannel.clone())))
+            .collect()
     }
 
-    /// Waits until a member has connected, or each has failed again or is in a long back-off.
+    /// Waits until an endpoint has connected, or each has failed again or is in a long back-off.
     pub(super) async fn connect(self: &Arc<Self>) -> Result<(), Status> {
         // An attempt ends by itself well within this time, if anything drives its runtime.
-        let attempt = (self.plan.settings.hello_timeout).saturating_add(MAX_BACKOFF_WAIT);
+        let attempt = (self.config.settings.hello_timeout).saturating_add(MAX_BACKOFF_WAIT);
         let outcome = timer::timeout(attempt.saturating_mul(2), self.next_outcome()).await;
         let idle = "cannot connect: the tokio runtime that made this channel is blocked or idle; \
                     make the channel on one that keeps running";
@@ -122,10 +123,10 @@ impl Members {
         let mut news = self.news.subscribe();
         // The outcome may be known already.
         news.mark_changed();
-        let began = lock(&self.roster).serial;
+        let began = lock(&self.endpoints).serial;
         loop {
             // An attempt ends with no outcome if its runtime stops. This caller's may be another.
-            let has_runtime = self.mend(..);
+            let has_runtime = self.reconnect(..);
             if !self.ready.load().is_empty() {
                 return Ok(());
             }
@@ -137,56 +138,61 @@ impl Members {
             }
             // The sender lives as long as `self`.
             let _ = news.changed().await;
-            if let Some(outcome) = lock(&self.roster).outcome_since(began) {
+            if let Some(outcome) = lock(&self.endpoints).outcome_since(began) {
                 return outcome;
             }
         }
     }
 
-    /// Looks at these members, takes lost lines off the list, and begins to replace them.
+    /// Looks at these endpoints, takes lost subchannels off the list, and begins to replace them.
     /// False means that there is no runtime to do so.
     #[cold]
-    pub(super) fn mend(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
-        let mut roster = lock(&self.roster);
-        roster.started = true;
+    pub(super) fn reconnect(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
+        let mut endpoints = lock(&self.endpoints);
+        endpoints.started = true;
         let (mut lost, mut vacant) = (false, Vec::new());
-        for (&number, member) in roster.members.range_mut(numbers) {
-            if member.ready && member.line.as_ref().is_some_and(|line| line.takes_calls()) {
+        for (&number, endpoint) in endpoints.list.range_mut(numbers) {
+            if endpoint.ready
+                && endpoint
+                    .subchannel
+                    .as_ref()
+                    .is_some_and(|subchannel| subchannel.takes_calls())
+            {
                 continue;
             }
-            lost |= std::mem::take(&mut member.ready);
+            lost |= std::mem::take(&mut endpoint.ready);
             // An attempt from before a fork goes on in the parent alone.
-            std::mem::forget(member.attempt.take_if(|(began, _)| began.is_inherited()));
-            if member.attempt.is_none() {
+            std::mem::forget(endpoint.attempt.take_if(|(began, _)| began.is_inherited()));
+            if endpoint.attempt.is_none() {
                 vacant.push(number);
             }
         }
         if lost {
-            self.publish(&roster);
+            self.publish(&endpoints);
         }
         if vacant.is_empty() {
             return true;
         }
-        let Some(runtime) = roster.live_runtime() else {
+        let Some(runtime) = endpoints.live_runtime() else {
             return false;
         };
         let begin = |number| {
-            let member = roster.members.get_mut(&number)?;
+            let endpoint = endpoints.list.get_mut(&number)?;
             let (keep, unwanted) = oneshot::channel();
-            member.attempt = Some((Generation::current(), keep));
+            endpoint.attempt = Some((Generation::current(), keep));
             let attempt = Attempt {
-                members: Arc::downgrade(self),
+                balancer: Arc::downgrade(self),
                 number,
                 outcome: None,
             };
-            let (address, plan) = (member.address.clone(), self.plan.clone());
+            let (address, config) = (endpoint.address.clone(), self.config.clone());
             let progress = self.progress.clone();
-            let connect = async move { Line::connect(&address, &plan, progress).await };
-            Some(attempt.run(connect, member.not_before, unwanted))
+            let connect = async move { Subchannel::connect(&address, &config, progress).await };
+            Some(attempt.run(connect, endpoint.not_before, unwanted))
         };
         let attempts: Vec<_> = vacant.into_iter().filter_map(begin).collect();
         // A runtime that is stopping drops an attempt at once, which takes the lock.
-        drop(roster);
+        drop(endpoints);
         for attempt in attempts {
             // In a task, so that it gets through even if every call that waits for it times out.
             runtime.spawn(attempt);
@@ -194,30 +200,31 @@ impl Members {
         true
     }
 
-    fn conclude(&self, number: u64, outcome: Option<Result<Line, Status>>) {
-        let mut guard = lock(&self.roster);
-        let roster = &mut *guard;
-        let Some(member) = roster.members.get_mut(&number) else {
+    fn conclude(&self, number: u64, outcome: Option<Result<Subchannel, Status>>) {
+        let mut guard = lock(&self.endpoints);
+        let endpoints = &mut *guard;
+        let Some(endpoint) = endpoints.list.get_mut(&number) else {
             return;
         };
-        roster.serial += 1;
-        member.attempt = None;
+        endpoints.serial += 1;
+        endpoint.attempt = None;
         match outcome {
-            Some(Ok(line)) => {
-                if let Some(connection) = line.connection().filter(|_| !self.balanced) {
+            Some(Ok(subchannel)) => {
+                if let Some(connection) = subchannel.connection().filter(|_| !self.balanced) {
                     self.first.get_or_init(|| connection.clone());
                 }
-                (member.line, member.ready, member.failure) = (Some(Arc::new(line)), true, None);
-                member.back_off(0);
-                roster.last_success = roster.serial;
-                self.publish(roster);
+                (endpoint.subchannel, endpoint.ready, endpoint.failure) =
+                    (Some(Arc::new(subchannel)), true, None);
+                endpoint.back_off(0);
+                endpoints.last_success = endpoints.serial;
+                self.publish(endpoints);
             }
             Some(Err(error)) => {
-                if self.balanced && member.failure.is_none() {
+                if self.balanced && endpoint.failure.is_none() {
                     tracing::warn!(%error, "leaving a server out until it can be reached");
                 }
-                member.failure = Some((roster.serial, error));
-                member.back_off(member.failures.saturating_add(1));
+                endpoint.failure = Some((endpoints.serial, error));
+                endpoint.back_off(endpoint.failures.saturating_add(1));
             }
             None => {}
         }
@@ -225,14 +232,14 @@ impl Members {
         self.news.send_replace(());
     }
 
-    fn publish(&self, roster: &Roster) {
-        let ready = roster.members.values().filter(|member| member.ready);
-        let lines = ready.filter_map(|member| member.line.clone());
-        self.ready.store(Arc::new(lines.collect()));
+    fn publish(&self, endpoints: &Endpoints) {
+        let ready = endpoints.list.values().filter(|endpoint| endpoint.ready);
+        let subchannels = ready.filter_map(|endpoint| endpoint.subchannel.clone());
+        self.ready.store(Arc::new(subchannels.collect()));
     }
 }
 
-impl Roster {
+impl Endpoints {
     /// The channel's runtime while that lives. After that the caller's takes its place.
     fn live_runtime(&mut self) -> Option<Handle> {
         self.runtime
@@ -244,15 +251,15 @@ impl Roster {
             })
     }
 
-    /// Keeps the members whose address stays, and adds `connections` for each new address.
+    /// Keeps the endpoints whose address stays, and adds `connections` for each new address.
     fn assign(&mut self, addresses: &[Address], connections: usize) {
         let wanted: HashSet<_> = addresses.iter().collect();
-        (self.members).retain(|_, member| wanted.contains(&member.address));
-        let mut known: HashSet<_> = self.members.values().map(|m| m.address.clone()).collect();
+        (self.list).retain(|_, endpoint| wanted.contains(&endpoint.address));
+        let mut known: HashSet<_> = self.list.values().map(|m| m.address.clone()).collect();
         let new = addresses.iter().filter(|&new| known.insert(new.clone()));
         for address in new.flat_map(|address| std::iter::repeat_n(address, connections)) {
             self.serial += 1;
-            self.members.insert(self.serial, Member::new(address));
+            self.list.insert(self.serial, Endpoint::new(address));
         }
     }
 
@@ -262,19 +269,19 @@ impl Roster {
             return Some(Ok(()));
         }
         let (mut first, soon) = (None, Instant::now() + MAX_BACKOFF_WAIT);
-        for member in self.members.values() {
-            let (at, error) = member.failure.as_ref()?;
-            if *at <= began && member.not_before <= soon {
+        for endpoint in self.list.values() {
+            let (at, error) = endpoint.failure.as_ref()?;
+            if *at <= began && endpoint.not_before <= soon {
                 return None;
             }
             first.get_or_insert(error);
         }
         let empty = || Status::unavailable("the channel has no addresses; see `set_addresses`");
         Some(Err(match first {
-            None => self.mistake.clone().unwrap_or_else(empty),
-            Some(error) if self.members.len() == 1 => error.clone(),
+            None => self.bad_address.clone().unwrap_or_else(empty),
+            Some(error) if self.list.len() == 1 => error.clone(),
             Some(error) => {
-                let (count, first) = (self.members.len(), error.message());
+                let (count, first) = (self.list.len(), error.message());
                 let problem = format!("all {count} connections of the channel are down: {first}");
                 Status::new(error.code(), problem)
             }
@@ -282,11 +289,11 @@ impl Roster {
     }
 }
 
-impl Member {
+impl Endpoint {
     fn new(address: &Address) -> Self {
         Self {
             address: address.clone(),
-            line: None,
+            subchannel: None,
             ready: false,
             attempt: None,
             failures: 0,
@@ -302,17 +309,17 @@ impl Member {
     }
 }
 
-/// One try at connecting a member. It reports when dropped, so also if its runtime stops.
+/// One try at connecting an endpoint. It reports when dropped, so also if its runtime stops.
 struct Attempt {
-    members: Weak<Members>,
+    balancer: Weak<Balancer>,
     number: u64,
-    outcome: Option<Result<Line, Status>>,
+    outcome: Option<Result<Subchannel, Status>>,
 }
 
 impl Attempt {
     async fn run(
         mut self,
-        connect: impl Future<Output = Result<(Line, Driver), Status>>,
+        connect: impl Future<Output = Result<(Subchannel, Driver), Status>>,
         not_before: Instant,
         unwanted: oneshot::Receiver<()>,
     ) {
@@ -325,19 +332,19 @@ impl Attempt {
             _ = unwanted => return,
             connected = connect => connected,
         };
-        let (members, number) = (self.members.clone(), self.number);
+        let (balancer, number) = (self.balancer.clone(), self.number);
         let carry_on = move || {
-            if let Some(members) = members.upgrade().filter(|members| members.balanced) {
-                members.mend(number..=number);
+            if let Some(balancer) = balancer.upgrade().filter(|balancer| balancer.balanced) {
+                balancer.reconnect(number..=number);
             }
         };
-        self.outcome = Some(connected.map(|(line, driver)| {
+        self.outcome = Some(connected.map(|(subchannel, driver)| {
             let carry_on = carry_on.clone();
             tokio::spawn(async move {
                 driver.await;
                 carry_on();
             });
-            line
+            subchannel
         }));
         drop(self);
         carry_on();
@@ -346,8 +353,8 @@ impl Attempt {
 
 impl Drop for Attempt {
     fn drop(&mut self) {
-        if let Some(members) = self.members.upgrade() {
-            members.conclude(self.number, self.outcome.take());
+        if let Some(balancer) = self.balancer.upgrade() {
+            balancer.conclude(self.number, self.outcome.take());
         }
     }
 }
