@@ -1,7 +1,10 @@
-//! Certificates made on the spot, and the switch that puts every test process under mutual TLS.
+//! Test certificates as ringcall's types, and the switch that puts every test process under
+//! mutual TLS.
 
-use rcgen::{BasicConstraints, CertificateParams, CertifiedIssuer, DnType, IsCa, KeyPair};
+use std::ops::Deref;
+
 use ringcall::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig, Transport};
+use ringcall_test_support as support;
 
 /// While this variable holds the result of [`shared_secret`], [`Settings`](crate::role::Settings)
 /// gives every server and channel mutual TLS. Child processes inherit it.
@@ -12,8 +15,8 @@ pub const NAME: &str = "server.test";
 
 /// A self-signed certificate and its key, in PEM, which every side both shows and trusts.
 pub fn shared_secret() -> String {
-    let own = rcgen::generate_simple_self_signed([NAME.into()]).unwrap();
-    own.cert.pem() + &own.signing_key.serialize_pem()
+    let own = support::Issued::self_signed(NAME);
+    own.cert.pem() + &own.key
 }
 
 /// The settings that [`SWITCH`] asks for.
@@ -31,23 +34,15 @@ pub fn switched_on() -> Option<(ServerTlsConfig, ClientTlsConfig)> {
 }
 
 /// A CA.
-pub struct Authority(CertifiedIssuer<'static, KeyPair>);
+pub struct Authority(support::Authority);
 
-/// A certificate that an [`Authority`] has signed.
-pub struct Issued {
-    /// The certificate.
-    pub cert: rcgen::Certificate,
-    /// Its key, in PEM.
-    pub key: String,
-}
+/// A certificate that an [`Authority`] has signed, and its key.
+pub struct Issued(support::Issued);
 
 impl Authority {
     /// A CA with this name and a new key.
     pub fn new(name: &str) -> Self {
-        let mut params = CertificateParams::default();
-        params.distinguished_name.push(DnType::CommonName, name);
-        params.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        Self(CertifiedIssuer::self_signed(params, KeyPair::generate().unwrap()).unwrap())
+        Self(support::Authority::new(name))
     }
 
     /// Its own certificate.
@@ -57,18 +52,12 @@ impl Authority {
 
     /// A certificate for a host name or an IP address.
     pub fn issue(&self, name: &str) -> Issued {
-        self.issue_until(name, 4000)
+        Issued(self.0.issue(name))
     }
 
     /// The same, valid until this year begins.
     pub fn issue_until(&self, name: &str, year: i32) -> Issued {
-        let mut params = CertificateParams::new([name.into()]).unwrap();
-        params.not_after = rcgen::date_time_ymd(year, 1, 1);
-        let key = KeyPair::generate().unwrap();
-        Issued {
-            cert: params.signed_by(&key, &self.0).unwrap(),
-            key: key.serialize_pem(),
-        }
+        Issued(self.0.issue_until(name, year))
     }
 }
 
@@ -76,5 +65,13 @@ impl Issued {
     /// The certificate with its key.
     pub fn identity(&self) -> Identity {
         Identity::from_pem(self.cert.pem(), &self.key)
+    }
+}
+
+impl Deref for Issued {
+    type Target = support::Issued;
+
+    fn deref(&self) -> &support::Issued {
+        &self.0
     }
 }

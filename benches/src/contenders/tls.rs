@@ -1,6 +1,7 @@
 //! A self-signed certificate, which a server leaves in the scratch folder for its client.
 
 use anyhow::Result;
+use ringcall_test_support::Issued;
 
 use crate::job::Job;
 
@@ -10,9 +11,9 @@ const FILE: &str = "certificate.pem";
 
 /// A new certificate and its key, in PEM.
 pub(super) fn issue(job: &Job) -> Result<(String, String)> {
-    let own = rcgen::generate_simple_self_signed([NAME.into()])?;
+    let own = Issued::self_signed(NAME);
     std::fs::write(job.scratch.join(FILE), own.cert.pem())?;
-    Ok((own.cert.pem(), own.signing_key.serialize_pem()))
+    Ok((own.cert.pem(), own.key))
 }
 
 pub(super) fn certificate(job: &Job) -> Result<Vec<u8>> {

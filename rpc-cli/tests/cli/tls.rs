@@ -1,20 +1,19 @@
 //! The TLS options, on both sides.
 
+use ringcall_test_support::Issued;
+
 use crate::program::{Serving, run};
 
 #[test]
 fn a_client_gets_through_mutual_tls_only_with_the_right_options() {
     let folder = tempfile::tempdir().unwrap();
-    let own = rcgen::generate_simple_self_signed(["server.test".into()]).unwrap();
+    let own = Issued::self_signed("server.test");
     let write = |name, pem: String| {
         let path = folder.path().join(name);
         std::fs::write(&path, pem).unwrap();
         path.display().to_string()
     };
-    let (cert, key) = (
-        write("cert.pem", own.cert.pem()),
-        write("key.pem", own.signing_key.serialize_pem()),
-    );
+    let (cert, key) = (write("cert.pem", own.cert.pem()), write("key.pem", own.key));
     let (trust, identity) = (["--ca", &cert], ["--cert", &cert, "--key", &key]);
     let name = ["--tls-name", "server.test"];
     let server = Serving::start(&[&["tcp://127.0.0.1:0"], &trust[..], &identity].concat());

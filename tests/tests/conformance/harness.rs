@@ -6,6 +6,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::time::Duration;
 
 use ringcall::{Channel, Code, ServerBuilder, Status, Transport};
+use ringcall_test_support::{assert_passed, rerun};
 use ringcall_tests::journal::Journal;
 use ringcall_tests::mirror::{Blob, MirrorClient, Order};
 use ringcall_tests::probe::ProbeClient;
@@ -42,6 +43,7 @@ macro_rules! on {
     };
 }
 
+/// For tests whose result a transport can change: set-up, waking, sizes, buffers, a peer's death.
 macro_rules! on_every_transport {
     ($($tests:tt)*) => {
         on!([
@@ -55,6 +57,26 @@ macro_rules! on_every_transport {
             #[cfg(feature = "ucx")]
             ucx: Ucx
         ] [$($tests)*]);
+    };
+}
+
+/// For tests of what lies above the transports. They run on one that carries packets and one that
+/// carries a stream. The other routes stand in `full`, which only `scripts/test full` runs.
+macro_rules! on_any_transport {
+    ($($tests:tt)*) => {
+        mod any {
+            use super::*;
+            on!([shm: Shm, tcp: Tcp] [$($tests)*]);
+            on!(full [
+                socket_file: SocketFile,
+                #[cfg(feature = "tls")]
+                tls: Tls,
+                #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+                rdma: Rdma,
+                #[cfg(feature = "ucx")]
+                ucx: Ucx
+            ] [$($tests)*]);
+        }
     };
 }
 
@@ -87,21 +109,11 @@ pub(crate) async fn on_a_thread<T: Send + 'static>(part: impl FnOnce() -> T + Se
 /// Runs the calling test again in a process of its own, under `wrapper` (such as `unshare --net`).
 /// The copy gets true and goes on. The original gets false once the copy has passed.
 pub(crate) async fn isolated(wrapper: &[&str]) -> bool {
-    const MARK: &str = "RINGCALL_TEST_ISOLATED";
-    if std::env::var_os(MARK).is_some() {
+    let Some(copy) = rerun(wrapper) else {
         return true;
-    }
-    let test = std::thread::current().name().unwrap().to_owned();
-    let copy = Command::new("env")
-        .args(wrapper)
-        .arg(std::env::current_exe().unwrap())
-        .args(["--exact", &test])
-        .env(MARK, "1")
-        .kill_on_drop(true)
-        .output();
-    let output = copy.await.unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(text.contains("test result: ok. 1 passed"), "{text}");
+    };
+    let output = Command::from(copy).kill_on_drop(true).output().await;
+    assert_passed(&output.unwrap());
     false
 }
 

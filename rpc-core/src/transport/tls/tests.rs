@@ -4,6 +4,7 @@ use std::future::poll_fn;
 use std::task::{Context, Waker};
 
 use bytes::Bytes;
+use ringcall_test_support::Issued;
 use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
@@ -13,8 +14,8 @@ use crate::transport::{Arrival, Lifeline, Link, tcp};
 
 /// A client's and a server's stream. The server has sent session tickets, which are still unread.
 async fn pair() -> [TlsStream<TcpStream>; 2] {
-    let own = rcgen::generate_simple_self_signed(["127.0.0.1".into()]).unwrap();
-    let identity = Identity::from_pem(own.cert.pem(), own.signing_key.serialize_pem());
+    let own = Issued::self_signed("127.0.0.1");
+    let identity = Identity::from_pem(own.cert.pem(), own.key);
     let mut server = ServerTlsConfig::new().identity(identity).check().unwrap();
     if let Role::Server(config) = &mut server.role {
         Arc::make_mut(config).send_tls13_tickets = 2;

@@ -1,7 +1,7 @@
 //! gRPC under TLS.
 
-use rcgen::{BasicConstraints, CertificateParams, DnType, IsCa, Issuer, KeyPair};
 use ringcall::{Certificate, ClientTlsConfig, Code, Identity, Server, ServerTlsConfig};
+use ringcall_test_support::Authority;
 
 use crate::probe::{ProbeClient, Rig, code};
 
@@ -14,16 +14,12 @@ pub(crate) struct Keys {
 
 impl Keys {
     pub(crate) fn new() -> Self {
-        let (ca_key, key) = (KeyPair::generate().unwrap(), KeyPair::generate().unwrap());
-        let mut ca = CertificateParams::default();
-        ca.is_ca = IsCa::Ca(BasicConstraints::Unconstrained);
-        ca.distinguished_name.push(DnType::CommonName, "test CA");
-        let leaf = CertificateParams::new(["127.0.0.1".into()]).unwrap();
-        let leaf = leaf.signed_by(&key, &Issuer::from_params(&ca, &ca_key));
+        let ca = Authority::new("test CA");
+        let leaf = ca.issue("127.0.0.1");
         Self {
-            ca: ca.self_signed(&ca_key).unwrap().pem(),
-            certificate: leaf.unwrap().pem(),
-            key: key.serialize_pem(),
+            ca: ca.pem(),
+            certificate: leaf.cert.pem(),
+            key: leaf.key,
         }
     }
 

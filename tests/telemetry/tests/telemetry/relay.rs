@@ -97,14 +97,5 @@ pub(crate) async fn until(condition: impl Fn() -> bool) {
 /// Runs the calling test again in a process of its own, since subscribers and recorders are
 /// global. The copy gets true and goes on. The original gets false once the copy has passed.
 pub(crate) fn in_own_process() -> bool {
-    const MARK: &str = "RINGCALL_TEST_ALONE";
-    let is_copy = std::env::var_os(MARK).is_some();
-    if !is_copy {
-        let mut copy = std::process::Command::new(std::env::current_exe().unwrap());
-        copy.env(MARK, "1").arg("--exact");
-        let output = copy.arg(std::thread::current().name().unwrap()).output();
-        let report = String::from_utf8(output.unwrap().stdout).unwrap();
-        assert!(report.contains("ok. 1 passed"), "{report}");
-    }
-    is_copy
+    ringcall_test_support::in_own_process(&[])
 }

@@ -1,7 +1,6 @@
 //! Runs the other modules' tests over TCP inside mutual TLS, as their `tls` instantiation.
 
-use std::process::Command;
-
+use ringcall_test_support::{assert_passed, rerun};
 use ringcall_tests::tls::{NAME, SWITCH, shared_secret};
 use tokio_rustls::TlsConnector;
 use tokio_rustls::rustls::pki_types::pem::PemObject;
@@ -12,16 +11,10 @@ use crate::mock::Socket;
 
 /// Runs the calling test in a copy of this process that has TLS switched on.
 pub(crate) fn run(test: impl Future<Output = ()>) {
-    if std::env::var_os(SWITCH).is_some() {
-        return crate::harness::run(test);
+    match rerun(&[]) {
+        Some(mut copy) => assert_passed(&copy.env(SWITCH, shared_secret()).output().unwrap()),
+        None => crate::harness::run(test),
     }
-    let output = Command::new(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env(SWITCH, shared_secret())
-        .output()
-        .unwrap();
-    let text = String::from_utf8_lossy(&[output.stdout, output.stderr].concat()).into_owned();
-    assert!(text.contains("test result: ok. 1 passed"), "{text}");
 }
 
 /// Takes a mock client through the handshake, if TLS is switched on and the server waits for it.

@@ -1,10 +1,11 @@
 //! Tests that need a process of their own. Each runs itself again, as the child.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::io::{BufRead, BufReader};
 use std::process::{Command, Stdio};
-use std::{env, fs, thread};
 
+use ringcall_test_support::{in_own_process, rerun};
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
 use zerocopy::{FromBytes, IntoBytes};
 
@@ -12,29 +13,10 @@ use super::*;
 use crate::transport::rdma::setup::Invitation;
 use crate::transport::rdma::traffic::pooled;
 
-const CHILD: &str = "RINGCALL_TEST_CHILD";
-
-/// The command that runs the current test as the child, or `None` in the child.
-fn child() -> Option<Command> {
-    let mut command = Command::new(env::current_exe().unwrap());
-    let test = thread::current().name().unwrap().to_owned();
-    command
-        .args(["--exact", &test, "--nocapture"])
-        .env(CHILD, "1");
-    env::var_os(CHILD).is_none().then_some(command)
-}
-
-fn assert_passes(mut child: Command) {
-    let output = child.output().unwrap();
-    let stdout = String::from_utf8_lossy(&output.stdout);
-    let stderr = String::from_utf8_lossy(&output.stderr);
-    assert!(stdout.contains("1 passed"), "{stdout}{stderr}");
-}
-
 #[tokio::test]
 async fn a_killed_peer_wakes_an_idle_link_with_an_error() {
     let options = RdmaOptions::new();
-    let Some(mut command) = child() else {
+    let Some(mut command) = rerun(&[]) else {
         let listener = Listener::new(&options, ends()).unwrap();
         let bytes = listener.invitation.as_bytes().iter().map(u8::to_string);
         println!("invitation {}", bytes.collect::<Vec<_>>().join(" "));
@@ -67,8 +49,8 @@ fn limit_memlock(bytes: u64) {
 
 #[tokio::test]
 async fn a_used_up_pool_names_the_memlock_limit_and_stops_no_fetch_or_connection() {
-    if let Some(child) = child() {
-        return assert_passes(child);
+    if !in_own_process(&[]) {
+        return;
     }
     limit_memlock(8 << 20);
     let options = RdmaOptions::new();
@@ -86,8 +68,8 @@ async fn a_used_up_pool_names_the_memlock_limit_and_stops_no_fetch_or_connection
 
 #[tokio::test]
 async fn a_low_memlock_limit_is_named_with_the_need_and_the_cure() {
-    if let Some(child) = child() {
-        return assert_passes(child);
+    if !in_own_process(&[]) {
+        return;
     }
     let listener = Listener::new(&RdmaOptions::new(), ends()).unwrap();
     limit_memlock(256 << 10);
@@ -121,8 +103,8 @@ fn inherited() -> String {
 
 #[tokio::test]
 async fn children_inherit_no_descriptor_and_harm_no_transfer() {
-    if let Some(child) = child() {
-        return assert_passes(child);
+    if !in_own_process(&[]) {
+        return;
     }
     let before = inherited();
     let _listener = Listener::new(&RdmaOptions::new(), ends()).unwrap();
@@ -133,8 +115,8 @@ async fn children_inherit_no_descriptor_and_harm_no_transfer() {
 
 #[tokio::test]
 async fn closed_links_and_abandoned_set_ups_leave_nothing_behind() {
-    if let Some(child) = child() {
-        return assert_passes(child);
+    if !in_own_process(&[]) {
+        return;
     }
     let options = RdmaOptions::new();
     // librdmacm keeps a device open once it has been used.
