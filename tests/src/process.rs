@@ -5,7 +5,7 @@ use std::io::{Read, Write};
 use std::process::{ExitCode, Stdio};
 use std::time::Duration;
 
-use procfs::process::Process as Proc;
+use procfs::process::{MMPermissions, Process as Proc};
 use rustix::process::{Pid, Signal, Uid, WaitId, WaitIdOptions, kill_process, waitid};
 use tokio::io::{AsyncBufReadExt, BufReader};
 use tokio::process::{Child, Command};
@@ -142,6 +142,36 @@ impl Usage {
             })
         };
         read().expect("cannot read a process's usage")
+    }
+}
+
+/// What a process holds that can be counted exactly, and that every connection has some of.
+#[derive(Clone, Copy, Debug)]
+pub struct Handles {
+    /// Open descriptors.
+    pub descriptors: usize,
+    /// Mappings of memory that is shared with a peer or a device.
+    pub mappings: usize,
+}
+
+impl Handles {
+    /// Reads them from `/proc`.
+    pub fn of(pid: Pid) -> Self {
+        let read = || -> procfs::ProcResult<Self> {
+            let process = Proc::new(pid.as_raw_pid())?;
+            let maps = process.maps()?.into_iter();
+            let shared = maps.filter(|map| map.perms.contains(MMPermissions::SHARED));
+            Ok(Self {
+                descriptors: process.fd_count()?,
+                mappings: shared.count(),
+            })
+        };
+        read().expect("cannot read a process's handles")
+    }
+
+    /// Whether there are more of either kind than in `before`.
+    pub fn exceed(self, before: Self) -> bool {
+        self.descriptors > before.descriptors || self.mappings > before.mappings
     }
 }
 

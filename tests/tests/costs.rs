@@ -1,19 +1,21 @@
 //! What a small call costs, in counts that do not depend on the clock: allocations, doorbells and
 //! system calls, of both sides together.
 //!
-//! A loaded machine adds to those counts, for instance when a handler that lost its core is sent
-//! back to being spawned. So calls are counted in short runs, and one run within the budget is
-//! enough. A cost that every call has is in every run.
+//! A loaded machine adds to those counts in known ways. Each test keeps those out, and says how.
 
 use std::alloc::System;
-use std::process::Command;
-use std::sync::{Mutex, PoisonError};
+use std::ffi::c_int;
+use std::fs;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 use ringcall::Transport::{SharedMemory, Tcp};
 use ringcall::{Channel, Context, Request, Response, Server, Spin, Status, Streaming, Transport};
+use ringcall_test_support::in_own_process;
+use rustix::process::{Signal, getpid};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
 use tokio::runtime::Builder;
 use tokio::sync::oneshot;
+use tokio::task;
 
 use self::pb::Number;
 use self::pb::tally_client::TallyClient;
@@ -29,11 +31,13 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 /// The calls in one run.
 const RUN: u64 = 8;
 
-/// Set in the copy of a test that runs under strace.
-const TRACED: &str = "RINGCALL_TEST_TRACED";
+/// The task that ran the last handler, and how often that has changed.
+static HANDLER_TASK: Mutex<(Option<task::Id>, u64)> = Mutex::new((None, 0));
 
-/// A path that is looked up between runs, which marks them in the trace.
-const MARK: &str = "between-runs";
+fn note_task() {
+    let (last, changes) = &mut *HANDLER_TASK.lock().unwrap();
+    *changes += u64::from(last.replace(task::id()) != Some(task::id()));
+}
 
 #[ringcall::service]
 trait Plain {
@@ -45,6 +49,7 @@ struct Handler;
 
 impl Plain for Handler {
     async fn mirror(&self, value: u64) -> Result<u64, Status> {
+        note_task();
         Ok(value)
     }
 
@@ -61,6 +66,7 @@ impl Tally for Handler {
     type SquareStream = Numbers;
 
     async fn add(&self, request: Request<Number>) -> Reply<Number> {
+        note_task();
         Ok(Response::new(request.into_inner()))
     }
 
@@ -98,11 +104,15 @@ impl Client {
     }
 }
 
-/// Runs `test` with nothing else going on in this process. Sides that spin get a thread each. Sides
-/// that sleep share one, so that each is sure to be asleep when the other sends.
-fn connected<T>(transport: Transport, spin: Spin, test: impl AsyncFnOnce(Client) -> T) -> T {
+/// Two sides that spin need two cores, so the tests run one at a time.
+fn take_turn() -> MutexGuard<'static, ()> {
     static TURN: Mutex<()> = Mutex::new(());
-    let _turn = TURN.lock().unwrap_or_else(PoisonError::into_inner);
+    TURN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Runs `test` on a new connection. Sides that spin get a thread each. Sides that sleep share one,
+/// so that each is sure to be asleep when the other sends.
+fn connected<T>(transport: Transport, spin: Spin, test: impl AsyncFnOnce(Client) -> T) -> T {
     let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
     let never_silent = std::time::Duration::from_secs(3600);
     let (bound, address) = oneshot::channel();
@@ -132,97 +142,165 @@ fn connected<T>(transport: Transport, spin: Spin, test: impl AsyncFnOnce(Client)
     })
 }
 
-/// Fails unless some run's `cost` is within `budget`.
-fn assert_within(
-    transport: Transport,
-    spin: Spin,
-    budget: u64,
-    cost: impl AsyncFn(&Client) -> u64,
-) {
-    let least = connected(transport, spin, async |client| {
-        let mut least = u64::MAX;
-        for _ in 0..2000 {
-            least = least.min(cost(&client).await);
-            if least <= budget {
-                break;
-            }
+/// The allocations of `runs` runs whose handlers all ran in the connection's task. A handler that
+/// lost its core is spawned for a while, as a new one is, and that allocates.
+async fn allocations(client: &Client, runs: u64) -> u64 {
+    let so_far = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
+    let changes = || HANDLER_TASK.lock().unwrap().1;
+    let (mut counted, mut total) = (0, 0);
+    for _ in 0..runs + 10_000 {
+        let before = (so_far(), changes());
+        client.run().await;
+        if changes() == before.1 {
+            total += (so_far() - before.0) as u64;
+            counted += 1;
         }
-        least
-    });
-    assert!(
-        least <= budget,
-        "{least} in {RUN} calls, against a budget of {budget}, over {transport} with Spin::{spin:?}"
-    );
+        if counted == runs {
+            return total;
+        }
+    }
+    panic!("handlers were spawned in all but {counted} runs");
 }
 
 #[test]
 fn a_small_call_allocates_nothing() {
-    let so_far = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
-    for transport in [SharedMemory, Tcp] {
-        for spin in [Spin::Always, Spin::Never] {
-            assert_within(transport, spin, 0, async |client| {
-                let before = so_far();
-                client.run().await;
-                (so_far() - before) as u64
-            });
-        }
+    const RUNS: u64 = 128;
+    /// Each thread's lists of wakers grow once, whenever they are first needed.
+    const ONCE: u64 = 16;
+    let _turn = take_turn();
+    if !in_own_process(&[]) {
+        return;
     }
+    for (transport, spin) in [
+        (SharedMemory, Spin::Adaptive),
+        (SharedMemory, Spin::Always),
+        (SharedMemory, Spin::Never),
+        (Tcp, Spin::Always),
+        (Tcp, Spin::Never),
+    ] {
+        let total = connected(transport, spin, async |client| {
+            allocations(&client, 8).await;
+            allocations(&client, RUNS).await
+        });
+        let calls = RUNS * RUN;
+        assert!(
+            total <= ONCE,
+            "{total} allocations in {calls} calls, over {transport} with Spin::{spin:?}"
+        );
+    }
+    // tokio allocates to watch a socket again after a spin that ran out, and load decides how many
+    // spins do. So here one run with no allocation is enough.
+    connected(Tcp, Spin::Adaptive, async |client| {
+        for _ in 0..10 * RUNS {
+            if allocations(&client, 1).await == 0 {
+                return;
+            }
+        }
+        panic!("every run allocated, over TCP with Spin::Adaptive");
+    });
 }
 
 #[test]
 fn a_small_call_rings_one_doorbell_each_way_and_none_for_a_peer_that_spins_on_shared_memory() {
+    let _turn = take_turn();
     for (transport, spin, each) in [
         (SharedMemory, Spin::Always, 0),
         (SharedMemory, Spin::Never, 2),
         (Tcp, Spin::Always, 2),
         (Tcp, Spin::Never, 2),
     ] {
-        assert_within(transport, spin, each * (RUN + 1), async |client| {
-            let before = client.doorbells().await;
-            client.run().await;
-            client.doorbells().await - before
+        let budget = each * (RUN + 1);
+        // A side may be armed when it starts, so one run within the budget is enough.
+        let least = connected(transport, spin, async |client| {
+            let mut least = u64::MAX;
+            for _ in 0..20 {
+                let before = client.doorbells().await;
+                client.run().await;
+                least = least.min(client.doorbells().await - before);
+            }
+            least
         });
+        assert!(
+            least <= budget,
+            "{least} doorbells against {budget}, over {transport} with Spin::{spin:?}"
+        );
     }
 }
 
-/// Runs the calling test again under strace, and fails unless some run makes at most `each` system
-/// calls for each call.
+/// Stops the timer's thread for good. Its ticks, and the waits for a lock that they cause, go with
+/// time and not with calls.
+fn stop_the_timer() {
+    unsafe extern "C" {
+        fn signal(number: c_int, handler: extern "C" fn(c_int)) -> usize;
+        safe fn tgkill(process: c_int, thread: c_int, number: c_int) -> c_int;
+        safe fn pause() -> c_int;
+    }
+    extern "C" fn stay(_: c_int) {
+        loop {
+            pause();
+        }
+    }
+
+    // It holds no lock while it sleeps.
+    let asleep = || {
+        let mut threads = procfs::process::Process::myself().unwrap().tasks().unwrap();
+        threads.find_map(|thread| {
+            let stat = thread.ok()?.stat().ok()?;
+            (stat.comm == "ringcall-timer" && stat.state == 'S').then_some(stat.pid)
+        })
+    };
+    let nap = || std::thread::sleep(std::time::Duration::from_millis(1));
+    let mut looks = (0..60_000).inspect(|_| nap());
+    let timer = looks.find_map(|_| asleep()).expect("no timer sleeps");
+    let number = Signal::USR1.as_raw();
+    // SAFETY: the handler calls only `pause`, which a handler may.
+    unsafe { signal(number, stay) };
+    assert_eq!(tgkill(getpid().as_raw_pid(), timer, number), 0);
+}
+
+/// Runs the calling test again under strace, and fails unless its calls make at most `each` system
+/// calls apiece, on all threads together.
 ///
-/// Those whose number goes with time are left out: `epoll_wait`, which a side makes whenever its
-/// slice is used up; reads that find nothing; and for sides that spin, the ticks of the timer's
-/// thread, the yields that let it have a lock, and all reads of a socket.
+/// Two kinds are how a side looks for work, so their number goes with time, and they are left out:
+/// a read that finds nothing and, for sides that spin, an `epoll_wait` that cannot block.
 fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
-    if std::env::var_os(TRACED).is_some() {
+    const RUNS: u64 = 8;
+    /// A path that is looked up before and after the counted calls, which marks them in the trace.
+    const MARK: &str = "counted-calls";
+
+    let _turn = take_turn();
+    let trace = tempfile::NamedTempFile::new().unwrap();
+    let output = format!("--output={}", trace.path().display());
+    // With a status to filter by, each system call is one line, whatever other threads do.
+    let whole_lines = "--status=successful,failed";
+    if in_own_process(&["strace", "--follow-forks", whole_lines, &output]) {
         return connected(transport, spin, async |client| {
-            for _ in 0..20 {
+            stop_the_timer();
+            client.run().await;
+            fs::exists(MARK).unwrap();
+            for _ in 0..RUNS {
                 client.run().await;
-                std::fs::exists(MARK).unwrap();
             }
+            fs::exists(MARK).unwrap();
         });
     }
-    let trace = tempfile::NamedTempFile::new().unwrap();
-    let counted = match (transport, spin) {
-        (_, Spin::Never) => "--trace=!/^epoll_p?wait",
-        (Tcp, _) => "--trace=!/^epoll_p?wait,futex,sched_yield,recvfrom",
-        _ => "--trace=!/^epoll_p?wait,futex,sched_yield",
-    };
-    let output = Command::new("strace")
-        .args(["--follow-forks", "--seccomp-bpf", counted, "--output"])
-        .args([trace.path(), &std::env::current_exe().unwrap()])
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env(TRACED, "1")
-        .output()
-        .expect("cannot run strace: run scripts/install-packages");
-    assert!(output.status.success(), "{output:?}");
 
-    let trace = std::fs::read_to_string(trace).unwrap();
-    // A system call that overlaps one of another thread takes two lines.
-    let counts = |line: &&str| !line.contains("resumed>") && !line.contains("EAGAIN");
-    let lines = Vec::from_iter(trace.lines().filter(counts));
-    let runs = Vec::from_iter(lines.split(|line| line.contains(MARK)));
-    let whole = &runs[1..runs.len() - 1];
-    let least = whole.iter().min_by_key(|run| run.len()).unwrap();
-    assert!(least.len() as u64 <= each * RUN, "{least:#?}");
+    let is_a_look = |line: &str| {
+        let empty_read = line.contains(" recv") && line.contains("EAGAIN");
+        let poll = line.contains(" epoll_") && line.contains(", 1024, 0");
+        empty_read || (poll && spin == Spin::Always)
+    };
+    let trace = fs::read_to_string(trace).unwrap();
+    let lines = Vec::from_iter(trace.lines().filter(|line| !is_a_look(line)));
+    let [_, counted, _] = Vec::from_iter(lines.split(|line| line.contains(MARK)))[..] else {
+        panic!("the trace lacks its marks: {trace}");
+    };
+    let (count, calls) = (counted.len() as u64, RUNS * RUN);
+    // A run's worth is to spare, for what the other thread does across the marks.
+    assert!(
+        count <= each * calls + RUN,
+        "{count} system calls in {calls} calls: {counted:#?}"
+    );
 }
 
 #[test]
@@ -231,16 +309,20 @@ fn spinning_on_shared_memory_takes_no_system_call() {
 }
 
 #[test]
-fn spinning_on_tcp_takes_one_write_each_way() {
-    assert_system_calls(Tcp, Spin::Always, 2);
+fn spinning_on_tcp_takes_a_write_and_a_read_each_way() {
+    assert_system_calls(Tcp, Spin::Always, 4);
+}
+
+/// Three each way. And the server yields to its runtime once, as it does after any call that takes
+/// a whole slice, which a traced one does.
+const SLEEPING: u64 = 7;
+
+#[test]
+fn sleeping_on_shared_memory_takes_a_write_a_wait_and_a_read_each_way() {
+    assert_system_calls(SharedMemory, Spin::Never, SLEEPING);
 }
 
 #[test]
-fn sleeping_on_shared_memory_takes_a_write_and_a_read_each_way() {
-    assert_system_calls(SharedMemory, Spin::Never, 4);
-}
-
-#[test]
-fn sleeping_on_tcp_takes_a_write_and_a_read_each_way() {
-    assert_system_calls(Tcp, Spin::Never, 4);
+fn sleeping_on_tcp_takes_a_write_a_wait_and_a_read_each_way() {
+    assert_system_calls(Tcp, Spin::Never, SLEEPING);
 }

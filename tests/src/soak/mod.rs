@@ -3,6 +3,9 @@
 //! There are two servers. The steady one is only paused: every call to it must succeed, and it must
 //! not grow. The doomed one is killed and restarted. This process is a client of both, and must not
 //! grow either. A doomed client in a fourth process calls the steady server until it is killed.
+//!
+//! Growth under load has allowances. So at the end every connection is closed, and then neither
+//! process may hold one descriptor or shared mapping more than before the load.
 
 mod ledger;
 mod load;
@@ -24,7 +27,7 @@ pub use ledger::{Book, Ledger, LedgerClient, LedgerServer};
 pub use load::{Load, Outages};
 
 use crate::mirror::{Blob, MirrorClient};
-use crate::process::{Process, Usage};
+use crate::process::{Handles, Process, Usage};
 use crate::role::{Role, Settings};
 
 /// Whatever takes longer than this has hung.
@@ -47,6 +50,9 @@ const MEMORY_SLACK: u64 = 48 << 20;
 /// allowance depends on the length of the run, so a long one shows any leak per call or per kill.
 const PINNED_SLACK: u64 = 16 << 20;
 const DESCRIPTOR_SLACK: usize = 16;
+
+/// The processes that must not grow: this one, and the steady server.
+const SIDES: [&str; 2] = ["client", "server"];
 
 type Outcome<T = ()> = Result<T, Box<dyn Error>>;
 
@@ -96,9 +102,11 @@ impl Soak {
             drivers.spawn(async move { load.drive(channel, seed, outages).await });
         }
         tokio::select! {
-            outcome = self.inflict(&mut cast, &load) => outcome,
-            Some(ended) = drivers.join_next() => Ok(ended??),
+            outcome = self.inflict(&mut cast, &load) => outcome?,
+            Some(ended) = drivers.join_next() => ended??,
         }
+        drivers.shutdown().await;
+        cast.disconnect().await
     }
 
     async fn inflict(&self, cast: &mut Cast, load: &Load) -> Outcome {
@@ -152,7 +160,7 @@ impl Soak {
             cast.pauses,
             start.elapsed(),
         );
-        for (name, (before, after)) in ["client", "server"].iter().zip(before.iter().zip(after)) {
+        for (name, (before, after)) in SIDES.iter().zip(before.iter().zip(after)) {
             println!("the {name} went from {before} to {after}");
             if grew((before, &after)) {
                 return Err(format!("the {name} grew (seed {})", self.seed).into());
@@ -171,8 +179,14 @@ struct Cast {
     doomed_server: Process,
     steady: Process,
     channels: Vec<(Channel, Outages)>,
+    /// What this process and the steady server held with no connection, before the load.
+    unconnected: [Handles; 2],
     kills: u64,
     pauses: u64,
+}
+
+fn handles(steady: &Process) -> [Handles; 2] {
+    [rustix::process::getpid(), steady.pid()].map(Handles::of)
 }
 
 async fn start(role: Role, address: &str) -> Outcome<Process> {
@@ -185,6 +199,14 @@ impl Cast {
         let mut random = Rng::with_seed(soak.seed);
         let steady = start(Role::SoakServer(ledger.clone()), &soak.address).await?;
         let doomed_server = start(Role::SoakServer(ledger.clone()), &soak.address).await?;
+        // A transport keeps what it opens for its first connection and its first large message.
+        let visitor = Settings::default().channel(&steady.greeting).connect();
+        let visitor = MirrorClient::from(visitor.await?);
+        visitor.echo(Blob::new(0, 1 << 20)).await?;
+        drop(visitor);
+        sleep(SHORT_REST).await;
+        let unconnected = handles(&steady);
+
         let client = Role::SoakClient(ledger.clone(), random.u64(..));
         let doomed_client = start(client, &steady.greeting).await?;
 
@@ -207,9 +229,28 @@ impl Cast {
             doomed_server,
             doomed_client,
             channels,
+            unconnected,
             kills: 0,
             pauses: 0,
         })
+    }
+
+    /// Ends every connection, and waits until nothing is left of them or of the killed ones.
+    async fn disconnect(mut self) -> Outcome {
+        self.doomed_client.kill().await;
+        drop((self.doomed_client, self.channels));
+        let (before, start) = (self.unconnected, Instant::now());
+        loop {
+            let after = handles(&self.steady);
+            let Some(side) = (0..2).find(|&side| after[side].exceed(before[side])) else {
+                return Ok(());
+            };
+            if start.elapsed() > PATIENCE {
+                let (name, before, after) = (SIDES[side], before[side], after[side]);
+                return Err(format!("the {name} leaked: {before:?} became {after:?}").into());
+            }
+            sleep(Duration::from_millis(20)).await;
+        }
     }
 
     fn check_running(&mut self) -> Outcome {

@@ -6,6 +6,8 @@
 //! must name: `shm` (the default), `tcp`, or `verbs`, which needs what `::rdma::` does.
 //! `::rdma::` needs a device's address in `RINGCALL_TEST_RDMA_ADDR`. `::root::` makes namespaces
 //! or changes user, and `::veth::` needs the two devices of `scripts/rdma-vm -2`.
+//!
+//! It also says when it runs: `scripts/test` leaves `::full::` to `scripts/test full`.
 
 #[macro_use]
 mod harness;
@@ -24,6 +26,7 @@ mod interop;
 mod keepalive;
 #[cfg(feature = "ucx")]
 mod lanes;
+mod last_replies;
 mod limits;
 mod metadata;
 mod mismatch;

@@ -15,8 +15,11 @@ on_every_transport!(
     an_idle_connection_uses_under_a_hundredth_of_a_core,
     children_inherit_no_descriptor_and_harm_no_transfer,
     closed_connections_leave_nothing_at_either_end,
-    spinning_costs_little_when_both_ends_share_one_core,
 );
+
+on_any_transport!(spinning_costs_little_when_both_ends_share_one_core);
+
+on!(back_off [shm: Shm, tcp: Tcp] [spinning_all_but_stops_when_both_ends_share_one_core]);
 
 async fn an_idle_connection_uses_under_a_hundredth_of_a_core(route: Route) {
     const WINDOW: Duration = Duration::from_secs(2);
@@ -114,9 +117,14 @@ async fn closed_connections_leave_nothing_at_either_end(route: Route) {
     }
 }
 
-async fn spinning_costs_little_when_both_ends_share_one_core(route: Route) {
+/// Like `isolated`. No thread takes the core by waking, so one that spins keeps its peer waiting.
+async fn on_one_core() -> bool {
     let core = rustix::thread::sched_getcpu().to_string();
-    if !isolated(&["taskset", "--cpu-list", &core]).await {
+    isolated(&["taskset", "--cpu-list", &core, "chrt", "--batch", "0"]).await
+}
+
+async fn spinning_costs_little_when_both_ends_share_one_core(route: Route) {
+    if !on_one_core().await {
         return;
     }
     let cpu_time = async |spin| {
@@ -136,4 +144,29 @@ async fn spinning_costs_little_when_both_ends_share_one_core(route: Route) {
     let (parking, adaptive) = (cpu_time(Spin::Never).await, cpu_time(Spin::Adaptive).await);
     let allowed = 4 * parking + Duration::from_millis(100);
     assert!(adaptive <= allowed, "{adaptive:?} against {parking:?}");
+}
+
+async fn spinning_all_but_stops_when_both_ends_share_one_core(route: Route) {
+    const CALLS: u64 = 400;
+    if !on_one_core().await {
+        return;
+    }
+    let settings = Settings {
+        workers: 0,
+        ..Settings::default()
+    };
+    let test = async move {
+        let (_server, client) = route.pair_with(settings, settings).await;
+        for _ in 0..CALLS {
+            client.ping().await;
+            // The connection's task gets the turns that it needs to park.
+            for _ in 0..4 {
+                tokio::task::yield_now().await;
+            }
+        }
+        client.channel.counters().parks
+    };
+    // The task parks after each reply. A caller that spins in vain wakes it, so it parks twice.
+    let parks = on_a_thread(move || settings.runtime().block_on(test)).await;
+    assert!(parks <= CALLS * 5 / 4, "{parks} parks in {CALLS} calls");
 }
