@@ -7,7 +7,7 @@ use bytes::Bytes;
 use super::*;
 use crate::memory::{Access, Pool};
 use crate::protocol::{Lend, Ticket};
-use crate::transport::rdma::data_path::windows::MAX_LOANS;
+use crate::transport::rdma::data_path::memory_windows::MAX_LOANS;
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};
 use crate::transport::{Action, OneSided, Work};
 
