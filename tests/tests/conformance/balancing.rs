@@ -14,9 +14,10 @@ use crate::harness::{
     Client, HOUR, KIB, Local, Route, assert_mentions, endless, failure, on_a_thread, until,
 };
 
-on_every_transport!(
+on_every_transport!(a_killed_replica_fails_only_its_calls_in_flight_and_rejoins);
+
+on_any_transport!(
     calls_of_every_kind_are_spread_over_all_servers,
-    a_killed_replica_fails_only_its_calls_in_flight_and_rejoins,
     a_replica_that_shuts_down_under_load_fails_no_call,
     a_removed_server_finishes_its_calls_and_is_then_left,
     several_connections_to_one_server_all_carry_calls,

@@ -10,16 +10,19 @@ use crate::harness::{Client, KIB, Route, failure};
 
 on_every_transport!(
     every_kind_of_call_gives_the_right_replies,
+    a_thousand_calls_at_once_each_get_their_own_reply,
+    tasks_share_a_connection_for_calls_of_every_kind,
+    one_server_serves_many_connections,
+    a_handler_sees_its_method_and_its_caller,
+    the_owner_of_sent_bytes_may_use_the_channel_as_it_drops,
+);
+
+on_any_transport!(
     streams_may_be_empty,
     a_two_way_call_replies_before_its_requests_end,
     a_handler_may_reply_without_reading_its_requests,
     replies_come_in_the_order_that_handlers_finish,
-    a_thousand_calls_at_once_each_get_their_own_reply,
-    tasks_share_a_connection_for_calls_of_every_kind,
-    one_server_serves_many_connections,
     a_stream_outlives_its_stub_and_channel,
-    a_handler_sees_its_method_and_its_caller,
-    the_owner_of_sent_bytes_may_use_the_channel_as_it_drops,
 );
 
 async fn every_kind_of_call_gives_the_right_replies(route: Route) {

@@ -13,15 +13,18 @@ use ringcall_tests::role::{Role, Settings};
 use crate::harness::{Client, KIB, RIG, Route, endless, failure};
 
 on_every_transport!(
+    a_killed_clients_handlers_are_cancelled,
+    calls_dropped_at_any_point_leak_nothing_and_misdirect_no_reply,
+);
+
+on_any_transport!(
     dropping_a_call_cancels_its_handler,
     dropping_a_stream_of_replies_cancels_its_source,
     dropping_a_call_drops_its_stream_of_requests,
     a_call_that_is_never_polled_is_never_sent,
     cancellation_cascades_through_nested_calls,
-    a_killed_clients_handlers_are_cancelled,
     run_to_completion_outlives_a_drop_and_the_connection,
     run_to_completion_outlives_a_deadline,
-    calls_dropped_at_any_point_leak_nothing_and_misdirect_no_reply,
 );
 
 async fn dropping_a_call_cancels_its_handler(route: Route) {

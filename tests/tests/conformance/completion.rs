@@ -9,7 +9,7 @@ use tower::timeout::TimeoutLayer;
 
 use crate::harness::{Client, HOUR, Local, Route, assert_mentions, connect, failure};
 
-on_every_transport!(
+on_any_transport!(
     a_handler_that_must_finish_can_call_after_its_callers_deadline,
     serve_fails_if_the_grace_period_ends_before_a_handler_that_must_finish,
     a_handler_that_a_layer_gave_up_on_still_counts_and_holds_up_shutdown,

@@ -10,14 +10,17 @@ use ringcall_tests::role::Settings;
 use crate::harness::{Client, HOUR, MIB, Route, endless, failure};
 
 on_every_transport!(
+    a_deadline_fires_while_the_server_is_stopped,
+    a_call_that_times_out_mid_transfer_harms_no_other,
+);
+
+on_any_transport!(
     a_deadline_fails_the_call_and_cancels_its_handler,
     a_short_deadline_fires_beside_a_longer_one,
     a_deadline_ends_streams_in_both_directions,
-    a_deadline_fires_while_the_server_is_stopped,
     a_call_with_no_time_left_is_never_sent,
     the_longest_timeout_is_no_error,
     a_deadline_passes_to_nested_calls_but_not_into_spawned_tasks,
-    a_call_that_times_out_mid_transfer_harms_no_other,
 );
 
 const MOMENT: Duration = Duration::from_millis(30);

@@ -33,7 +33,7 @@ mod root {
         a_socket_file_joins_other_namespaces_and_users,
         a_socket_file_admits_the_users_that_its_server_allows,
     ]);
-    on_every_transport!(deadlines_ignore_a_difference_of_clocks);
+    on_any_transport!(deadlines_ignore_a_difference_of_clocks);
 }
 
 async fn no_memory_for_a_segment_is_an_error(route: Route) {

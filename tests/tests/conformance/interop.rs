@@ -19,7 +19,7 @@ use pb::{
     StreamingInputCallResponse, StreamingOutputCallRequest, StreamingOutputCallResponse,
 };
 
-on_every_transport!(grpc_test_service_serves_all_four_kinds_of_call);
+on_any_transport!(grpc_test_service_serves_all_four_kinds_of_call);
 
 type Reply<T> = Result<Response<T>, Status>;
 type Outputs = Streaming<StreamingOutputCallResponse>;

@@ -279,7 +279,6 @@ async fn an_inherited_ignored_signal_stays_ignored(route: Route) {
 }
 
 async fn rust_still_reports_a_stack_overflow(route: Route) {
-    const MARK: &str = "RINGCALL_TEST_OVERFLOW";
     fn descend(depth: u64) -> u64 {
         let frame = std::hint::black_box([depth; 64]);
         if depth == 0 {
@@ -289,18 +288,13 @@ async fn rust_still_reports_a_stack_overflow(route: Route) {
         }
     }
 
-    if std::env::var_os(MARK).is_some() {
+    let Some(copy) = ringcall_test_support::rerun(&["prlimit", "--core=0"]) else {
         let server = route.local(|server| server).await;
         Client::connect(&server.address).await.ping().await;
         descend(u64::MAX);
-    }
-    let copy = Command::new("prlimit")
-        .arg("--core=0")
-        .arg(std::env::current_exe().unwrap())
-        .args(["--exact", std::thread::current().name().unwrap()])
-        .env(MARK, "1")
-        .output();
-    let output = copy.await.unwrap();
+        return;
+    };
+    let output = Command::from(copy).output().await.unwrap();
     assert_eq!(output.status.signal(), Some(Signal::ABORT.as_raw()));
     let said = String::from_utf8_lossy(&output.stderr);
     assert_mentions(said, &["has overflowed its stack"]);

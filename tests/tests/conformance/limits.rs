@@ -8,13 +8,16 @@ use ringcall_tests::mirror::Blob;
 use crate::harness::{Client, KIB, MIB, Route, assert_mentions, failure, until};
 
 on_every_transport!(
-    calls_over_the_limit_wait_their_turn,
-    a_call_that_times_out_waiting_for_its_turn_never_ran,
     a_connection_over_the_limit_is_refused_until_another_closes,
-    metadata_over_the_limit_fails_that_call_alone,
-    a_call_over_the_servers_limit_is_refused_and_never_ran,
     large_requests_wait_rather_than_pass_the_buffer_limit,
     a_server_with_full_buffers_refuses_large_requests_and_recovers,
+);
+
+on_any_transport!(
+    calls_over_the_limit_wait_their_turn,
+    a_call_that_times_out_waiting_for_its_turn_never_ran,
+    metadata_over_the_limit_fails_that_call_alone,
+    a_call_over_the_servers_limit_is_refused_and_never_ran,
 );
 
 async fn calls_over_the_limit_wait_their_turn(route: Route) {

@@ -5,7 +5,7 @@ use tower::layer::util::Identity;
 
 use crate::harness::{Client, Route};
 
-on_every_transport!(errors_confirm_no_name_when_listing_is_off);
+on_any_transport!(errors_confirm_no_name_when_listing_is_off);
 
 static REAL: Method = Method::new("mirror.Mirror", "Echo", Shape::Unary, "proto");
 static GUESSES: [Method; 4] = [

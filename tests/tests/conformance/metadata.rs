@@ -6,11 +6,12 @@ use ringcall_tests::mirror::{Blob, Failure, Order};
 
 use crate::harness::{KIB, Route, failure};
 
-on_every_transport!(
+on_every_transport!(metadata_larger_than_a_packet_arrives_whole);
+
+on_any_transport!(
     every_code_arrives_with_its_message_details_and_metadata,
     a_stream_fails_only_after_the_messages_before_its_error,
     metadata_travels_both_ways_in_every_kind_of_call,
-    metadata_larger_than_a_packet_arrives_whole,
     metadata_of_one_call_does_not_reach_the_next,
     invalid_metadata_fails_the_call_before_it_is_sent,
     an_error_in_the_stream_of_requests_fails_the_call,

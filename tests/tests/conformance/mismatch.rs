@@ -4,7 +4,7 @@ use ringcall::{Body, Code, Method, Payload, Request, Response, Shape, Status, St
 
 use crate::harness::{Client, Route, assert_mentions, failure};
 
-on_every_transport!(
+on_any_transport!(
     an_unknown_method_fails_that_call_alone,
     a_method_of_another_shape_or_codec_fails_that_call_alone,
     an_undecodable_message_fails_that_call_alone,

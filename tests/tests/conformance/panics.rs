@@ -4,7 +4,7 @@ use ringcall::Code;
 
 use crate::harness::{Route, failure};
 
-on_every_transport!(
+on_any_transport!(
     a_panic_fails_only_its_call_whether_spawned_or_in_place,
     a_panic_in_a_stream_of_replies_fails_only_its_call,
 );

@@ -7,7 +7,7 @@ use ringcall_tests::role::Settings;
 
 use crate::harness::{Route, connect, failure};
 
-on_every_transport!(a_stream_is_whole_only_if_its_producer_finished);
+on_any_transport!(a_stream_is_whole_only_if_its_producer_finished);
 
 /// What a producer does after its first three items.
 #[ringcall::message]

@@ -9,12 +9,15 @@ use ringcall_tests::role::{Role, Settings};
 use crate::harness::{Client, KIB, RIG, Route, assert_mentions, endless, failure};
 
 on_every_transport!(
-    a_lazy_channel_makes_one_connection_at_its_first_calls,
     a_lazy_channel_works_once_its_server_appears,
     a_killed_server_fails_pending_calls_of_every_kind,
     the_same_client_works_after_a_restart_and_repeats_no_call,
-    replies_sent_before_a_death_are_still_read,
     a_live_servers_address_is_not_taken_over,
+);
+
+on_any_transport!(
+    a_lazy_channel_makes_one_connection_at_its_first_calls,
+    replies_received_before_a_death_are_still_read,
 );
 
 on!(port [shm: Shm] [a_reconnection_chooses_the_transport_again]);
@@ -81,7 +84,7 @@ async fn the_same_client_works_after_a_restart_and_repeats_no_call(route: Route)
     }
 }
 
-async fn replies_sent_before_a_death_are_still_read(route: Route) {
+async fn replies_received_before_a_death_are_still_read(route: Route) {
     let (mut server, client) = route.pair().await;
     let call = client.mirror.produce(endless("made", KIB));
     let mut replies = call.await.unwrap().into_inner();

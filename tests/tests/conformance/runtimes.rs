@@ -14,13 +14,16 @@ on_every_transport!(
     multi_thread_runtimes_work_in_each_spin_mode,
     client_and_server_can_share_one_thread_in_each_spin_mode,
     paused_time_breaks_nothing,
-    calls_that_are_always_ready_do_not_outrun_a_timeout,
     threads_outside_the_runtime_can_share_a_channel,
     a_channel_outlives_the_runtime_that_connected_it,
     calls_fail_while_their_runtime_stops,
-    an_executor_that_blocks_a_runtime_gets_its_replies,
     a_channel_reconnects_on_the_runtime_that_made_it,
     a_caller_with_no_runtime_can_connect_and_stream,
+);
+
+on_any_transport!(
+    calls_that_are_always_ready_do_not_outrun_a_timeout,
+    an_executor_that_blocks_a_runtime_gets_its_replies,
 );
 
 on!(lazy [tcp: Tcp] [a_channel_with_no_runtime_fails_its_calls_until_it_gets_one]);

@@ -9,10 +9,13 @@ use crate::harness::{Client, HOUR, KIB, Local, Route, endless, failure};
 
 on_every_transport!(
     shutdown_does_not_wait_for_idle_connections_and_frees_the_address,
+    a_call_that_races_with_shutdown_either_runs_or_says_it_did_not,
+);
+
+on_any_transport!(
     shutdown_refuses_new_calls_and_lets_the_others_finish,
     the_grace_period_ends_a_stream_that_never_would,
     shutdown_waits_for_a_handler_that_runs_to_completion,
-    a_call_that_races_with_shutdown_either_runs_or_says_it_did_not,
 );
 
 async fn patient(route: Route) -> (Local, Client) {

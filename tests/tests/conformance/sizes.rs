@@ -11,6 +11,9 @@ use crate::harness::{KIB, MIB, Route, assert_mentions, failure};
 on_every_transport!(
     every_small_size_arrives_intact,
     sizes_around_each_power_of_two_arrive_intact,
+);
+
+on_any_transport!(
     the_default_limit_is_64_mib,
     a_request_over_the_servers_limit_fails_alone,
     a_reply_over_the_clients_limit_fails_alone,

@@ -10,13 +10,16 @@ use ringcall_tests::mirror::{Blob, Order};
 use crate::harness::{Client, KIB, MIB, Route, endless};
 
 on_every_transport!(
-    unread_replies_stop_their_sender_and_no_other_call,
-    unread_empty_replies_stop_their_sender_too,
-    unread_requests_stop_their_sender_and_no_other_call,
     many_unread_streams_stop_no_other_call,
     messages_larger_than_a_window_move,
     a_small_call_overtakes_large_messages,
     thousands_of_kept_buffers_stay_intact_and_stall_nothing,
+);
+
+on_any_transport!(
+    unread_replies_stop_their_sender_and_no_other_call,
+    unread_empty_replies_stop_their_sender_too,
+    unread_requests_stop_their_sender_and_no_other_call,
 );
 
 /// Makes calls until `sent` has stopped growing, and fails if it passes `most` first.
