@@ -3,6 +3,7 @@
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
 mod credits;
 #[cfg(any(fuzzing, test))]
+#[path = "../../testing/fuzz/mod.rs"]
 pub mod fuzz;
 mod handshake;
 mod link;

@@ -3,6 +3,7 @@
 //! `setup` connects two queue pairs through rdma_cm. `data_path` moves packets over them, through
 //! a small NIC trait that `verbs` implements with libibverbs, and `free_nic` for the benchmark.
 
+#[path = "../../../testing/rdma/free_nic.rs"]
 mod free_nic;
 mod options;
 mod survey;
@@ -18,8 +19,10 @@ mod setup;
 mod verbs;
 
 #[cfg(all(test, any(feature = "rdma", feature = "rdma-dlopen")))]
+#[path = "../../../testing/rdma/device_tests/mod.rs"]
 mod device_tests;
 #[cfg(test)]
+#[path = "../../../testing/rdma/traffic/mod.rs"]
 mod traffic;
 
 pub(crate) use options::RdmaOptions;

@@ -10,8 +10,10 @@ mod rma_queue;
 mod send_queue;
 
 #[cfg(test)]
+#[path = "../../../../testing/rdma/model/mod.rs"]
 mod model;
 #[cfg(test)]
+#[path = "../../../../testing/rdma/model_tests/mod.rs"]
 mod tests;
 
 pub(super) use link::RdmaLink;
