@@ -239,6 +239,24 @@ impl Balancer {
     }
 }
 
+#[cfg(feature = "rdma-model")]
+impl super::Channel {
+    /// A channel with the default settings, over a link that no hello has made.
+    pub(crate) fn over(link: crate::transport::Established) -> Self {
+        let channel = Self::lazy("rdma://127.0.0.1:0");
+        let balancer = &channel.balancer;
+        let (number, address) = (
+            lock(&balancer.endpoints).serial,
+            balancer.list().remove(0).0,
+        );
+        let carried = super::subchannel::carry(link, address, balancer.config.settings.spin);
+        let (subchannel, driver) = Subchannel::new(carried, balancer.progress.clone());
+        tokio::spawn(driver);
+        balancer.conclude(number, Some(Ok(subchannel)));
+        channel
+    }
+}
+
 impl Endpoints {
     /// The channel's runtime while that lives. After that the caller's takes its place.
     fn live_runtime(&mut self) -> Option<Handle> {

@@ -1,12 +1,10 @@
 //! The way of calls through a channel's middleware.
 
-use std::time::Instant;
-
 use super::Channel;
 use crate::memory::Body;
 use crate::service::middleware::{CallResult, Interceptors, Next, Stack, shaped};
-use crate::sys::timer;
-use crate::types::{Method, Request, deadline_passed};
+use crate::types::deadline::before;
+use crate::types::{Method, Request};
 
 /// What a call passes before a connection is chosen for it.
 pub(super) struct ClientMiddleware {
@@ -28,13 +26,7 @@ impl ClientMiddleware {
 
 /// Runs a call through layers, whose own time counts toward its deadline.
 pub(super) async fn through(layers: &Next, request: Request<Body>) -> CallResult {
-    let deadline = request.context.deadline();
-    let call = layers.run(request);
-    let Some(deadline) = deadline else {
-        return call.await;
-    };
-    let outcome = timer::timeout(deadline - Instant::now(), call).await;
-    outcome.unwrap_or_else(|| Err(deadline_passed()))
+    before(request.context.deadline(), layers.run(request)).await
 }
 
 async fn send(channel: Channel, method: &'static Method, request: Request<Body>) -> CallResult {

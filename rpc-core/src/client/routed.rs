@@ -19,10 +19,8 @@ use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Protocol};
 use crate::service::middleware::watched;
 use crate::service::telemetry::{self, Observation};
-use crate::sys::timer;
-use crate::types::{
-    Code, MetadataMap, Method, Request, Response, Status, Streaming, deadline_passed,
-};
+use crate::types::deadline::before;
+use crate::types::{Code, MetadataMap, Method, Request, Response, Status, Streaming};
 
 /// How often a call that never ran is sent again, on a balanced channel or over gRPC.
 const RESENDS: u8 = 3;
@@ -182,7 +180,7 @@ impl<'a> Routed<'a> {
             let balancer = &self.channel.balancer;
             let subchannels = balancer.ready.load();
             let Some(subchannel) = choose(&subchannels) else {
-                self.connect(deadline.map(|(_, left)| left));
+                self.connect(deadline.map(|(end, _)| end));
                 continue;
             };
             if balancer.balanced || subchannel.connection().is_none() {
@@ -209,12 +207,11 @@ impl<'a> Routed<'a> {
     }
 
     #[cold]
-    fn connect(&mut self, left: Option<Duration>) {
+    fn connect(&mut self, deadline: Option<Instant>) {
         let balancer = &self.channel.balancer;
         self.connecting = Some(Box::pin(async move {
-            let connected = timer::timeout(left.unwrap_or(Duration::MAX), balancer.connect());
-            let late = || deadline_passed().never_ran();
-            connected.await.ok_or_else(late)?.map(|()| None)
+            let connected = before(deadline, balancer.connect()).await;
+            connected.map(|()| None).map_err(Status::never_ran)
         }));
     }
 
@@ -239,9 +236,7 @@ impl<'a> Routed<'a> {
                 let _entered = runtime.enter();
                 call.as_mut().poll(cx)
             });
-            crate::connection::grpc::before(deadline, call)
-                .await
-                .map(Some)
+            before(deadline, call).await.map(Some)
         }));
         true
     }

@@ -10,12 +10,12 @@ use futures_util::{FutureExt, stream};
 use super::health::{Health, Progress};
 use super::runtime::Runtime;
 use super::{ChannelBuilder, happy_eyeballs};
-use crate::connection::{self, Connection};
+use crate::connection::{self, Connection, Spin};
 use crate::memory::Payload;
 use crate::protocol::{Budget, Side};
 use crate::service::telemetry;
 use crate::sys::timer;
-use crate::transport;
+use crate::transport::{self, Established};
 use crate::types::{Address, Code, Origin, Status, Streaming};
 
 /// A connection, which closes once this is dropped and its calls have ended.
@@ -57,17 +57,21 @@ impl Subchannel {
             let panicked = "connecting panicked; check that the runtime is built with `enable_io`";
             dialled.unwrap_or_else(|_| Err(Status::internal(panicked)))
         };
-        let (carrier, driver) = in_time.await.map_err(|error: Status| {
+        let dialled = in_time.await.map_err(|error: Status| {
             let problem = format!("cannot connect to {address}: {}", error.message());
             Status::new(error.code(), problem).never_ran()
         })?;
+        Ok(Self::new(dialled, progress))
+    }
+
+    pub(super) fn new((carrier, driver): (Carrier, Driver), progress: Progress) -> (Self, Driver) {
         let subchannel = Self {
             carrier,
             runtime: Runtime::current().expect("a subchannel connects in a task"),
             health: Health::new(progress),
         };
         let counted = telemetry::count_connection(Side::Client, subchannel.origin());
-        Ok((subchannel, driver.map(|()| drop(counted)).boxed()))
+        (subchannel, driver.map(|()| drop(counted)).boxed())
     }
 
     /// The connection, unless it is one of gRPC.
@@ -212,13 +216,14 @@ async fn dial(address: Address, config: &ChannelBuilder) -> Result<(Carrier, Dri
         transport::connect(&address, &settings.parameters, &settings.transports).await?;
     let peer = &established.peer;
     tracing::info!(%address, transport = %peer.transport, passed_over = ?peer.passed_over, "connected");
-    let (connection, control_socket) = Connection::new(
-        established,
-        Side::Client,
-        Budget::unlimited(),
-        settings.spin,
-    );
+    Ok(carry(established, address, settings.spin))
+}
+
+/// Makes the connection over a link that has had its hello.
+pub(super) fn carry(link: Established, address: Address, spin: Spin) -> (Carrier, Driver) {
+    let (connection, control_socket) =
+        Connection::new(link, Side::Client, Budget::unlimited(), spin);
     let driver = connection::drive(connection.clone(), control_socket, ());
     let driver = driver.map(move |reason| tracing::debug!(%address, %reason, "disconnected"));
-    Ok((Carrier::Ringcall(connection), driver.boxed()))
+    (Carrier::Ringcall(connection), driver.boxed())
 }

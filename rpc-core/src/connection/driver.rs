@@ -2,7 +2,6 @@
 
 use std::future::poll_fn;
 use std::sync::Arc;
-use std::sync::atomic::Ordering;
 use std::task::{Context, Poll};
 use std::time::Duration;
 
@@ -10,9 +9,8 @@ use tokio::runtime::{Handle, RuntimeFlavor};
 
 use super::spin::{Epoch, POLLS_PER_CLOCK, SPIN_BUDGET, next_epoch};
 use super::{Connection, LinkOwner, Locked, State};
-use crate::protocol::Side;
+use crate::protocol::{Side, register};
 use crate::sys::clock::Moment;
-use crate::sys::lock;
 use crate::transport::ControlSocket;
 use crate::types::Status;
 
@@ -93,7 +91,6 @@ impl Drop for CloseOnDrop {
         // The waker holds the task, which holds the connection.
         let waker = state.driver.take();
         state.protocol.woken.extend(waker);
-        state.protocol.woken.extend(lock(&self.0.task).take());
     }
 }
 
@@ -123,15 +120,10 @@ impl<D: Dispatch> Driver<D> {
     /// Begins a turn, and says whether the task owns the link.
     #[inline]
     fn resume(&mut self, state: &mut Locked<'_>, now: Moment, cx: &mut Context<'_>) -> bool {
-        if !(state.driver.as_ref()).is_some_and(|waker| waker.will_wake(cx.waker())) {
-            let old = lock(&state.connection.task).replace(cx.waker().clone());
-            state.protocol.woken.extend(old);
-            state.driver = Some(cx.waker().clone());
-        }
-        let flush_wanted = &state.connection.flush_wanted;
-        if flush_wanted.load(Ordering::Relaxed) && flush_wanted.swap(false, Ordering::Acquire) {
-            state.flush_now();
-        }
+        let State {
+            driver, protocol, ..
+        } = &mut **state;
+        register(driver, cx.waker(), &mut protocol.woken);
         let yielded = self.yielded.take();
         if yielded.is_none() || state.owner == LinkOwner::Caller || now >= self.next_look {
             self.next_look = now.slice_end();

@@ -18,9 +18,8 @@ mod yield_policy;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Weak};
-use std::task::{Wake, Waker};
+use std::sync::Arc;
+use std::task::Waker;
 
 pub(crate) use driver::{Dispatch, Dispatched, drive};
 pub(crate) use settings::{Settings, shared_setters};
@@ -31,17 +30,13 @@ pub(crate) use state::State;
 pub(crate) use stream::{Incoming, send_stream};
 
 use crate::protocol::{Budget, Protocol, Side};
+use crate::sys::deferred_drop;
 use crate::sys::mutex::{Guard, Mutex};
-use crate::sys::{deferred_drop, lock};
 use crate::transport::{ControlSocket, Established};
 use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
     state: Mutex<State>,
-    /// The task's waker, for those who may not take the lock.
-    task: std::sync::Mutex<Option<Waker>>,
-    /// The link has asked the task for a flush.
-    flush_wanted: AtomicBool,
     peer: Peer,
 }
 
@@ -59,16 +54,10 @@ impl Connection {
                 tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
                 state: Mutex::new(State::new(hello.link, protocol, spin, timers)),
-                task: None.into(),
-                flush_wanted: AtomicBool::new(false),
                 peer: hello.peer,
             }
         });
-        let mut state = connection.lock();
-        let flusher = Flusher(Arc::downgrade(&connection));
-        state.link.set_flush_waker(Arc::new(flusher).into());
-        state.timers.start();
-        drop(state);
+        connection.lock().timers.start();
         (connection, hello.control_socket)
     }
 
@@ -109,19 +98,6 @@ impl Connection {
         woken.drain(..).for_each(Waker::wake);
         // This fails only on a thread that is exiting.
         let _ = SPARE.try_with(|spare| spare.set(woken));
-    }
-}
-
-/// Wakes the task on the link's behalf. Buffers call it as they drop, perhaps under the lock.
-struct Flusher(Weak<Connection>);
-
-impl Wake for Flusher {
-    fn wake(self: Arc<Self>) {
-        if let Some(connection) = self.0.upgrade() {
-            connection.flush_wanted.store(true, Ordering::Release);
-            let task = lock(&connection.task).clone();
-            task.into_iter().for_each(Waker::wake);
-        }
     }
 }
 

@@ -17,7 +17,7 @@ use crate::protocol::{Budget, Side};
 use crate::service::telemetry;
 use crate::sys::fork::LeakInChild;
 use crate::sys::timer;
-use crate::transport::{self, Accepted, Listener, Socket};
+use crate::transport::{self, Accepted, Established, Listener, Socket};
 use crate::types::{Address, Code, Origin, Status};
 
 /// The pause after a failure to accept, which is most often a lack of descriptors.
@@ -136,6 +136,14 @@ impl Server {
     }
 }
 
+#[cfg(feature = "rdma-model")]
+impl Server {
+    pub(crate) async fn serve_only(self, established: Established) {
+        let (_never, signal) = watch::channel(false);
+        self.shared.drive(established, signal).await;
+    }
+}
+
 impl std::fmt::Debug for Server {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         write!(f, "Server({})", self.shared.address)
@@ -180,6 +188,12 @@ impl Shared {
                 return;
             }
         };
+        self.drive(established, signal).await;
+    }
+
+    /// Carries a connection that has had its hello.
+    async fn drive(self: Arc<Self>, established: Established, signal: watch::Receiver<bool>) {
+        let settings = &self.config.settings;
         let budget = Budget::new(established.limits.buffered, self.allowance.clone());
         let (connection, control_socket) =
             Connection::new(established, Side::Server, budget, settings.spin);

@@ -2,17 +2,17 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
-use std::task::{Context, Poll, Waker};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 
-use super::{Completion, OneSided};
 use crate::memory::Pool;
-use crate::protocol::{Ticket, Wire};
+use crate::protocol::{Completion, OneSided, Ticket, Wire};
 use crate::types::{Counters, Process, Status};
 
 /// What [`Link::receive`] found.
 #[derive(Debug)]
+#[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
 pub(crate) enum LinkEvent<'a> {
     /// Nothing.
     Idle,
@@ -85,11 +85,6 @@ pub(crate) trait Link: Wire + Send {
     fn pool(&mut self) -> Option<Pool> {
         None
     }
-
-    /// Has `waker` woken, from any thread and without the connection's lock, when the link needs
-    /// a flush that nothing else would bring about, as when the application drops a fetched
-    /// buffer. It is called once, before anything else.
-    fn set_flush_waker(&mut self, _waker: Waker) {}
 
     /// The link's own remote memory access. Without it, regions are served in frames.
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {

@@ -1,5 +1,11 @@
 //! Moves packets. Each transport is one [`Link`], and a pair of functions that set it up.
 
+#[cfg(any(
+    feature = "rdma",
+    feature = "rdma-dlopen",
+    feature = "rdma-model",
+    feature = "ucx"
+))]
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
 mod credits;
 #[cfg(any(fuzzing, test))]
@@ -16,7 +22,6 @@ pub(crate) mod tls;
 #[cfg_attr(not(feature = "ucx"), path = "ucx/not_built.rs")]
 mod ucx;
 
-pub(crate) use crate::protocol::{Action, Completion, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use handshake::Http2;
 pub(crate) use handshake::{

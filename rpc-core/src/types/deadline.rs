@@ -1,9 +1,10 @@
-//! Passes a handler's deadline on to the calls that it makes.
+//! Waits for a deadline, and passes a handler's on to the calls that it makes.
 
 use std::cell::Cell;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::Status;
+use crate::sys::timer;
 
 thread_local! {
     static CURRENT: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -35,6 +36,22 @@ impl Drop for Restore {
     fn drop(&mut self) {
         CURRENT.set(self.0);
     }
+}
+
+/// The result of `work`, unless the deadline passes first.
+pub(crate) async fn before<T>(
+    deadline: Option<Instant>,
+    work: impl Future<Output = Result<T, Status>>,
+) -> Result<T, Status> {
+    let Some(deadline) = deadline else {
+        return work.await;
+    };
+    let left = deadline - Instant::now();
+    if left == Duration::ZERO {
+        return Err(deadline_passed());
+    }
+    let result = timer::timeout(left, work).await;
+    result.unwrap_or_else(|| Err(deadline_passed()))
 }
 
 pub(crate) fn deadline_passed() -> Status {

@@ -10,7 +10,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{fmt, ptr, slice};
+use std::{ptr, slice};
 
 use futures_util::task::AtomicWaker;
 
@@ -19,10 +19,12 @@ use super::data_path::{
     Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Span,
     WorkCompletion, WorkRequest,
 };
+use crate::connection::Settings;
 use crate::memory::{Pages, Pool, Slab};
 use crate::sys::lock;
-use crate::transport::{Joining, Link};
-use crate::types::Status;
+use crate::transport::{Established, Parameters};
+use crate::types::{Peer, Status, Transport};
+use crate::{Channel, Server};
 
 /// The longest that a poll waits for an answer, which not every packet gets.
 const MAX_WAIT: Duration = Duration::from_millis(1);
@@ -44,21 +46,31 @@ impl RdmaModel {
         Self::default()
     }
 
-    /// The options for both ends, which then meet at an `rdma://` address on loopback.
-    pub fn options(&self) -> RdmaOptions {
-        let ports = self.0.clone();
-        let link = move |side: usize| {
-            let mut link = RdmaLink::new(FreeNic::new(&ports[side], &ports[1 - side])?)?;
-            link.start(Agreement {
-                peer_depth: link.nic().limits.receive_depth,
-                ..Agreement::default()
-            });
-            Ok(Box::new(link) as Box<dyn Link>)
+    /// Has `server` answer the model's connection until that closes. Its listener goes unused.
+    pub async fn serve(&self, server: Server) -> Result<(), Status> {
+        let established = self.establish(1)?;
+        server.serve_only(established).await;
+        Ok(())
+    }
+
+    /// The client's end of that connection.
+    pub fn connect(&self) -> Result<Channel, Status> {
+        Ok(Channel::over(self.establish(0)?))
+    }
+
+    /// Skips the hello, and gives both sides the default limits and no heartbeats to speak of.
+    fn establish(&self, side: usize) -> Result<Established, Status> {
+        let mut link = RdmaLink::new(FreeNic::new(&self.0[side], &self.0[1 - side])?)?;
+        link.start(Agreement {
+            peer_depth: link.nic().limits.receive_depth,
+            ..Agreement::default()
+        });
+        let parameters = Parameters {
+            keepalive_ms: 3_600_000,
+            ..Settings::default().parameters
         };
-        RdmaOptions {
-            stand_in: Some(StandIn(Arc::new(link))),
-            ..RdmaOptions::new()
-        }
+        let peer = Peer::new(Transport::Rdma);
+        Ok(Established::new(Box::new(link), peer, [&parameters; 2]))
     }
 
     /// The time so far that the two sides together have spent outside the model's waits.
@@ -85,33 +97,6 @@ impl RdmaModel {
             nic.poll(|completion| drop(std::hint::black_box(completion)));
         }
         model.busy()
-    }
-}
-
-/// Makes links in place of a device. Only a program that makes one contains the model's code.
-#[derive(Clone)]
-pub(super) struct StandIn(Arc<MakeLink>);
-
-type MakeLink = dyn Fn(usize) -> Result<Box<dyn Link>, Status> + Send + Sync;
-
-impl StandIn {
-    /// The link of the first or the second side.
-    pub(super) fn join(&self, side: usize) -> Joining {
-        Box::pin(std::future::ready(self.0(side)))
-    }
-}
-
-impl PartialEq for StandIn {
-    fn eq(&self, other: &Self) -> bool {
-        Arc::ptr_eq(&self.0, &other.0)
-    }
-}
-
-impl Eq for StandIn {}
-
-impl fmt::Debug for StandIn {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str("RdmaModel")
     }
 }
 
@@ -305,17 +290,13 @@ unsafe impl Nic for FreeNic {
 mod tests {
     use super::*;
     use crate::inspect;
-    use crate::{Channel, Server};
 
     #[tokio::test]
     async fn a_whole_lone_call_is_one_inline_send_and_one_doorbell() {
-        let (model, no_heartbeats) = (RdmaModel::new(), Duration::from_secs(3600));
-        let server = Server::builder().rdma(model.options());
-        let server = server.keepalive(no_heartbeats).bind("rdma://127.0.0.1:0");
-        let server = server.await.unwrap();
-        let channel = Channel::builder(server.local_addr()).rdma(model.options());
-        tokio::spawn(server.serve());
-        let channel = channel.keepalive(no_heartbeats).connect().await.unwrap();
+        let model = Arc::new(RdmaModel::new());
+        let server = Server::builder().bind("127.0.0.1:0").await.unwrap();
+        let channel = model.connect().unwrap();
+        tokio::spawn(async move { model.serve(server).await });
         // A method's first call carries its name.
         inspect::ping(&channel).await.unwrap();
 

@@ -4,10 +4,11 @@
 //! leaves out their waits for each other. What is left of the model's own cost is not taken off:
 //! `floor-rdma-model` shows it.
 
+use std::sync::Arc;
 use std::time::Instant;
 
 use anyhow::Result;
-use ringcall::{Channel, RdmaModel};
+use ringcall::RdmaModel;
 
 use super::client::AnyStub;
 use super::server;
@@ -31,28 +32,17 @@ pub(super) fn contenders() -> [Contender; 2] {
 }
 
 fn run(job: &Job) -> Result<Round> {
-    let model = RdmaModel::new();
-    let builder = server::builder(job)?.rdma(model.options());
-    let (bound, address) = std::sync::mpsc::channel();
-    let serving = job.clone();
+    let model = Arc::new(RdmaModel::new());
+    let (builder, serving) = (server::builder(job)?, job.clone());
+    let (near, far) = (model.clone(), model.clone());
     // It ends with the process.
     std::thread::spawn(move || {
         launch::enter(&serving, Side::Server)?;
-        serving.block_on(async {
-            let server = builder.bind("rdma://127.0.0.1:0").await;
-            bound.send(
-                server
-                    .as_ref()
-                    .map(|server| server.local_addr())
-                    .map_err(Clone::clone),
-            )?;
-            Ok(server?.serve().await?)
-        })
+        serving.block_on(async { Ok(far.serve(builder.bind("127.0.0.1:0").await?).await?) })
     });
-    let builder = Channel::builder(address.recv()??).rdma(model.options());
     let (length, request) = (job.warm_up() + job.length, message(job.load.size));
     let calls = async move {
-        let mut stub = AnyStub::Proto(builder.connect().await?.into(), Extra::Nothing);
+        let mut stub = AnyStub::Proto(near.connect()?.into(), Extra::Nothing);
         let (start, mut times) = (Instant::now(), Vec::new());
         while times.is_empty() || start.elapsed() < length {
             let before = model.busy();

@@ -17,11 +17,12 @@ use tokio::sync::oneshot;
 use super::header_limit::{self, HeaderLimit};
 use super::receive::Messages;
 use super::send::{check_size, send};
-use super::{MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, ping};
+use super::{MAX_WINDOW, STREAM_WINDOW, Shared, broken, headers, ping};
 use crate::connection::Settings;
 use crate::memory::{Body, Payload};
 use crate::protocol::Budget;
 use crate::transport::Http2;
+use crate::types::deadline::before;
 use crate::types::{
     self, Address, Code, MetadataMap, Method, Origin, Request, Response, Status, Streaming,
     deadline_passed,

@@ -12,7 +12,6 @@ mod send;
 mod server;
 
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
 
 use bytes::Buf;
 pub(crate) use client::Client;
@@ -25,8 +24,8 @@ use tonic::codec::{DecodeBuf, Decoder, EncodeBuf, Encoder};
 use crate::connection::Settings;
 use crate::memory::Payload;
 use crate::protocol::Budget;
-use crate::sys::{lock, timer};
-use crate::types::{Code, Counters, Origin, Peer, Status, deadline_passed};
+use crate::sys::lock;
+use crate::types::{Code, Counters, Origin, Peer, Status};
 
 /// The bytes that a peer may send on one call before they are read.
 const STREAM_WINDOW: u32 = 1 << 20;
@@ -135,22 +134,6 @@ impl Decoder for Encoded {
     fn decode(&mut self, bytes: &mut DecodeBuf<'_>) -> tonic::Result<Option<Payload>> {
         Ok(Some(bytes.copy_to_bytes(bytes.remaining()).into()))
     }
-}
-
-/// The result of `work`, unless the deadline passes first.
-pub(crate) async fn before<T>(
-    deadline: Option<Instant>,
-    work: impl Future<Output = Result<T, Status>>,
-) -> Result<T, Status> {
-    let Some(deadline) = deadline else {
-        return work.await;
-    };
-    let left = deadline - Instant::now();
-    if left == Duration::ZERO {
-        return Err(deadline_passed());
-    }
-    let result = timer::timeout(left, work).await;
-    result.unwrap_or_else(|| Err(deadline_passed()))
 }
 
 /// The status of a call that HTTP/2 has ended, with the codes that gRPC gives to resets.

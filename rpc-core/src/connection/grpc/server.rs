@@ -16,15 +16,14 @@ use tokio::task::coop;
 
 use super::receive::Messages;
 use super::send::send;
-use super::{
-    Held, MAX_WINDOW, STREAM_WINDOW, Shared, before, broken, headers, narrow, ping, reset,
-};
+use super::{Held, MAX_WINDOW, STREAM_WINDOW, Shared, broken, headers, narrow, ping, reset};
 use crate::connection::Settings;
 use crate::memory::Body;
 use crate::protocol::Budget;
 use crate::sys::clock;
 use crate::sys::timer;
 use crate::transport::Http2;
+use crate::types::deadline::before;
 use crate::types::{
     Code, Context, Expiry, Method, Origin, Request, Response, Status, Streaming, deadline_passed,
 };

@@ -30,6 +30,7 @@ pub enum Completion {
 
 /// One action, whose range, alignment and rights have been checked against the owner's word.
 #[derive(Debug)]
+#[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
 pub(crate) struct Work {
     pub(crate) token: u64,
     pub(crate) key: RemoteKey,

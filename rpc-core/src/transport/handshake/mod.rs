@@ -71,7 +71,11 @@ impl Established {
         })
     }
 
-    pub(super) fn new(link: Box<dyn Link>, peer: Peer, [own, theirs]: [&Parameters; 2]) -> Self {
+    pub(in crate::transport) fn new(
+        link: Box<dyn Link>,
+        peer: Peer,
+        [own, theirs]: [&Parameters; 2],
+    ) -> Self {
         let least = |limit: fn(&Parameters) -> u64| {
             usize::try_from(limit(own).min(limit(theirs))).unwrap_or(usize::MAX)
         };

@@ -5,15 +5,10 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use super::data_path::Limits;
-use super::free_nic::StandIn;
 use crate::types::Status;
 
 /// The depths that a send or receive queue may have. Credits need at least four receives.
 pub(super) const DEPTHS: RangeInclusive<u32> = 4..=4096;
-
-/// The places in the send queue for work other than packets.
-const TASK_DEPTH: u32 = 96;
 
 /// A NIC's acknowledgement timer runs for this many nanoseconds times a power of two.
 const ACK_TICK_NANOS: u128 = 4096;
@@ -38,7 +33,6 @@ pub struct RdmaOptions {
     pub(super) ack_exponent: u8,
     pub(super) send_depth: u32,
     pub(super) receive_depth: u32,
-    pub(super) stand_in: Option<StandIn>,
 }
 
 impl Default for RdmaOptions {
@@ -51,7 +45,6 @@ impl Default for RdmaOptions {
             ack_exponent: 14,
             send_depth: 32,
             receive_depth: 32,
-            stand_in: None,
         }
     }
 }
@@ -119,18 +112,6 @@ impl RdmaOptions {
         self.receive_depth = within("receive queue depth", packets, DEPTHS)?;
         Ok(self)
     }
-
-    /// The depths that these ask for, cut to what a device allows.
-    pub(super) fn limits(&self, max_depth: u32) -> Limits {
-        let task_depth = TASK_DEPTH.min(max_depth / 2);
-        Limits {
-            send_depth: self.send_depth.min(max_depth - task_depth),
-            task_depth,
-            receive_depth: self.receive_depth.min(max_depth),
-            max_inline: 0,
-            max_write: u32::MAX,
-        }
-    }
 }
 
 fn within<T>(name: &str, value: T, allowed: RangeInclusive<T>) -> Result<T, Status>
@@ -151,7 +132,7 @@ mod tests {
     use std::net::{Ipv4Addr, Ipv6Addr};
 
     use super::*;
-    use crate::Code;
+    use crate::types::Code;
 
     #[test]
     fn bad_values_are_refused_by_name() {

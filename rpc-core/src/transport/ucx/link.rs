@@ -12,9 +12,9 @@ use super::regions::Regions;
 use super::wait::Wait;
 use super::worker::{Request, Worker};
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::{Lend, Ticket, Wire};
+use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
 use crate::transport::credits::Credits;
-use crate::transport::{Link, LinkEvent, OneSided, RemoteKey, Work};
+use crate::transport::{Link, LinkEvent};
 use crate::types::{Counters, Status};
 
 const HEADER: usize = size_of::<Header>();

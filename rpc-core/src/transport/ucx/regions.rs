@@ -16,8 +16,8 @@ use super::loans::Landing;
 use super::sys;
 use super::worker::{Operands, Request, Worker};
 use crate::memory::{Access, Exposed};
-use crate::protocol::violation;
-use crate::transport::{Action, Completion, LinkEvent, RemoteKey, Work};
+use crate::protocol::{Action, Completion, RemoteKey, Work, violation};
+use crate::transport::LinkEvent;
 use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.

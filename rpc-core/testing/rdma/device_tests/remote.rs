@@ -7,9 +7,8 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::{Access, Pool};
-use crate::protocol::{Lend, Wire};
+use crate::protocol::{Action, Lend, OneSided, Wire, Work};
 use crate::transport::rdma::traffic::{pattern, pooled, zeroed_region};
-use crate::transport::{Action, OneSided, Work};
 
 /// Runs both sides until their traffic is done and `settled` holds.
 pub(super) async fn finish(

@@ -5,7 +5,7 @@ use std::process::Command;
 use tokio::sync::{Mutex, MutexGuard};
 
 use super::*;
-use crate::transport::OneSided;
+use crate::protocol::OneSided;
 
 /// Sole use of the pair, which is mended afterwards.
 struct Pair {

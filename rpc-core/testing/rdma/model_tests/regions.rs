@@ -8,9 +8,8 @@ use bytes::Bytes;
 
 use super::*;
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::{self, Budget, Command, Key, Protocol, Side};
+use crate::protocol::{self, Action, Budget, Command, Completion, Key, OneSided, Protocol, Side};
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, zeroed_region};
-use crate::transport::{Action, Completion, OneSided};
 
 const HANDLE: u64 = 7;
 const LEN: usize = 8192;

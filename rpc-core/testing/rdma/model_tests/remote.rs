@@ -6,10 +6,9 @@ use bytes::Bytes;
 
 use super::*;
 use crate::memory::{Access, Pool};
-use crate::protocol::{Lend, Ticket};
+use crate::protocol::{Action, Lend, OneSided, Ticket, Work};
 use crate::transport::rdma::data_path::memory_windows::MAX_LOANS;
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};
-use crate::transport::{Action, OneSided, Work};
 
 const MIB: usize = 1 << 20;
 

@@ -7,8 +7,8 @@ use bytes::Bytes;
 use fastrand::Rng;
 
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::Lend;
-use crate::transport::{Action, Completion, Link, LinkEvent, Work};
+use crate::protocol::{Action, Completion, Lend, Work};
+use crate::transport::{Link, LinkEvent};
 use crate::types::Status;
 
 /// What one side tells the other in a frame: a kind, and then a ticket or a key.

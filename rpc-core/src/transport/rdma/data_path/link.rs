@@ -13,9 +13,9 @@ use super::remote::RemoteMemory;
 use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
 use super::send_queue::SendQueue;
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::{Lend, Ticket, Wire};
+use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
 use crate::transport::credits::Credits;
-use crate::transport::{Link, LinkEvent, OneSided, RemoteKey, Work};
+use crate::transport::{Link, LinkEvent};
 use crate::types::{Counters, Status};
 
 /// The id of every receive. No work on the send queue counts so high.

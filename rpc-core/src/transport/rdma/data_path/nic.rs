@@ -4,6 +4,7 @@ use std::any::Any;
 use std::task::{Context, Poll};
 
 use crate::memory::{Access, Pool, Slab};
+use crate::transport::rdma::RdmaOptions;
 use crate::types::Status;
 
 /// The size of a packet buffer. The odd cache line leaves room for headers beside 8 KiB of data,
@@ -12,6 +13,9 @@ pub(crate) const PACKET: usize = 8192 + 64;
 
 /// The registered memory that each of a link's two RMA queues has to itself.
 pub(crate) const SCRATCH: usize = 32 << 10;
+
+/// The places in the send queue for work other than packets.
+const TASK_DEPTH: u32 = 96;
 
 /// What a queue pair can hold.
 #[derive(Clone, Copy, Debug)]
@@ -25,6 +29,20 @@ pub(crate) struct Limits {
     pub(crate) max_inline: u32,
     /// The most bytes that one WRITE may carry.
     pub(crate) max_write: u32,
+}
+
+impl RdmaOptions {
+    /// The depths that these ask for, cut to what a device allows.
+    pub(crate) fn limits(&self, max_depth: u32) -> Limits {
+        let task_depth = TASK_DEPTH.min(max_depth / 2);
+        Limits {
+            send_depth: self.send_depth.min(max_depth - task_depth),
+            task_depth,
+            receive_depth: self.receive_depth.min(max_depth),
+            max_inline: 0,
+            max_write: u32::MAX,
+        }
+    }
 }
 
 impl Limits {

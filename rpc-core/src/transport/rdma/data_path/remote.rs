@@ -11,9 +11,9 @@ use super::pooled;
 use super::rma_queue::RmaQueue;
 use super::send_queue::{SendQueue, Task};
 use crate::memory::{Access, Exposed};
-use crate::protocol::{Lend, Ticket};
+use crate::protocol::{Action, Completion, Lend, RemoteKey, Ticket, Work};
+use crate::transport::LinkEvent;
 use crate::transport::credits::Credits;
-use crate::transport::{Action, Completion, LinkEvent, RemoteKey, Work};
 use crate::types::Status;
 
 /// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the method.

@@ -11,8 +11,8 @@ use super::nic::{Nic, Opcode, RemoteAddr, SCRATCH, Span};
 use super::pooled;
 use super::send_queue::{SendQueue, Task};
 use crate::memory::Buffer;
+use crate::protocol::{Action, Completion};
 use crate::transport::credits::Credits;
-use crate::transport::{Action, Completion};
 use crate::types::Status;
 
 /// The most that one request moves.
