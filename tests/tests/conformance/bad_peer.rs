@@ -10,7 +10,7 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Client, KIB, MIB, Remote, Route, assert_mentions, endless, until};
 use crate::mock::{
-    BUNDLE, CHUNK, DEADLINE, GO_AWAY, HEAD, LAST, LOAN, MESSAGE, Mock, OPEN, RUN, SPLIT, WINDOW,
+    BATCH, CHUNK, DEADLINE, GO_AWAY, HEADERS, LAST, LOAN, MESSAGE, Mock, OPEN, RUN, SPLIT, WINDOW,
     bind, frame, length,
 };
 
@@ -59,23 +59,23 @@ async fn beside_a_bystander(
 }
 
 async fn a_malformed_frame_ends_its_connection_with_the_reason(route: Route) {
-    let open = || frame(HEAD, OPEN, 0, b"");
+    let open = || frame(HEADERS, OPEN, 0, b"");
     let split = || length(MESSAGE, SPLIT, 0, 5000);
     let cases = [
         (vec![vec![2, 0, 0]], "cut short"),
         (vec![frame(0xee, 0, 0, b"")], "unknown kind"),
         (
-            vec![frame(HEAD, OPEN, 0, b"four")[..14].into()],
+            vec![frame(HEADERS, OPEN, 0, b"four")[..14].into()],
             "longer than its packet",
         ),
-        (vec![frame(HEAD, OPEN | DEADLINE, 0, b"1")], "deadline"),
-        (vec![frame(HEAD, OPEN, u32::MAX, b"")], "more calls"),
-        (vec![frame(HEAD, OPEN, 0, b"\xff\xff")], "metadata"),
+        (vec![frame(HEADERS, OPEN | DEADLINE, 0, b"1")], "deadline"),
+        (vec![frame(HEADERS, OPEN, u32::MAX, b"")], "more calls"),
+        (vec![frame(HEADERS, OPEN, 0, b"\xff\xff")], "metadata"),
         (vec![frame(GO_AWAY, 0, 0, b"")], "unexpected"),
         (vec![open(), open()], "running"),
         (vec![open(), length(WINDOW, 0, 0, u64::MAX)], "window"),
         (vec![open(), length(MESSAGE, SPLIT, 0, u64::MAX)], "limit"),
-        (vec![length(HEAD, OPEN | SPLIT, 0, 1 << 30)], "limit"),
+        (vec![length(HEADERS, OPEN | SPLIT, 0, 1 << 30)], "limit"),
         (vec![open(), frame(CHUNK, 0, 0, b"stray")], "no message"),
         (
             vec![open(), split(), length(RUN, 0, 0, 5001)],
@@ -86,8 +86,8 @@ async fn a_malformed_frame_ends_its_connection_with_the_reason(route: Route) {
             "does not fit",
         ),
         (vec![open(), split(), split()], "inside another"),
-        (vec![open(), frame(BUNDLE, 0, 0, &[2, 0])], "bundle"),
-        (vec![open(), length(BUNDLE, SPLIT, 0, 1 << 20)], "limit"),
+        (vec![open(), frame(BATCH, 0, 0, &[2, 0])], "batch"),
+        (vec![open(), length(BATCH, SPLIT, 0, 1 << 20)], "limit"),
     ];
     beside_a_bystander(route, 8 * MIB, async |server, _| {
         for (frames, fault) in cases {
@@ -118,7 +118,7 @@ async fn random_frames_harm_no_other_connection(route: Route) {
     let mut random = fastrand::Rng::with_seed(1);
     beside_a_bystander(route, 16 * MIB, async |server, _| {
         for method in ["Echo", "Absorb", "Reflect"].repeat(70) {
-            let mut packet = [bind(method), frame(HEAD, OPEN, 0, b"")].concat();
+            let mut packet = [bind(method), frame(HEADERS, OPEN, 0, b"")].concat();
             for _ in 0..random.usize(1..6) {
                 let (kind, flags, call) = (random.u8(1..9), random.u8(..16), random.u32(..2));
                 let body = random.u64(..5000).to_le_bytes().repeat(4);
@@ -143,7 +143,7 @@ async fn a_peer_that_ignores_its_window_is_closed(route: Route) {
     beside_a_bystander(route, 16 * MIB, async |server, _| {
         // The server stops reading this stream, because nobody reads what it reflects.
         let mut mock = Mock::connect(&server.address).await;
-        mock.send(&[bind("Reflect"), frame(HEAD, OPEN, 0, b"")].concat())
+        mock.send(&[bind("Reflect"), frame(HEADERS, OPEN, 0, b"")].concat())
             .await
             .unwrap();
         let message = frame(MESSAGE, 0, 0, &Blob::new(0, 8 * KIB).encode_to_vec());

@@ -13,7 +13,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 pub(crate) const VERSION: u32 = 2;
 
-pub(crate) const HEAD: u8 = 1;
+pub(crate) const HEADERS: u8 = 1;
 pub(crate) const MESSAGE: u8 = 2;
 pub(crate) const RUN: u8 = 4;
 pub(crate) const CHUNK: u8 = 5;
@@ -22,7 +22,7 @@ pub(crate) const WINDOW: u8 = 7;
 const BIND: u8 = 9;
 pub(crate) const GO_AWAY: u8 = 11;
 const CLOSE: u8 = 12;
-pub(crate) const BUNDLE: u8 = 18;
+pub(crate) const BATCH: u8 = 18;
 
 pub(crate) const OPEN: u8 = 1;
 pub(crate) const DEADLINE: u8 = 2;
