@@ -5,12 +5,14 @@ use std::task::{Context, Poll, ready};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::spin::{POLLS_PER_CLOCK, next_epoch};
-use super::yield_policy::Pause;
+use super::waiter::{Pause, Spin, next_epoch};
 use super::{LinkOwner, Locked, State};
 use crate::protocol::{Key, Protocol, Reply, register};
 use crate::sys::clock::Moment;
 use crate::types::Status;
+
+/// Empty polls of a link between two readings of the clock.
+pub(super) const POLLS_PER_CLOCK: u32 = 8;
 
 /// How a spin ended.
 enum Spun<T> {
@@ -40,11 +42,10 @@ impl State {
         self.flush_now();
     }
 
-    /// Takes in what has arrived, for a reader that would otherwise wait for the task's next turn.
+    /// Takes in what has arrived, for a reader that would otherwise wait for a poller's next turn.
     #[inline(never)]
-    fn help_task(&mut self) -> bool {
-        let received =
-            matches!(self.owner, LinkOwner::Awake | LinkOwner::Yielded) && self.receive();
+    fn help_poller(&mut self) -> bool {
+        let received = matches!(self.owner, LinkOwner::Woken | LinkOwner::Poller) && self.receive();
         if received {
             self.active = true;
             self.flush_now();
@@ -55,7 +56,7 @@ impl State {
     /// Whether the last call's task yields by the clock, and so need not spend its budget.
     #[inline]
     pub(crate) fn yields_by_clock(&self) -> bool {
-        self.yield_policy.is_dense
+        self.is_dense
     }
 
     /// Forgets a call, and cancels it if it is still running.
@@ -80,11 +81,16 @@ impl Locked<'_> {
         let state: &mut State = self;
         state.commit();
         next_epoch();
-        if !state.protocol.is_alone(key) || !state.spinner.is_willing() || state.closed.is_some() {
-            state.yield_policy.is_dense = false;
+        state.is_dense = false;
+        state.waiter.abandon();
+        let spins = state.spin != Spin::Never && state.waiter.is_willing();
+        if !state.protocol.is_alone(key) || !spins || state.closed.is_some() {
             return Poll::Ready(());
         }
-        match state.yield_policy.after_sending() {
+        // The call is on its way, which leaves time to read the clock.
+        let now = Moment::now();
+        state.is_dense = state.waiter.arrive(now);
+        match state.waiter.pause(now) {
             None => Poll::Ready(()),
             Some(pause) => self.pause(key, pause, cx),
         }
@@ -124,7 +130,7 @@ impl Locked<'_> {
             self.give_link_to_caller();
         }
         self.watch_deadline(key);
-        self.yield_policy.yielding();
+        self.yielded = Some(next_epoch());
         match pause {
             Pause::Probe => self.protocol.woken.push(cx.waker().clone()),
             Pause::SliceEnd => {
@@ -162,7 +168,7 @@ impl Locked<'_> {
         if let Some(found) = self.resume(key, &take) {
             return Poll::Ready(found);
         }
-        if self.help_task() {
+        if self.help_poller() {
             // No other thread can steal a task that this one wakes, so that task goes first.
             if !self.protocol.woken.is_empty() {
                 self.protocol.woken.push(cx.waker().clone());
@@ -178,9 +184,12 @@ impl Locked<'_> {
     /// Begins each later poll of a call, which ends its wait if `take` finds something.
     #[inline]
     fn resume<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Option<T> {
-        self.yield_policy.resume();
+        if let Some(epoch) = self.yielded.take() {
+            let shared = !next_epoch().follows(epoch);
+            self.waiter.resume(Moment::now(), shared);
+        }
         let found = take(&mut self.protocol, key)?;
-        self.yield_policy.end_wait();
+        self.waiter.found(Moment::now);
         Some(found)
     }
 
@@ -200,7 +209,7 @@ impl Locked<'_> {
             }
         }
         let state: &mut State = self;
-        state.yield_policy.end_wait();
+        state.waiter.sleep();
         state.protocol.wait(key, cx.waker());
         state.watch_deadline(key);
         if state.owner == LinkOwner::Caller {
@@ -212,13 +221,19 @@ impl Locked<'_> {
     /// Drives the link until `take` finds something, for as long as spinning is worth it.
     #[inline]
     fn spin<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Spun<T> {
-        // The task need not spin for a wait that this has decided on.
+        // A poller need not spin for a wait that this has decided on.
         self.active = false;
-        if !self.spinner.begin() {
+        if self.spin == Spin::Never {
+            return Spun::GaveUp;
+        }
+        let now = Moment::now();
+        self.waiter.arrive(now);
+        let goes_on = self.spin == Spin::Always;
+        if !(goes_on && self.waiter.runs_out(now) || self.waiter.spins(now)) {
             return Spun::GaveUp;
         }
         self.give_link_to_caller();
-        let (contended, mut moving) = (self.yield_policy.is_contended(), false);
+        let (contended, mut moving) = (self.waiter.is_contended(), false);
         loop {
             let state: &mut State = self;
             for _ in 0..if contended { 1 } else { POLLS_PER_CLOCK } {
@@ -227,8 +242,7 @@ impl Locked<'_> {
                 }
                 let received = state.receive();
                 if received && let Some(found) = take(&mut state.protocol, key) {
-                    state.spinner.record(true);
-                    state.yield_policy.end_wait();
+                    state.waiter.found(Moment::now);
                     // After the last reply, the link's credit can wait for the next call or tick.
                     if !state.protocol.has_ended(key) {
                         state.flush_now();
@@ -241,24 +255,24 @@ impl Locked<'_> {
             }
             self.let_others_in();
             if let Some(found) = take(&mut self.protocol, key) {
-                self.yield_policy.end_wait();
+                self.waiter.found(Moment::now);
                 return Spun::Found(found);
             }
             if self.owner != LinkOwner::Caller {
                 return Spun::GaveUp;
             }
             let now = Moment::now();
-            if self.yield_policy.is_budget_spent(now) {
-                // A large message that is still moving goes on in the task.
-                self.spinner.record(moving);
-                self.active = moving;
+            let goes_on = moving || self.spin == Spin::Always;
+            if goes_on && self.waiter.runs_out(now) {
+                // A large message that is still moving goes on in a poller, as does an endless spin.
+                self.waiter.found(|| now);
+                self.active = true;
                 return Spun::GaveUp;
             }
-            if let Some(pause) = self
-                .yield_policy
-                .look(now)
-                .or(contended.then_some(Pause::Probe))
-            {
+            if !self.waiter.spins(now) {
+                return Spun::GaveUp;
+            }
+            if let Some(pause) = self.waiter.pause(now) {
                 return Spun::Paused(pause);
             }
         }

@@ -1,33 +1,32 @@
 //! Joins one protocol state to one link.
 //!
-//! The connection's task ([`drive`]) is responsible for progress. A lone caller may take the link
-//! over, and the timer's thread steps in for heartbeats and deadlines. All three work under one
-//! lock, and [`LinkOwner`] records who is to look at the link next.
+//! A [poller](poller) is responsible for progress. A lone caller may take the link over, and the
+//! timer's thread steps in for heartbeats and deadlines. All three work under one lock, and
+//! [`LinkOwner`] records who is to look at the link next.
 
 mod caller;
-mod driver;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;
+mod poller;
 pub(crate) mod region;
 mod settings;
-mod spin;
 mod state;
 mod stream;
 mod tick;
-mod yield_policy;
+mod waiter;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
 use std::sync::Arc;
 use std::task::Waker;
 
-pub(crate) use driver::{Dispatch, Dispatched, drive};
+pub(crate) use poller::{Batch, Dispatch, Dispatched, drive};
 pub(crate) use settings::{Settings, shared_setters};
-pub use spin::Spin;
-pub(crate) use spin::next_epoch;
 use state::LinkOwner;
 pub(crate) use state::State;
 pub(crate) use stream::{Incoming, send_stream};
+pub use waiter::Spin;
+pub(crate) use waiter::next_epoch;
 
 use crate::protocol::{Budget, Protocol, Side};
 use crate::sys::deferred_drop;
@@ -37,6 +36,7 @@ use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
     state: Mutex<State>,
+    seat: std::sync::Mutex<Option<poller::Seat>>,
     peer: Peer,
 }
 
@@ -54,6 +54,7 @@ impl Connection {
                 tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
                 state: Mutex::new(State::new(hello.link, protocol, spin, timers)),
+                seat: None.into(),
                 peer: hello.peer,
             }
         });

@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use rustix::time::Timespec;
 
-use super::spin::{Spin, Spinner};
 use super::tick::Timers;
-use super::yield_policy::YieldPolicy;
+use super::waiter::{Epoch, Spin, Waiter};
 use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
 use crate::sys::fork::Generation;
 use crate::transport::{Link, LinkEvent};
@@ -19,13 +18,13 @@ const BATCH: usize = 32;
 /// Who looks at the link next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum LinkOwner {
-    /// The task, which is running or has been woken.
-    Awake,
-    /// The task, when the runtime has nothing better to do.
-    Yielded,
-    /// The task, when the link wakes it. The link is armed.
+    /// A poller, which has been asked to.
+    Woken,
+    /// A poller, when the link shows a sign.
+    Poller,
+    /// A poller, when the link wakes it. The link is armed.
     Parked,
-    /// A lone caller, who wakes the task if it cannot finish. The link is not armed, so the timer
+    /// A lone caller, who wakes a poller if it cannot finish. The link is not armed, so the timer
     /// takes it back when calls stop.
     Caller,
 }
@@ -34,15 +33,22 @@ pub(crate) struct State {
     pub(crate) protocol: Protocol,
     pub(crate) link: Box<dyn Link>,
     pub(super) owner: LinkOwner,
-    /// The task's waker.
+    /// Asks a poller for a visit.
+    pub(super) waker: Option<Waker>,
+    /// Waits for the connection to close.
     pub(super) driver: Option<Waker>,
     /// The last caller to yield to its runtime. The alarm wakes it too, in case it is polled by an
     /// executor that blocks that runtime's thread.
     pub(super) paused: Option<Waker>,
-    /// Something was sent or received since the task last chose whether to spin.
+    /// Something was sent or received since a poller's last visit.
     pub(super) active: bool,
-    pub(super) spinner: Spinner,
-    pub(super) yield_policy: YieldPolicy,
+    pub(super) spin: Spin,
+    /// How lone callers wait.
+    pub(super) waiter: Waiter,
+    /// Taken when the call that is now yielding began to.
+    pub(super) yielded: Option<Epoch>,
+    /// Calls follow each other so closely that the waiter alone makes their task yield.
+    pub(super) is_dense: bool,
     /// The coarse time of the last call that found no other running.
     pub(super) last_call: Timespec,
     pub(super) timers: Timers,
@@ -56,12 +62,15 @@ impl State {
         Self {
             protocol,
             link,
-            owner: LinkOwner::Awake,
+            owner: LinkOwner::Woken,
+            waker: None,
             driver: None,
             paused: None,
             active: false,
-            spinner: Spinner::new(spin),
-            yield_policy: YieldPolicy::default(),
+            spin: spin.within_quota(),
+            waiter: Waiter::default(),
+            yielded: None,
+            is_dense: false,
             last_call: Timespec::default(),
             timers,
             parks: 0,
@@ -142,7 +151,7 @@ impl State {
     }
 
     /// Sees to it that what was just appended goes out: now if no other call could share its
-    /// packet, and otherwise when the task has given those calls their turn.
+    /// packet, and otherwise when the poller has given those calls their turn.
     #[inline]
     pub(crate) fn commit(&mut self) {
         self.active = true;
@@ -152,7 +161,7 @@ impl State {
         self.flush_now();
     }
 
-    /// Flushes, and leaves what does not fit to the task.
+    /// Flushes, and leaves what does not fit to a poller.
     #[inline]
     pub(super) fn flush_now(&mut self) {
         self.flush();
@@ -175,14 +184,14 @@ impl State {
 
     #[inline]
     pub(super) fn wake_driver(&mut self) {
-        if std::mem::replace(&mut self.owner, LinkOwner::Awake) != LinkOwner::Awake {
-            self.queue_driver();
+        if std::mem::replace(&mut self.owner, LinkOwner::Woken) != LinkOwner::Woken {
+            self.queue_waker();
         }
     }
 
     #[inline(never)]
-    fn queue_driver(&mut self) {
-        self.protocol.woken.extend(self.driver.clone());
+    fn queue_waker(&mut self) {
+        self.protocol.woken.extend(self.waker.clone());
     }
 
     /// Closes after taking in what the peer sent before it went, which may hold answers or a
@@ -215,6 +224,7 @@ impl State {
         self.protocol.woken.extend(self.paused.take());
         self.closed = Some(reason);
         self.wake_driver();
+        self.protocol.woken.extend(self.driver.take());
     }
 
     /// In a forked child, closes the connection and leaves its link as the parent has it. Even

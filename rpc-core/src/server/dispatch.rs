@@ -1,69 +1,109 @@
 //! Starts the handlers of one connection: quick ones in place, and the others as tasks.
+//!
+//! Calls are taken from the connection one at a time, and each reply goes to it at once. So a
+//! handler that blocks holds nothing that the next poller would need.
 
-use std::sync::Arc;
-use std::task::Context;
-use std::time::Duration;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::{Duration, Instant};
 
-use super::routes::{Handler, Route, Started};
+use super::in_flight::{InFlight, Permit};
+use super::routes::{Handler, Route, Started, poll_handler};
 use super::running::{Running, answer};
 use super::serve::Shared;
-use crate::connection::{Connection, Dispatch, Dispatched, Incoming, Locked};
+use crate::connection::{Batch, Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
 use crate::protocol::{Accepted, Binding, Key, Reply};
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
+use crate::sys::lock;
 use crate::types::{self, Expiry, Origin, Request, Response, Status, deadline_passed};
 
-/// The calls that are started for one release of the lock and one reading of the clock.
+/// The calls that are started for one reading of the clock.
 const BATCH: usize = 16;
 
 /// A batch that takes longer than this sends its methods back to being spawned.
 const SLOW: Duration = Duration::from_micros(500);
+
+/// The calls of a method that get a task at once, after one that was held in vain.
+const UNHELD: u8 = 16;
+
+type Found = Result<Arc<Route>, Status>;
 
 struct Bound {
     route: Arc<Route>,
     handler: Box<dyn Handler>,
     /// The last round in which it ran in place.
     polled: u64,
+    unheld: u8,
+}
+
+/// A call whose handler has been started, and has not given its only reply.
+struct Unfinished {
+    key: Key,
+    method: usize,
+    deadline: Option<Instant>,
+    started: Started,
+    observation: Observation,
+}
+
+/// What has become of a call.
+enum Outcome {
+    Answer(Result<Reply, Status>),
+    Unfinished(Dispatched),
 }
 
 pub(super) struct Dispatcher {
     server: Arc<Shared>,
     connection: Arc<Connection>,
-    /// By the numbers that the client gave them.
+    /// By the numbers that the client gave them. All the connection's dispatchers share them.
+    routes: Arc<Mutex<Vec<Found>>>,
+    /// Those of them that this one has come to.
     methods: Vec<Result<Bound, Status>>,
-    batch: Vec<Accepted>,
-    finished: Vec<(Key, Result<Reply, Status>)>,
-    /// Calls that have a deadline and outlast the batch.
-    timed: Vec<Key>,
+    /// A handler that waits, perhaps only for another task's turn. It is polled once more before it
+    /// gets a task of its own.
+    held: Option<Unfinished>,
     /// Counts the batches.
     round: u64,
+    copies: (Arc<InFlight>, Permit),
 }
 
 impl Dispatcher {
-    pub(super) fn new(server: Arc<Shared>, connection: Arc<Connection>) -> Self {
+    /// `copies` counts this and its copies.
+    pub(super) fn new(
+        server: Arc<Shared>,
+        connection: Arc<Connection>,
+        copies: Arc<InFlight>,
+    ) -> Self {
         Self {
             server,
             connection,
+            routes: Arc::default(),
             methods: Vec::new(),
-            batch: Vec::new(),
-            finished: Vec::new(),
-            timed: Vec::new(),
+            held: None,
             round: 0,
+            copies: (copies.clone(), copies.enter()),
         }
     }
 
     #[cold]
-    fn bind(&mut self, bindings: Vec<Binding>) {
-        let found = bindings.iter().map(|new| {
+    fn bind(&self, bindings: Vec<Binding>) {
+        lock(&self.routes).extend(bindings.iter().map(|new| {
             let routes = &self.server.config.routes;
             routes.find((&new.service, &new.name), Some(new.shape()), &new.codec)
-        });
-        self.methods.extend(found.map(|route| {
+        }));
+    }
+
+    #[cold]
+    fn catch_up(&mut self) {
+        let routes = lock(&self.routes);
+        let new = routes[self.methods.len()..].iter().cloned();
+        self.methods.extend(new.map(|route| {
             route.map(|route| Bound {
                 handler: route.handler(),
                 route,
                 polled: 0,
+                unheld: 0,
             })
         }));
     }
@@ -75,36 +115,69 @@ impl Dispatcher {
         observation.begin_server(method, &call.metadata, self.connection.peer());
     }
 
-    /// Starts one handler, and returns its outcome unless that and `observation` go to a task.
+    /// Starts one handler. `place` says how many of the batch came before, if others wait behind.
     #[inline]
     fn start(
         &mut self,
         call: Accepted,
-        observation: &mut Observation,
-        now: Moment,
+        batch: Batch,
+        place: Option<usize>,
         cx: &mut Context<'_>,
-    ) -> Option<Result<Reply, Status>> {
-        let _entered = observation.enter();
-        let Accepted { key, deadline, .. } = call;
-        let refuse = |status: Status| Some(Err(status.never_ran()));
-        let Bound {
-            route,
-            handler,
-            polled,
-        } = match &mut self.methods[call.method] {
-            Ok(bound) => bound,
-            Err(status) => return refuse(status.clone()),
+    ) -> Outcome {
+        if call.method >= self.methods.len() {
+            self.catch_up();
+        }
+        let mut observation = Observation::default();
+        if telemetry::is_on() {
+            self.observe(&call, &mut observation);
+        }
+        let (key, method, deadline) = (call.key, call.method, call.deadline);
+        let entered = observation.enter();
+        let (started, in_place) = match self.poll_first(call, batch, place, cx) {
+            Ok((started, in_place)) => (only_reply(started), in_place),
+            Err(status) => (Ok(Err(status.never_ran())), false),
         };
-        if deadline.is_some_and(|deadline| deadline <= now.instant()) {
-            return refuse(deadline_passed());
+        drop(entered);
+        match started {
+            Ok(answer) => {
+                observation.end(answer.as_ref().err());
+                Outcome::Answer(answer)
+            }
+            Err(started) => {
+                let call = Unfinished {
+                    key,
+                    method,
+                    deadline,
+                    started,
+                    observation,
+                };
+                let may_hold = in_place && batch.is_quiet && place.is_none();
+                Outcome::Unfinished(self.put_off(call, in_place, may_hold))
+            }
         }
-        if let Err(status) = self.server.admit() {
-            return refuse(status);
+    }
+
+    /// Makes the handler's future, and says whether it has been polled in place.
+    #[inline(always)]
+    fn poll_first(
+        &mut self,
+        call: Accepted,
+        batch: Batch,
+        place: Option<usize>,
+        cx: &mut Context<'_>,
+    ) -> Result<(Started, bool), Status> {
+        let Accepted { key, deadline, .. } = call;
+        let bound = self.methods[call.method].as_mut();
+        let bound = bound.map_err(|status| status.clone())?;
+        if deadline.is_some_and(|deadline| deadline <= batch.now.instant()) {
+            return Err(deadline_passed());
         }
+        self.server.admit()?;
         let message = match call.message {
             Some(message) => Body::One(message),
             None => Body::Many(Incoming::new(self.connection.clone(), key).into_stream()),
         };
+        let route = &bound.route;
         let context = types::Context {
             metadata: call.metadata,
             extensions: http::Extensions::new(),
@@ -112,75 +185,132 @@ impl Dispatcher {
             method: Some(route.method),
             origin: Some(self.connection.clone()),
         };
-        let in_place = route.runs_in_place();
+        let place = place.filter(|_| batch.has_workers);
+        let in_place = route.runs_in_place() && !(place.is_some() && route.is_weighty());
         if in_place {
-            *polled = self.round;
+            bound.polled = self.round;
         }
-        let started = handler.start(Request { context, message }, in_place.then_some(cx));
-        let started = match started {
-            // Its extensions may run the user's code when dropped, which is not under the lock here.
-            Started::Finished(Ok(Response {
-                metadata,
-                message: Body::One(message),
-                ..
-            })) => return Some(Ok((metadata, message))),
-            // It may be the error of a call that the handler made, which says nothing of this one.
-            Started::Finished(Err(status)) => return Some(Err(status.with_may_have_run(true))),
-            unfinished => unfinished,
-        };
-        self.timed.extend(deadline.map(|_| key));
-        let running = Running::new(
-            self.server.config.counts.running.enter(),
-            self.connection.clone(),
-            key,
-            std::mem::take(observation),
-        );
-        tokio::spawn(running.run(route.clone(), started, in_place, deadline));
-        None
+        let timed = (in_place && place == Some(0)).then(Moment::now);
+        let request = Request { context, message };
+        let started = bound.handler.start(request, in_place.then_some(cx));
+        if let Some(began) = timed {
+            route.weigh(Moment::now().since(began));
+        }
+        Ok((started, in_place))
+    }
+
+    /// Holds a call, or gives it a task.
+    #[inline(never)]
+    fn put_off(&mut self, call: Unfinished, polled: bool, may_hold: bool) -> Dispatched {
+        let bound = self.methods[call.method].as_mut();
+        let bound = bound.expect("its handler has been started");
+        if may_hold && matches!(call.started, Started::Pending(_)) {
+            let Some(left) = bound.unheld.checked_sub(1) else {
+                self.held = Some(call);
+                return Dispatched::Holding;
+            };
+            bound.unheld = left;
+        }
+        let permit = self.server.config.counts.running.enter();
+        let running = Running::new(permit, self.connection.clone(), call.key, call.observation);
+        tokio::spawn(running.run(bound.route.clone(), call.started, polled, call.deadline));
+        Dispatched::Spawned
+    }
+
+    /// Polls the handler that was held.
+    #[inline(never)]
+    fn resume(&mut self, mut call: Unfinished, cx: &mut Context<'_>) -> Outcome {
+        let bound = self.methods[call.method].as_mut();
+        let bound = bound.expect("its handler has been started");
+        bound.polled = self.round;
+        let entered = call.observation.enter();
+        if let Started::Pending(handler) = &mut call.started {
+            match poll_handler(handler, call.deadline, cx) {
+                Poll::Ready(outcome) => call.started = Started::Finished(outcome),
+                Poll::Pending => bound.unheld = UNHELD,
+            }
+        }
+        drop(entered);
+        match only_reply(call.started) {
+            Ok(answer) => {
+                call.observation.end(answer.as_ref().err());
+                Outcome::Answer(answer)
+            }
+            Err(started) => {
+                call.started = started;
+                Outcome::Unfinished(self.put_off(call, true, false))
+            }
+        }
+    }
+}
+
+/// The answer of a handler that has finished with one reply or an error.
+#[inline(always)]
+fn only_reply(started: Started) -> Result<Result<Reply, Status>, Started> {
+    match started {
+        // Its extensions may run the user's code when dropped, which is not under the lock here.
+        Started::Finished(Ok(Response {
+            metadata,
+            message: Body::One(message),
+            ..
+        })) => Ok(Ok((metadata, message))),
+        // It may be the error of a call that the handler made, which says nothing of this one.
+        Started::Finished(Err(status)) => Ok(Err(status.with_may_have_run(true))),
+        unfinished => Err(unfinished),
+    }
+}
+
+/// Sends a call's answer, or has its deadline watched.
+#[inline(always)]
+fn settle(state: &mut Locked<'_>, key: Key, outcome: Outcome, dispatched: &mut Dispatched) {
+    match outcome {
+        Outcome::Answer(outcome) => answer(state, key, outcome),
+        Outcome::Unfinished(how) => {
+            state.watch_deadline(key);
+            *dispatched = how;
+        }
     }
 }
 
 impl Dispatch for Dispatcher {
-    #[inline(never)]
+    fn copy(&self) -> Box<dyn Dispatch> {
+        let (server, connection) = (self.server.clone(), self.connection.clone());
+        Box::new(Self {
+            routes: self.routes.clone(),
+            ..Self::new(server, connection, self.copies.0.clone())
+        })
+    }
+
     fn dispatch(
         &mut self,
         state: &mut Locked<'_>,
-        now: Moment,
+        mut batch: Batch,
         cx: &mut Context<'_>,
     ) -> Dispatched {
-        if let Some(bindings) = state.protocol.take_bindings() {
-            self.bind(bindings);
-        }
-        let mut batch = std::mem::take(&mut self.batch);
-        while batch.len() < BATCH
-            && let Some(call) = state.protocol.next_accepted()
-        {
-            batch.push(call);
-        }
-        let mut dispatched = Dispatched::InPlace;
         self.round += 1;
-        state.unlocked(|| {
-            for call in batch.drain(..) {
-                let key = call.key;
-                let mut observation = Observation::default();
-                if telemetry::is_on() {
-                    self.observe(&call, &mut observation);
-                }
-                match self.start(call, &mut observation, now, cx) {
-                    Some(outcome) => {
-                        observation.end(outcome.as_ref().err());
-                        self.finished.push((key, outcome));
-                    }
-                    None => dispatched = Dispatched::Spawned,
-                }
-            }
-        });
-        self.batch = batch;
-        for (key, outcome) in self.finished.drain(..) {
-            answer(state, key, outcome);
+        let mut dispatched = Dispatched::InPlace;
+        if self.held.is_some()
+            && let Some(call) = self.held.take()
+        {
+            let key = call.key;
+            let outcome = state.unlocked(|| self.resume(call, cx));
+            settle(state, key, outcome, &mut dispatched);
+            return dispatched;
         }
-        for key in self.timed.drain(..) {
-            state.watch_deadline(key);
+        for place in 0..BATCH {
+            if let Some(bindings) = state.protocol.take_bindings() {
+                self.bind(bindings);
+            }
+            let Some(call) = state.protocol.next_accepted() else {
+                break;
+            };
+            let (key, place) = (call.key, state.protocol.has_accepted().then_some(place));
+            let outcome = state.unlocked(|| self.start(call, batch, place, cx));
+            settle(state, key, outcome, &mut dispatched);
+            if place.is_none() {
+                break;
+            }
+            batch.is_quiet = false;
         }
         dispatched
     }

@@ -14,11 +14,14 @@ use crate::memory::Body;
 use crate::service::telemetry::UNKNOWN;
 use crate::types::{Method, Request, Response, Shape, Status, deadline};
 
-/// Quick finishes in a row that earn a method the right to run in the connection's task.
+/// Quick finishes in a row that earn a method the right to run in a poller.
 const QUICK_CALLS: u8 = 16;
 
 /// The longest that such a finish may take.
 const QUICK: Duration = Duration::from_micros(20);
+
+/// A handler that takes longer than this is worth a task, if other calls wait behind it.
+const WEIGHTY: Duration = Duration::from_micros(4);
 
 pub(super) type CallResult = Result<Response<Body>, Status>;
 
@@ -77,6 +80,7 @@ impl Routes {
             method,
             handler: std::sync::Mutex::new(handler),
             quick_calls: AtomicU8::new(0),
+            weighty_calls: AtomicU8::new(0),
         });
         let methods = self.services.entry(method.service()).or_default();
         if methods.insert(method.name(), route).is_some() {
@@ -152,6 +156,8 @@ pub(super) struct Route {
     /// The original that each connection copies.
     handler: std::sync::Mutex<Box<dyn Handler>>,
     quick_calls: AtomicU8,
+    /// One bit for each of the last calls that were timed.
+    weighty_calls: AtomicU8,
 }
 
 impl Route {
@@ -187,8 +193,23 @@ impl Route {
         self.quick_calls.load(Ordering::Relaxed) >= QUICK_CALLS
     }
 
-    /// Notes how long the first poll of a spawned handler took.
+    #[inline]
+    pub(super) fn is_weighty(&self) -> bool {
+        self.weighty_calls.load(Ordering::Relaxed) & 0b111 == 0b111
+    }
+
+    /// Notes how long a handler's first poll took.
+    pub(super) fn weigh(&self, first_poll: Duration) {
+        let before = self.weighty_calls.load(Ordering::Relaxed);
+        let after = before << 1 | u8::from(first_poll > WEIGHTY);
+        if after != before {
+            self.weighty_calls.store(after, Ordering::Relaxed);
+        }
+    }
+
+    /// The same for one that was spawned.
     pub(super) fn record(&self, first_poll: Duration) {
+        self.weigh(first_poll);
         if first_poll > QUICK || self.method.always_spawn {
             self.demote();
         } else if !self.runs_in_place() {

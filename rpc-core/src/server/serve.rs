@@ -5,12 +5,12 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
-use futures_util::FutureExt;
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
 use super::ServerBuilder;
 use super::dispatch::Dispatcher;
+use super::in_flight::InFlight;
 use super::throttle::Throttle;
 use crate::connection::{self, Connection};
 use crate::protocol::{Budget, Side};
@@ -200,11 +200,23 @@ impl Shared {
         let peer = connection.peer();
         tracing::debug!(?peer, "connected");
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
-        let dispatcher = Dispatcher::new(self.clone(), connection.clone());
-        // The signal has a task of its own, so that the connection's many turns do not poll it.
-        let (mut shutdown_task, to_stop) = (JoinSet::new(), connection.clone());
-        shutdown_task.spawn(stopped(signal).map(move |()| to_stop.lock().go_away()));
-        let reason = connection::drive(connection.clone(), control_socket, dispatcher).await;
+        let dispatchers = Arc::new(InFlight::default());
+        let dispatcher = Dispatcher::new(self.clone(), connection.clone(), dispatchers.clone());
+        let mut driven = pin!(connection::drive(
+            connection.clone(),
+            control_socket,
+            dispatcher
+        ));
+        let reason = tokio::select! {
+            biased;
+            reason = &mut driven => reason,
+            () = stopped(signal) => {
+                connection.lock().go_away();
+                driven.await
+            }
+        };
+        // A handler may still be running in a poller.
+        dispatchers.idle().await;
         if reason.code() == Code::Unavailable {
             tracing::debug!(?peer, %reason, "disconnected");
         } else if let Some(suppressed) = self.closed.admit(Instant::now()) {

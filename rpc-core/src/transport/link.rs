@@ -2,6 +2,7 @@
 
 use std::net::SocketAddr;
 use std::pin::Pin;
+use std::sync::Weak;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
@@ -29,6 +30,16 @@ pub(crate) enum LinkEvent<'a> {
     Notified(u32),
 }
 
+/// How to tell, without the link, that it may have something to receive. A sign may be wrong either
+/// way, so it only hastens a receive.
+pub(crate) enum Sign {
+    /// Only a receive can tell.
+    None,
+    Word(super::shm::Word),
+    /// The socket is readable.
+    Socket(Weak<socket2::Socket>),
+}
+
 /// Reliable, ordered, bounded packets between two processes.
 ///
 /// One thread at a time uses a link, but it may be any thread, inside a runtime or not. No method
@@ -48,6 +59,9 @@ pub(crate) trait Link: Wire + Send {
         std::hint::spin_loop();
     }
 
+    /// Brings `sign` up to date, after a round of receives. It is what this link last made it.
+    fn sign(&self, _sign: &mut Sign) {}
+
     /// Asks for [`Link::poll_wake`] to fire when something arrives, or when room comes back after
     /// a refused append or lend. The caller then receives, retries its appends and flushes once
     /// more before it sleeps, which catches whatever came before the request took effect.
@@ -56,16 +70,16 @@ pub(crate) trait Link: Wire + Send {
     /// Says that the connection is about to spin, so wake-ups would be wasted until the next arm.
     fn disarm(&mut self) {}
 
-    /// Ready if the link's descriptor has fired, in which case it needs arming again. Only the
-    /// connection's task calls this, each time it runs, armed or not. It makes no system call
-    /// unless the descriptor has fired.
+    /// Ready if the link's descriptor has fired, in which case it needs arming again. Only a
+    /// poller calls this, armed or not, each time the connection has been woken. It makes no system
+    /// call unless the descriptor has fired.
     fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()>;
 
-    /// Has the next receive look afresh, and report a peer that has gone even if the task has
-    /// not run since.
+    /// Has the next receive look afresh, and report a peer that has gone even if no poller has
+    /// run since.
     fn refresh(&mut self) {}
 
-    /// Whether something that was flushed still waits for later flushes. The connection's task
+    /// Whether something that was flushed still waits for later flushes. A poller
     /// then takes over from whoever flushed, and an armed link wakes it when it can go on.
     fn is_behind(&self) -> bool {
         false

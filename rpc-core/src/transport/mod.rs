@@ -27,7 +27,7 @@ pub(crate) use handshake::Http2;
 pub(crate) use handshake::{
     Accepted, ControlSocket, Established, Parameters, accept, connect, refuse,
 };
-pub(crate) use link::{Dial, Ends, Joining, Link, LinkEvent, Offer};
+pub(crate) use link::{Dial, Ends, Joining, Link, LinkEvent, Offer, Sign};
 pub(crate) use listener::{Listener, Socket};
 
 use crate::types::{Status, Transport};

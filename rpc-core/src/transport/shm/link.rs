@@ -14,7 +14,7 @@ use super::segment::Segment;
 use super::wake::{DATA, Flag, ROOM};
 use crate::memory::Pool;
 use crate::protocol::{Lend, Side, Ticket, Wire};
-use crate::transport::{Link, LinkEvent, Options};
+use crate::transport::{Link, LinkEvent, Options, Sign};
 use crate::types::{Counters, Process, Status};
 
 /// One page of control words, and then the ring that each side writes.
@@ -218,6 +218,15 @@ impl Link for ShmLink {
             (None, None) => Ok(LinkEvent::Idle),
             (None, Some(_)) if self.loans.finish_copy() => Ok(LinkEvent::Busy),
             (None, Some(reason)) => Err(reason.clone()),
+        }
+    }
+
+    #[inline]
+    fn sign(&self, sign: &mut Sign) {
+        match sign {
+            _ if self.loans.are_used() || self.doorbell.ended.is_some() => *sign = Sign::None,
+            Sign::Word(word) => self.reader.advance(word),
+            _ => *sign = Sign::Word(self.reader.next_word()),
         }
     }
 

@@ -11,4 +11,5 @@ mod setup;
 mod wake;
 
 pub(super) use credentials::{SocketKind, Verifier};
+pub(crate) use ring::Word;
 pub(super) use setup::{attach, dial, offer, share};

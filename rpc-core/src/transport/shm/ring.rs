@@ -4,6 +4,7 @@
 //! The reader polls that word, so a small record crosses between cores as a single line. The tag
 //! tells it from the record that lay there a lap ago, so the reader never writes to the ring.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -156,6 +157,25 @@ fn with_usual_len(header: &[u8], copy: impl FnOnce(&[u8])) {
     }
 }
 
+/// The header that a reader's next record will have, for one who does not hold the reader.
+pub(crate) struct Word {
+    header: NonNull<AtomicU64>,
+    tag: u32,
+    segment: Arc<Segment>,
+}
+
+// SAFETY: the pointer stands for a shared reference to an atomic.
+unsafe impl Send for Word {}
+
+impl Word {
+    #[inline(always)]
+    pub(crate) fn is_set(&self) -> bool {
+        // SAFETY: the header lies in `self.segment`, which stays mapped.
+        let header = unsafe { self.header.as_ref() };
+        (header.load(Ordering::Relaxed) >> 32) as u32 == self.tag
+    }
+}
+
 pub(super) struct Reader {
     ring: Ring,
     position: u64,
@@ -172,6 +192,21 @@ impl Reader {
             reported: 0,
             copy: Vec::new(),
         }
+    }
+
+    pub(super) fn next_word(&self) -> Word {
+        Word {
+            header: self.ring.header(self.position).into(),
+            tag: tag(self.position),
+            segment: self.ring.data.segment.clone(),
+        }
+    }
+
+    /// Makes a word of this reader's the next one.
+    #[inline]
+    pub(super) fn advance(&self, word: &mut Word) {
+        assert!(Arc::ptr_eq(&word.segment, &self.ring.data.segment));
+        (word.header, word.tag) = (self.ring.header(self.position).into(), tag(self.position));
     }
 
     /// Watches the next header for a moment.

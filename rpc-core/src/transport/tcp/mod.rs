@@ -14,7 +14,7 @@ use reader::Reader;
 use socket::Socket;
 use writer::Writer;
 
-use super::{Link, LinkEvent, failed};
+use super::{Link, LinkEvent, Sign, failed};
 use crate::protocol::{Lend, Ticket, Wire};
 use crate::types::{Counters, Status};
 
@@ -74,6 +74,14 @@ impl Link for TcpLink {
             return Ok(LinkEvent::Busy);
         }
         self.reader.receive(&mut self.socket)
+    }
+
+    fn sign(&self, sign: &mut Sign) {
+        match self.reader.has_unread() || self.socket.has_unread() {
+            true => *sign = Sign::None,
+            false if matches!(sign, Sign::Socket(_)) => {}
+            false => *sign = Sign::Socket(self.socket.share()),
+        }
     }
 
     fn arm(&mut self) -> Result<(), Status> {

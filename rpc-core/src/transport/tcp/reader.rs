@@ -90,6 +90,10 @@ impl Reader {
         }
     }
 
+    pub(super) fn has_unread(&self) -> bool {
+        self.start < self.end
+    }
+
     /// Reads more into the buffer, and says whether there was any.
     #[inline]
     fn fill(&mut self, socket: &mut Socket) -> Result<bool, Status> {

@@ -1,10 +1,10 @@
-//! A socket that is read and written directly, and known to tokio only while its task sleeps.
+//! A socket that is read and written directly, and known to tokio only while it is armed.
 //!
 //! A socket that stayed in the runtime's epoll set would wake an idle worker for every packet.
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 use std::task::{Context, Poll};
 
 use rustix::net::{RecvFlags, SendFlags};
@@ -132,6 +132,18 @@ impl Socket {
         }
     }
 
+    pub(super) fn share(&self) -> Weak<socket2::Socket> {
+        Arc::downgrade(&self.socket)
+    }
+
+    /// Whether bytes wait that the kernel has handed over already.
+    pub(super) fn has_unread(&self) -> bool {
+        #[cfg(feature = "tls")]
+        return self.tls.as_ref().is_some_and(|tls| tls.has_more());
+        #[cfg(not(feature = "tls"))]
+        false
+    }
+
     pub(super) fn watch(&mut self) -> io::Result<()> {
         if self.watched.is_none() {
             // SAFETY: the `AsyncFd` holds the socket, so its descriptor stays open and the same.
@@ -150,11 +162,7 @@ impl Socket {
             return Poll::Pending;
         };
         // A writer that stopped of its own accord gets no event from the kernel.
-        let mut fired = writing && !self.full;
-        #[cfg(feature = "tls")]
-        if let Some(tls) = &self.tls {
-            fired |= tls.has_more();
-        }
+        let mut fired = (writing && !self.full) || self.has_unread();
         let writable = (writing && self.full).then(|| watched.poll_write_ready(cx));
         for poll in [Some(watched.poll_read_ready(cx)), writable] {
             if let Some(Poll::Ready(event)) = poll {
