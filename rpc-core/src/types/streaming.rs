@@ -6,6 +6,7 @@ use std::sync::{Arc, OnceLock};
 use std::task::{Context, Poll, ready};
 
 use futures_core::Stream;
+use futures_util::task::AtomicWaker;
 use futures_util::{StreamExt, stream};
 use sync_wrapper::SyncWrapper;
 use tokio::sync::mpsc;
@@ -92,17 +93,28 @@ impl<T> Streaming<T> {
         T: Send + 'static,
     {
         let (messages, mut receiver) = mpsc::channel(capacity.max(1));
-        let failure = Arc::<OnceLock<Status>>::default();
+        let failure = Arc::<Failure>::default();
         let sender = Sender {
             messages,
             failure: failure.clone(),
         };
         let stream = stream::poll_fn(move |cx| {
-            if failure.get().is_some() {
+            let message = match receiver.poll_recv(cx) {
+                Poll::Ready(message) => message,
+                Poll::Pending => {
+                    failure.reader.register(cx.waker());
+                    if failure.status.get().is_none() {
+                        return Poll::Pending;
+                    }
+                    // A message may have come just before the failure.
+                    receiver.try_recv().ok()
+                }
+            };
+            let status = failure.status.get();
+            if status.is_some() {
                 receiver.close();
             }
-            let message = ready!(receiver.poll_recv(cx)).flatten();
-            Poll::Ready(message.map(Ok).or_else(|| failure.get().cloned().map(Err)))
+            Poll::Ready(message.map(Ok).or_else(|| status.cloned().map(Err)))
         });
         (sender, Self::new(stream))
     }
@@ -190,16 +202,22 @@ impl<T> std::fmt::Debug for Streaming<T> {
 /// The sending half of [`Streaming::produce`] and [`Streaming::channel`].
 #[derive(Debug)]
 pub struct Sender<T> {
-    /// `None` wakes the stream for its failure.
-    messages: mpsc::Sender<Option<T>>,
-    failure: Arc<OnceLock<Status>>,
+    messages: mpsc::Sender<T>,
+    failure: Arc<Failure>,
+}
+
+/// It goes beside the queue, whose last place may be held by a send that never finishes.
+#[derive(Debug, Default)]
+struct Failure {
+    status: OnceLock<Status>,
+    reader: AtomicWaker,
 }
 
 impl<T> Sender<T> {
     /// Waits for room and sends. Fails with `Cancelled` once the stream has been dropped.
     /// If the future is dropped, the message is not sent.
     pub async fn send(&self, message: T) -> Result<(), Status> {
-        let sent = self.messages.send(Some(message)).await;
+        let sent = self.messages.send(message).await;
         sent.map_err(|_| Status::cancelled("the stream's call has ended"))
     }
 
@@ -215,9 +233,8 @@ impl<T> Sender<T> {
     }
 
     fn end(&self, status: Status) {
-        self.failure.get_or_init(|| status);
-        // A stream that is full needs no waking, and one that is gone has nobody to tell.
-        let _ = self.messages.try_send(None);
+        self.failure.status.get_or_init(|| status);
+        self.failure.reader.wake();
     }
 }
 
@@ -253,5 +270,30 @@ impl<T> Drop for Unfinished<T> {
         if let Some(sender) = self.take().filter(|_| !std::thread::panicking()) {
             sender.end(Status::aborted("the stream's producer was stopped"));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use futures_util::FutureExt;
+    use futures_util::stream::FuturesUnordered;
+
+    use super::*;
+
+    #[test]
+    fn a_failure_wakes_the_reader_while_an_unfinished_send_holds_the_only_place() {
+        let (sender, mut stream) = Streaming::channel(1);
+        let other = sender.clone();
+        other.send(0).now_or_never().unwrap().unwrap();
+        let mut unfinished = Box::pin(other.send(1));
+        assert!((&mut unfinished).now_or_never().is_none());
+        assert_eq!(stream.message().now_or_never().unwrap().unwrap(), Some(0));
+
+        // This polls its future again only if that has been woken.
+        let mut reader = FuturesUnordered::from_iter([stream.message()]);
+        assert!(reader.next().now_or_never().is_none());
+        drop(sender.fail(Status::data_loss("")));
+        let end = reader.next().now_or_never().flatten().expect("no wake-up");
+        assert_eq!(end.unwrap_err().code(), Code::DataLoss);
     }
 }
