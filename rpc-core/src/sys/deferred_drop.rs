@@ -3,6 +3,7 @@
 //! Their owner may be any type, and its drop may block, or use that same connection.
 
 use std::cell::{Cell, RefCell};
+use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, mpsc};
 
 use bytes::Bytes;
@@ -71,7 +72,7 @@ pub(crate) fn end() {
 
 #[inline(never)]
 fn settle() {
-    drop_safely(DEFERRED.take());
+    DEFERRED.take().into_iter().for_each(drop_safely);
 }
 
 /// From now on this thread hands what it would drop of the user's to another.
@@ -79,11 +80,12 @@ pub(crate) fn forbid_user_code() {
     USER_CODE_ALLOWED.set(false);
 }
 
-fn drop_safely(value: impl Send + 'static) {
-    run_user_code(|| drop(value));
+fn drop_safely(bytes: Bytes) {
+    run_user_code(|| drop(bytes));
 }
 
 /// Runs `code` now if this thread may, and otherwise soon, on a thread that is kept for that.
+/// A panic goes no further, since the caller may have other calls' tasks yet to wake.
 pub(crate) fn run_user_code(code: impl FnOnce() + Send + 'static) {
     type Job = Box<dyn FnOnce() + Send>;
     /// Both ends of the queue, and whether its thread has started.
@@ -92,18 +94,45 @@ pub(crate) fn run_user_code(code: impl FnOnce() + Send + 'static) {
         let (sender, receiver) = mpsc::channel();
         (sender, receiver.into(), false.into())
     });
+    let code = || drop(catch_unwind(AssertUnwindSafe(code)));
     if USER_CODE_ALLOWED.get() {
         return code();
     }
     let (sender, receiver, started) = &*QUEUE;
     sender.send(Box::new(code)).expect("the receiver is static");
-    let serve = || {
-        for job in lock(receiver).iter() {
-            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(job));
-        }
-    };
+    let serve = || lock(receiver).iter().for_each(|job| job());
     // If there is no thread to be had, the job waits for the next attempt.
     let mut started = lock(started);
     let thread = std::thread::Builder::new().name("ringcall-drop".into());
     *started = *started || thread.spawn(serve).is_ok();
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    struct Faulty(mpsc::Sender<()>);
+
+    impl AsRef<[u8]> for Faulty {
+        fn as_ref(&self) -> &[u8] {
+            b"bytes"
+        }
+    }
+
+    impl Drop for Faulty {
+        fn drop(&mut self) {
+            self.0.send(()).unwrap();
+            std::panic::resume_unwind(Box::new("the owner is faulty"));
+        }
+    }
+
+    #[test]
+    fn an_owner_that_panics_does_not_unwind_whoever_unlocks_the_connection() {
+        let (sender, dropped) = mpsc::channel();
+        begin();
+        drop(guard(Bytes::from_owner(Faulty(sender))));
+        assert!(dropped.try_recv().is_err());
+        end();
+        dropped.try_recv().unwrap();
+    }
 }
