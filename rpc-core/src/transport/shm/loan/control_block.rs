@@ -16,13 +16,12 @@ pub(super) const SLABS: usize = 512;
 /// How often parts of one loan can be sent back by reference.
 pub(super) const MAX_RETURNS: u8 = u8::MAX - 1;
 
-/// The lender writes these: a count of bytes, its latest offer, and one bit for each slab that still
-/// exists.
+/// The lender writes these: a count of bytes, its latest offer, and a bit for each live slab.
 const FILLED: usize = 0;
 const OFFER: usize = 8;
 const LIVE: usize = 16;
-/// The borrower writes these: a count of bytes, its answer, a count of releases, and a byte for each
-/// slot. That is zero while the loan is held, and then one more than the number of its returns.
+/// The borrower writes these: a count of bytes, its answer, a count of releases, and a byte for
+/// each slot. That is zero while the loan is held, and then one more than its count of returns.
 const SEEN: usize = 128;
 const ANSWER: usize = SEEN + 8;
 const RELEASES: usize = ANSWER + 8;

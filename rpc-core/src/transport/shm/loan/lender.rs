@@ -48,8 +48,7 @@ pub(super) struct Lender {
     /// The control block's count of filled bytes, now and once all of `fills` are done.
     filled: u64,
     promised: u64,
-    /// The control block's count of releases when the ledger was last gone through, if that still
-    /// holds.
+    /// The count of releases when the ledger was last gone through, if that still holds.
     releases: Option<u64>,
     /// The first tidying since the last loan.
     idle_since: Option<Instant>,
@@ -252,7 +251,10 @@ impl Lender {
         if now - *self.idle_since.get_or_insert(now) >= LINGER {
             self.idle_since = Some(now);
             self.pool().unmap_unused();
-            self.slabs.iter().for_each(Slabs::report_dead);
+        }
+        if let Some(slabs) = &mut self.slabs {
+            slabs.settle();
+            slabs.report_dead();
         }
     }
 }

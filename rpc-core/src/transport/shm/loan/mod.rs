@@ -111,7 +111,7 @@ impl Loans {
         self.lender().pool()
     }
 
-    /// The same for the application to write in, unless that would show a stranger what is not sent.
+    /// The same for the application, unless that would show a stranger what is not sent.
     pub(super) fn pool_for_user(&mut self) -> Option<Pool> {
         self.trusted.then(|| self.pool().clone())
     }

@@ -346,3 +346,28 @@ async fn a_large_copy_is_made_a_piece_at_a_time_on_both_sides() {
     }
     assert!(matches!(b.loans.receive(), Some(LinkEvent::Fetched(..))));
 }
+
+#[tokio::test]
+async fn a_slab_that_is_gone_is_unmapped_by_the_peer_of_a_busy_connection() {
+    let pool = Pool::new(MIB);
+    let (mut a, mut b) = pair(&[&pool], true);
+    let _held = a.send(&pattern(THRESHOLD), &mut b);
+    let ticket = a.lend(&pooled(&pool, THRESHOLD), &mut b);
+    drop(b.take(ticket, THRESHOLD, &mut a));
+    // It takes the room of the slab that was lent from.
+    let _whole = pool.alloc(MIB).unwrap();
+    a.send(&pattern(THRESHOLD), &mut b);
+    a.loans.tidy(Instant::now);
+    b.loans.tidy(Instant::now);
+    assert!(b.fetch(zerocopy::transmute!(ticket), THRESHOLD).is_err());
+}
+
+#[tokio::test]
+async fn the_descriptor_of_a_slab_is_closed_even_if_its_message_is_never_sent() {
+    let (mut a, mut b) = pair(&[], true);
+    let bytes = pooled(a.loans.pool(), THRESHOLD);
+    assert!(matches!(a.offer(&bytes), Lend::Later));
+    b.loans.answer_offer(&mut b.doorbell).unwrap();
+    a.loans.tidy(Instant::now);
+    assert!(Slab::of(&*bytes).unwrap().0.fd().is_none());
+}
