@@ -102,7 +102,7 @@ impl Exposed {
         Ok((exposed, receiver))
     }
 
-    /// The first byte, which is aligned to 8 and lies in a pool's segment.
+    /// The first byte, which is aligned to 8 and lies in a pool's slab.
     #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.words.as_ptr().cast()

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
 use super::pages::{HUGE_PAGE, Pages};
+use super::slab::Usage;
 use super::{Buffer, Slab};
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::lock;
@@ -45,7 +46,7 @@ pub struct Pool(Arc<Inner>);
 struct Inner {
     kind: Kind,
     limit: usize,
-    in_use: Arc<AtomicUsize>,
+    usage: Arc<Usage>,
     /// The slabs of each block size, oldest first.
     classes: Mutex<BTreeMap<usize, Vec<Arc<Slab>>>>,
     /// Held while the pool grows, which is slow and must not hold up those who find a free block.
@@ -129,7 +130,7 @@ impl Pool {
         Self(Arc::new(Inner {
             kind,
             limit,
-            in_use: Arc::default(),
+            usage: Arc::default(),
             classes: Mutex::default(),
             growing: Mutex::default(),
             holders: Mutex::default(),
@@ -176,7 +177,7 @@ impl Pool {
     /// class.
     pub fn in_use(&self) -> usize {
         self.collect();
-        self.0.in_use.load(Relaxed)
+        self.0.usage.in_use.load(Relaxed)
     }
 
     /// A buffer with old contents, for a caller that overwrites all of it before anyone sees it.
@@ -209,11 +210,11 @@ impl Pool {
     }
 
     pub(crate) fn is_half_held(&self) -> bool {
-        self.0.in_use.load(Relaxed) >= self.0.limit / 2
+        self.0.usage.in_use.load(Relaxed) >= self.0.limit / 2
     }
 
     pub(crate) fn owns(&self, slab: &Slab) -> bool {
-        Arc::ptr_eq(&self.0.in_use, &slab.in_use)
+        Arc::ptr_eq(&self.0.usage, &slab.usage)
     }
 
     /// Keeps `holder` until it is finished, and asks it for buffers before growing.
@@ -251,8 +252,8 @@ impl Pool {
             self.map(block, block, need)
         })?;
         let buffer = Buffer::take(&slab, need.len).expect("a new slab has a free block");
-        // One that peers cannot map ends with its buffer, so that the next is a new attempt.
-        if slab.fd().is_some() || matches!(self.0.kind, Kind::Private { .. }) {
+        // A stand-in is not kept, so that the next buffer is a new attempt.
+        if !slab.is_stand_in {
             lock(&self.0.classes).entry(block).or_default().push(slab);
         }
         Ok(buffer)
@@ -268,7 +269,9 @@ impl Pool {
 
     /// Makes a slab of about `step` bytes.
     fn map(&self, block: usize, step: usize, need: Need) -> Result<Arc<Slab>, Status> {
-        let taken = self.mapped(|_| true).max(self.0.in_use.load(Relaxed));
+        let mapped = self.mapped(|_| true) + self.0.usage.stand_ins.load(Relaxed);
+        // A forked child may hold buffers in slabs that it has given up.
+        let taken = mapped.max(self.0.usage.in_use.load(Relaxed));
         let room = self.0.limit.saturating_sub(taken);
         let size = (step.min(room) / block).max(1) * block;
         let size = match size.checked_next_multiple_of(HUGE_PAGE) {
@@ -284,7 +287,7 @@ impl Pool {
             Ok((pages, fd)) => Ok((pages, Some(fd))),
             // The host has memory and no file for it. Such a buffer is sent by copy.
             Err(error) if !need.hurried && !matches!(error, Errno::NOMEM | Errno::NOSPC) => {
-                private(block, None)
+                private(block.max(PAGE).min(size), None)
             }
             Err(error) => Err(error),
         };
@@ -298,7 +301,8 @@ impl Pool {
                 "cannot map {size} bytes for a pool: {error}; check the process's limits on memory"
             ))
         })?;
-        let slab = Slab::new(pages, fd, block, self.0.in_use.clone());
+        let is_stand_in = fd.is_none() && !matches!(self.0.kind, Kind::Private { .. });
+        let slab = Slab::new(pages, fd, block, self.0.usage.clone(), is_stand_in);
         if let Kind::Private {
             generation,
             register,
@@ -322,15 +326,15 @@ impl Pool {
     }
 
     fn exhausted(&self, len: usize) -> Status {
-        let cure = match self.0.kind {
+        let fix = match self.0.kind {
             Kind::Shareable { .. } => "give `Pool::new` a higher limit",
             _ => "allocate from a larger pool of your own, made by `Pool::new`",
         };
         Status::resource_exhausted(format!(
             "cannot allocate {len} bytes: the pool's limit is {} bytes, and {} are in use; \
-             drop buffers sooner, or {cure}",
+             drop buffers sooner, or {fix}",
             self.0.limit,
-            self.0.in_use.load(Relaxed),
+            self.0.usage.in_use.load(Relaxed),
         ))
     }
 }
@@ -339,7 +343,7 @@ impl fmt::Debug for Pool {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.debug_struct("Pool")
             .field("limit", &self.0.limit)
-            .field("in_use", &self.0.in_use)
+            .field("in_use", &self.0.usage.in_use)
             .finish()
     }
 }

@@ -26,8 +26,17 @@ pub(crate) struct Slab {
     block: usize,
     generation: Generation,
     free: Mutex<Free>,
-    /// The pool's bytes in use. Its address tells the pool from others.
-    pub(super) in_use: Arc<AtomicUsize>,
+    /// Its address tells the pool from others.
+    pub(super) usage: Arc<Usage>,
+    /// It stands in for a slab that peers could map, and ends with its one buffer.
+    pub(super) is_stand_in: bool,
+}
+
+/// A pool's counts of bytes, which its slabs keep.
+#[derive(Default)]
+pub(super) struct Usage {
+    pub(super) in_use: AtomicUsize,
+    pub(super) stand_ins: AtomicUsize,
 }
 
 struct Free {
@@ -42,8 +51,12 @@ impl Slab {
         pages: Pages,
         fd: Option<OwnedFd>,
         block: usize,
-        in_use: Arc<AtomicUsize>,
+        usage: Arc<Usage>,
+        is_stand_in: bool,
     ) -> Arc<Self> {
+        if is_stand_in {
+            usage.stand_ins.fetch_add(pages.len(), Relaxed);
+        }
         let slab = Arc::new(Self {
             registrations: LeakInChild::new(Mutex::default()),
             pages,
@@ -54,7 +67,8 @@ impl Slab {
                 returned: Vec::new(),
                 fresh: 0,
             }),
-            in_use,
+            usage,
+            is_stand_in,
         });
         let mut slabs = SLABS.write().unwrap_or_else(PoisonError::into_inner);
         slabs.insert(slab.as_ptr().addr(), (slab.len(), Arc::downgrade(&slab)));
@@ -130,7 +144,7 @@ impl Slab {
             }
             None => return None,
         };
-        self.in_use.fetch_add(self.block, Relaxed);
+        self.usage.in_use.fetch_add(self.block, Relaxed);
         Some(taken)
     }
 
@@ -138,7 +152,7 @@ impl Slab {
         if !self.is_inherited() {
             lock(&self.free).returned.push(offset);
         }
-        self.in_use.fetch_sub(self.block, Relaxed);
+        self.usage.in_use.fetch_sub(self.block, Relaxed);
     }
 
     /// Whether its pool loses nothing by giving it up.
@@ -153,6 +167,9 @@ impl Slab {
 
 impl Drop for Slab {
     fn drop(&mut self) {
+        if self.is_stand_in {
+            self.usage.stand_ins.fetch_sub(self.len(), Relaxed);
+        }
         let mut slabs = SLABS.write().unwrap_or_else(PoisonError::into_inner);
         slabs.remove(&self.as_ptr().addr());
     }

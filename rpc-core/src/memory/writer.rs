@@ -127,7 +127,8 @@ impl std::fmt::Debug for PayloadWriter {
 }
 
 // SAFETY: `chunk_mut` and `advance_mut` both act on the heap's `Vec`, so the `Vec`'s own
-// implementation upholds the contract. `chunk_mut` empties the tail, so `advance_mut` moves nothing.
+// implementation upholds the contract. `chunk_mut` empties the tail, so `advance_mut` moves
+// nothing.
 unsafe impl BufMut for PayloadWriter {
     /// A constant, so that prost's check for room, and the length that it computes, fold away.
     #[inline]

@@ -103,3 +103,20 @@ fn a_pool_takes_reserved_huge_pages_only_when_asked() {
         assert!(huge.starts_with(&[false, true]), "{huge:?}");
     });
 }
+
+#[test]
+fn a_pool_that_can_make_no_file_keeps_to_its_limit() {
+    crate::harness::run(async {
+        if !isolated(&[]).await {
+            return;
+        }
+        let pool = Pool::new(MIB);
+        // Each size takes a slab of 64 KiB.
+        let _scattered = [64, 128, 256, 512].map(|size| pool.alloc(size).unwrap());
+        limit(Resource::Fsize, KIB);
+        for _ in 0..2 {
+            let held: Vec<_> = std::iter::from_fn(|| pool.alloc(64 * KIB).ok()).collect();
+            assert_eq!(held.len(), 12);
+        }
+    });
+}

@@ -1,3 +1,5 @@
+use std::sync::atomic::AtomicUsize;
+
 use bytes::BufMut;
 use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed};
