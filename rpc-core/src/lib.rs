@@ -29,8 +29,70 @@
 //! }
 //! ```
 //!
-//! Start from [`service`] or [`proto!`], then [`Server`] and [`Channel`]. [`Address`] lists the
-//! transports.
+//! # Defining a service
+//!
+//! | To | Use |
+//! |---|---|
+//! | Start from a Rust trait | [`service`], and [`message`] for its types |
+//! | Start from a `.proto` file | [`proto!`], or [`include_proto!`] with a build script |
+//! | Choose how messages are encoded | [`codec`] |
+//! | Stream requests or replies | [`Streaming`], [`Sender`] |
+//! | Fail a call | [`Status`] and its [`Code`], or a type of your own and [`CallError`] |
+//!
+//! # Serving and calling
+//!
+//! | To | Use |
+//! |---|---|
+//! | Listen | [`Server`], [`ServerBuilder`] |
+//! | Connect to one server or several | [`Channel`], [`ChannelBuilder`] |
+//! | Choose a transport | [`Address`], [`Transport`], [`RdmaOptions`] |
+//! | Give a call a timeout or metadata | [`Call`], [`Request`], [`Response`], [`MetadataMap`] |
+//! | Learn, in a handler, who calls and until when | [`Context`], [`Peer`] |
+//! | Run code around every call | [`middleware`] |
+//! | Trade CPU time for latency | [`Spin`] |
+//!
+//! # Moving large data
+//!
+//! | To | Use |
+//! |---|---|
+//! | Send bytes with no copy | [`Pool`], [`Buffer`], [`Bytes`] |
+//! | Let the peer read or write memory with no handler | [`Region`], [`Access`], [`RegionHandle`] |
+//! | Read or write the peer's memory | [`RemoteRegion`], [`Operation`], [`Completion`] |
+//!
+//! # Watching it run
+//!
+//! | To | Use |
+//! |---|---|
+//! | Get spans and metrics | [`telemetry`] |
+//! | Ask a server what it serves | [`inspect`] |
+//! | See what a connection has done | [`Counters`] |
+//! | List this host's RDMA devices | [`RdmaSurvey`] |
+//!
+//! # Working without generated code
+//!
+//! A proxy or a tool names a [`Method`], and handles each [`Body`] as encoded [`Payload`]s. It
+//! calls with [`Channel::call`], and serves by implementing [`Service`].
+//!
+//! # Settings
+//!
+//! A value outside a setting's range is refused with [`Code::InvalidArgument`], and a message that
+//! names the setting and the range. The error comes from the first step that can return one: the
+//! setter if it returns a `Result`, and otherwise `bind`, `connect` or a lazy channel's calls.
+//!
+//! # Features
+//!
+//! None is on by default. Shared memory and TCP need none.
+//!
+//! | Feature | Adds |
+//! |---|---|
+//! | `rdma` | RDMA, linked to libibverbs and librdmacm |
+//! | `rdma-dlopen` | The same, with the libraries loaded at run time |
+//! | `ucx` | UCX, linked to libucp |
+//! | `tls` | TLS and mutual TLS: `ServerTlsConfig`, `ClientTlsConfig` |
+//! | `grpc` | gRPC clients and servers as peers: `ServerBuilder::accept_grpc`, `Health` |
+//! | `rkyv` | The codec `Rkyv`, whose messages are read in place |
+//! | `opentelemetry` | Spans that join the traces of tracing-opentelemetry |
+#![cfg_attr(docsrs, feature(doc_cfg))]
 
 #[cfg(doctest)]
 #[doc = include_str!("../README.md")]
@@ -54,29 +116,61 @@ mod types;
 
 mod sys;
 
-pub use bytes::{self, Bytes};
-pub use client::{Call, Channel, ChannelBuilder, inspect};
+// Defining a service.
+pub use ringcall_macros::{async_trait, message, proto, service};
+pub use service::codec;
+#[doc(inline)]
+pub use service::stub::{CallError, RequestStream};
+pub use types::{Code, Sender, Status, Streaming};
+
+// Serving and calling.
+pub use client::{Call, Channel, ChannelBuilder};
 pub use connection::Spin;
-pub use connection::region::{Operation, Region, RegionHandle, RemoteRegion};
-pub use futures_core::Stream;
-pub use http::Extensions;
-pub use memory::*;
-pub use protocol::Completion;
 #[cfg(feature = "grpc")]
 pub use server::Health;
-pub use server::{Routes, Server, ServerBuilder, Service};
-#[doc(hidden)]
-pub use service::stub;
-pub use service::stub::exports::*;
-pub use service::{codec, middleware, telemetry};
-#[cfg(any(fuzzing, test))]
-#[doc(hidden)]
-pub use transport::fuzz;
-pub use transport::rdma::exports::*;
+pub use server::{Server, ServerBuilder};
+pub use service::middleware;
+pub use transport::rdma::exports::RdmaOptions;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use types::{
-    Address, Code, Context, Counters, IntoRequest, IntoStreamingRequest, MetadataMap, Method, Peer,
-    Process, Request, Response, Sender, Shape, Status, Streaming, Transport, metadata,
+    Address, Context, IntoRequest, IntoStreamingRequest, MetadataMap, Peer, Process, Request,
+    Response, Transport, metadata,
 };
+
+// Moving large data.
+pub use connection::region::{Operation, Region, RegionHandle, RemoteRegion};
+pub use memory::{Access, Buffer, Pool};
+pub use protocol::Completion;
+
+// Watching it run.
+pub use client::inspect;
+pub use service::telemetry;
+pub use transport::rdma::exports::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
+pub use types::Counters;
+
+// Working without generated code.
+pub use memory::{Body, Payload, PayloadReader, PayloadWriter};
+pub use server::{Routes, Service};
+pub use types::{Method, Shape};
+
+// Other crates, at the versions that the signatures and generated code use.
+#[doc(no_inline)]
+pub use bytes::{self, Bytes};
+#[doc(no_inline)]
+pub use futures_core::Stream;
+#[doc(no_inline)]
+pub use http::Extensions;
+#[cfg(feature = "rkyv")]
+pub use rkyv;
 pub use {prost, prost_types, serde};
+
+// For generated code, the fuzzers and the benchmark. None of it is stable.
+#[doc(hidden)]
+pub use service::stub;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub use transport::fuzz;
+#[cfg(feature = "rdma-model")]
+#[doc(hidden)]
+pub use transport::rdma::exports::RdmaModel;

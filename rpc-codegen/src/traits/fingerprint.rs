@@ -13,8 +13,24 @@ use super::types;
 
 /// Expands `#[derive(Fingerprint)]`.
 pub fn expand(item: TokenStream) -> TokenStream {
-    let derived = syn::parse2(item).and_then(|input| derive(&input));
+    let derived = syn::parse2(item).and_then(|input: DeriveInput| {
+        let (checks, implementation) = (width_checks(&input.data), derive(&input)?);
+        Ok(quote!(#checks #implementation))
+    });
     derived.unwrap_or_else(syn::Error::into_compile_error)
+}
+
+/// Refuses fields that rkyv would cut short. A `with` wrapper chooses its own form.
+fn width_checks(data: &Data) -> TokenStream {
+    let fields: Vec<_> = match data {
+        Data::Struct(data) => data.fields.iter().collect(),
+        Data::Enum(data) => data.variants.iter().flat_map(|v| &v.fields).collect(),
+        Data::Union(_) => Vec::new(),
+    };
+    (fields.into_iter())
+        .filter(|field| rkyv_option(&field.attrs, "with").is_none())
+        .flat_map(|field| types::rkyv_width_checks(&field.ty))
+        .collect()
 }
 
 fn derive(input: &DeriveInput) -> syn::Result<TokenStream> {

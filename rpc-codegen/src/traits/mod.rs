@@ -30,11 +30,39 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     rewrite(&mut definition);
     let rest = match mistakes.0 {
         Some(errors) => errors.into_compile_error(),
-        None => [generate::client(&service), generate::server(&service)]
-            .into_iter()
-            .collect(),
+        None => [
+            width_checks(&service),
+            generate::client(&service),
+            generate::server(&service),
+        ]
+        .into_iter()
+        .collect(),
     };
     quote!(#definition #rest)
+}
+
+/// Refuses messages that rkyv would cut short.
+fn width_checks(service: &Service) -> TokenStream {
+    let mut checks = TokenStream::new();
+    if CodecKind::of(&service.codec) != CodecKind::Rkyv {
+        return checks;
+    }
+    for method in &service.methods {
+        let mut messages = vec![&method.reply.ty];
+        messages.extend(&method.error);
+        if let Input::Arguments(arguments) = &method.input {
+            messages.extend(arguments.list.iter().map(|argument| &argument.ty));
+        }
+        let conditions = method
+            .attributes
+            .iter()
+            .filter(|a| a.path().is_ident("cfg"));
+        let conditions = quote!(#(#conditions)*);
+        for check in messages.into_iter().flat_map(types::rkyv_width_checks) {
+            checks.extend(quote!(#conditions #check));
+        }
+    }
+    checks
 }
 
 /// Everything that is wrong with a trait, to be reported at once.
@@ -242,5 +270,76 @@ fn rewrite(definition: &mut ItemTrait) {
                 .attrs
                 .push(parse_quote!(#[allow(clippy::manual_async_fn)]));
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn width_checks_in(code: TokenStream) -> usize {
+        code.to_string().matches("rkyv drops the high bits").count()
+    }
+
+    #[test]
+    fn pointer_sized_fields_are_checked_at_any_depth() {
+        for (item, checks) in [
+            (
+                quote!(
+                    struct A(usize, u64);
+                ),
+                1,
+            ),
+            (
+                quote!(
+                    struct A {
+                        a: Vec<(u8, [Option<isize>; 2])>,
+                    }
+                ),
+                1,
+            ),
+            (
+                quote!(
+                    enum A {
+                        B(NonZeroUsize),
+                        C { d: NonZero<core::primitive::isize> },
+                    }
+                ),
+                2,
+            ),
+            (
+                quote!(
+                    struct A(#[rkyv(with = Skip)] usize);
+                ),
+                0,
+            ),
+            (
+                quote!(
+                    struct A<const N: usize>([u8; size_of::<usize>()], PhantomData<usize>);
+                ),
+                0,
+            ),
+        ] {
+            assert_eq!(
+                width_checks_in(fingerprint::expand(item.clone())),
+                checks,
+                "{item}"
+            );
+        }
+    }
+
+    #[test]
+    fn pointer_sized_arguments_replies_and_errors_are_checked_under_rkyv_alone() {
+        let service = quote! {
+            trait A {
+                async fn a(&self, at: &Archived<Vec<usize>>) -> Result<Streaming<usize>, isize>;
+                async fn b(&self, all: Streaming<usize>) -> Result<u64, Status>;
+            }
+        };
+        assert_eq!(
+            width_checks_in(expand(quote!(codec = Rkyv), service.clone())),
+            4
+        );
+        assert_eq!(width_checks_in(expand(quote!(), service)), 0);
     }
 }

@@ -1,5 +1,7 @@
 //! What can be told about a type from how it is written.
 
+use proc_macro2::TokenStream;
+use quote::quote_spanned;
 use syn::visit::{self, Visit};
 use syn::{GenericArgument, Ident, Lifetime, PathArguments, Type};
 
@@ -97,6 +99,37 @@ pub(super) fn borrows(ty: &Type) -> bool {
             .lifetimes
             .iter()
             .any(|lifetime| lifetime.ident != "static")
+}
+
+/// For each pointer-sized integer that `ty` holds, an item that compiles only if rkyv keeps all of
+/// its bits. That depends on rkyv's features, which a macro cannot see.
+pub(super) fn rkyv_width_checks(ty: &Type) -> Vec<TokenStream> {
+    struct Checks(Vec<TokenStream>);
+
+    impl Visit<'_> for Checks {
+        fn visit_path_segment(&mut self, segment: &syn::PathSegment) {
+            let name = segment.ident.to_string();
+            let wide = match name.as_str() {
+                "usize" => "u64",
+                "isize" => "i64",
+                "NonZeroUsize" => "NonZeroU64",
+                "NonZeroIsize" => "NonZeroI64",
+                "PhantomData" => return,
+                _ => return visit::visit_path_segment(self, segment),
+            };
+            let message = format!("rkyv drops the high bits of `{name}`: use `{wide}`");
+            self.0.push(quote_spanned! {segment.ident.span()=>
+                const _: () = ::core::assert!(::ringcall::stub::RKYV_KEEPS_64_BITS, #message);
+            });
+        }
+
+        /// The length of an array is not in the archive.
+        fn visit_expr(&mut self, _: &syn::Expr) {}
+    }
+
+    let mut checks = Checks(Vec::new());
+    checks.visit_type(ty);
+    checks.0
 }
 
 /// Reports whatever in `ty` cannot be part of a message.

@@ -44,7 +44,7 @@ struct Endpoints {
     /// Numbers the endpoints, and the ends of attempts.
     serial: u64,
     last_success: u64,
-    /// Why there are no endpoints, if the builder was given a bad address.
+    /// Why there are no endpoints, if the builder was given a bad address or setting.
     bad_address: Option<Status>,
     /// Where the channel connects: the runtime that made it, and after that a caller's.
     runtime: Option<Runtime>,
@@ -301,7 +301,7 @@ impl Endpoints {
             Some(error) => {
                 let (count, first) = (self.list.len(), error.message());
                 let problem = format!("all {count} connections of the channel are down: {first}");
-                Status::new(error.code(), problem)
+                Status::new(error.code(), problem).with_source_of([error])
             }
         }))
     }

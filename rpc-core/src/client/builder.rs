@@ -3,9 +3,27 @@
 use super::Channel;
 use crate::connection::{Settings, shared_setters};
 use crate::service::middleware::{Stack, middleware_setters};
+use crate::types::setting::within;
 use crate::types::{Address, Status};
 
-/// Sets up a [`Channel`].
+/// Sets up a [`Channel`]. A value that is out of range is [refused](crate#settings).
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// # let server = ringcall::Server::builder().bind("127.0.0.1:0").await?;
+/// # let address = server.local_addr();
+/// # tokio::spawn(server.serve());
+/// use std::time::Duration;
+///
+/// let channel = ringcall::Channel::builder(address)
+///     .keepalive(Duration::from_secs(2))
+///     .connections(2)
+///     .connect()
+///     .await?;
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct ChannelBuilder {
@@ -45,7 +63,7 @@ impl ChannelBuilder {
     /// by one task on each side, so more can use more cores. Calls are spread over them as on a
     /// [`balanced`](Channel::balanced) channel, with the same rules.
     pub fn connections(mut self, each: usize) -> Self {
-        self.connections = each.clamp(1, 1024);
+        self.connections = each;
         self
     }
 
@@ -57,9 +75,17 @@ impl ChannelBuilder {
         Ok(channel)
     }
 
-    /// Connects at the first call, which is also where a bad address is reported.
-    pub fn lazy(self) -> Channel {
+    /// Connects at the first call, which is also where a bad address or setting is reported.
+    pub fn lazy(mut self) -> Channel {
+        self.addresses = self.check().and(self.addresses);
         Channel::new(self)
+    }
+
+    pub(super) fn check(&self) -> Result<(), Status> {
+        within("connections", self.connections, 1..=1024)?;
+        #[cfg(feature = "grpc")]
+        self.check_ping_interval()?;
+        self.settings.check()
     }
 }
 

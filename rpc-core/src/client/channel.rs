@@ -22,6 +22,24 @@ use crate::types::{Counters, Method, Peer, Request, Response, Status};
 ///
 /// A channel's tasks run on the tokio runtime that made it, so its callers need none. If there was
 /// none, or that has stopped, it moves to the runtime of its next caller.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// # let server = ringcall::Server::builder().bind("127.0.0.1:0").await?;
+/// # let address = server.local_addr();
+/// # tokio::spawn(server.serve());
+/// #[ringcall::service]
+/// trait Clock {
+///     async fn now(&self) -> Result<u64, ringcall::Status>;
+/// }
+///
+/// let channel = ringcall::Channel::connect(address).await?;
+/// println!("connected over {}", channel.peer().unwrap().transport());
+/// let clock = ClockClient::from(channel.clone());
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Channel {
     pub(super) balancer: Arc<Balancer>,
@@ -67,8 +85,8 @@ impl Channel {
     ///
     /// # Errors
     ///
-    /// `InvalidArgument` if any address is malformed, and `FailedPrecondition` on another kind of
-    /// channel. Nothing changes then.
+    /// `InvalidArgument` if any address is malformed or the builder had a bad setting, and
+    /// `FailedPrecondition` on another kind of channel. Nothing changes then.
     pub fn set_addresses(
         &self,
         addresses: impl IntoIterator<Item: ToString>,
@@ -77,6 +95,7 @@ impl Channel {
             let problem = "this channel's address is fixed; make it with `Channel::balanced`";
             return Err(Status::failed_precondition(problem));
         }
+        self.balancer.config.check()?;
         self.balancer.set_addresses(&parse_all(addresses)?);
         Ok(())
     }

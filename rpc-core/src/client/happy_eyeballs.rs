@@ -10,7 +10,7 @@ use futures_util::StreamExt;
 use futures_util::stream::FuturesUnordered;
 
 use crate::sys::timer;
-use crate::types::{Address, Code, Place, Status};
+use crate::types::{Address, Code, Place, Status, unavailable};
 
 /// The head start of each attempt over the next.
 const ATTEMPT_DELAY: Duration = Duration::from_millis(250);
@@ -25,7 +25,7 @@ pub(super) async fn connect<T, F: Future<Output = Result<T, Status>>>(
         return dial(address.clone()).await;
     };
     let found = tokio::net::lookup_host(place).await;
-    let found = found.map_err(|error| Status::unavailable(error.to_string()))?;
+    let found = found.map_err(unavailable)?;
     let found = alternate_families(found.collect());
     let delay = ATTEMPT_DELAY.min(limit.div_f64(found.len() as f64 + 1.0));
     race(&found, delay, |ip| dial(address.resolved_to(ip))).await
@@ -80,6 +80,7 @@ fn combine(failures: &[(SocketAddr, Status)]) -> Status {
     let reasons = (failures.iter()).map(|(ip, status)| format!("at {ip}, {}", status.message()));
     let reasons = reasons.collect::<Vec<_>>().join("; ");
     Status::new(code.unwrap_or(Code::Unavailable), reasons)
+        .with_source_of(failures.iter().map(|(_, status)| status))
 }
 
 #[cfg(test)]

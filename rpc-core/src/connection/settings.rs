@@ -4,6 +4,8 @@ use std::time::Duration;
 
 use crate::connection::Spin;
 use crate::transport::{Options, Parameters};
+use crate::types::Status;
+use crate::types::setting::at_least;
 
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
@@ -31,11 +33,27 @@ impl Default for Settings {
     }
 }
 
+impl Settings {
+    pub(crate) fn check(&self) -> Result<(), Status> {
+        let millis = Duration::from_millis;
+        at_least("max_message_size", self.parameters.message, 1)?;
+        at_least("max_metadata_size", self.parameters.metadata, 4096)?;
+        at_least(
+            "keepalive",
+            millis(self.parameters.keepalive_ms),
+            millis(100),
+        )?;
+        at_least("hello_timeout", self.hello_timeout, millis(1))?;
+        Ok(())
+    }
+}
+
 /// Defines the setters of a builder that has a `settings` field, given its type of TLS settings.
 macro_rules! shared_setters {
     ($tls_config:ident) => {
-        /// The largest encoded message, in either direction: 64 MiB by default. The lower of the
-        /// client's and the server's settings holds. A larger message fails only its own call.
+        /// The largest encoded message, in either direction: 64 MiB by default, and at least 1.
+        /// The lower of the client's and the server's settings holds. A larger message fails only
+        /// its own call.
         pub fn max_message_size(mut self, bytes: usize) -> Self {
             self.settings.parameters.message = bytes as u64;
             self
@@ -55,7 +73,8 @@ macro_rules! shared_setters {
             self
         }
 
-        /// The time in which a new connection must be ready for calls: 10 s by default.
+        /// The time in which a new connection must be ready for calls: 10 s by default, and at
+        /// least 1 ms.
         pub fn hello_timeout(mut self, time: std::time::Duration) -> Self {
             self.settings.hello_timeout = time;
             self

@@ -9,9 +9,25 @@ use crate::connection::{Settings, shared_setters};
 use crate::service::middleware::{Stack, middleware_setters};
 use crate::sys::timer;
 use crate::transport::Listener;
+use crate::types::setting::{at_least, refused};
 use crate::types::{Address, Status};
 
-/// Sets up a [`Server`].
+/// Sets up a [`Server`]. A value that is out of range is [refused](crate#settings).
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// use std::time::Duration;
+///
+/// let server = ringcall::Server::builder()
+///     .max_message_size(1 << 20)
+///     .shutdown_grace(Duration::from_secs(5))
+///     .bind("127.0.0.1:0")
+///     .await?;
+/// println!("listening at {}", server.local_addr());
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Debug)]
 #[must_use]
 pub struct ServerBuilder {
@@ -83,36 +99,37 @@ impl ServerBuilder {
         self
     }
 
-    /// The calls that one connection may have running: 4,096 by default. Further calls wait in
-    /// the client.
+    /// The calls that one connection may have running: 4,096 by default, and at least 1.
+    /// Further calls wait in the client.
     pub fn max_calls_per_connection(mut self, calls: usize) -> Self {
         self.settings.parameters.calls = calls as u64;
         self
     }
 
-    /// The calls that all connections together may have running: 131,072 by default. Further
-    /// calls fail with `ResourceExhausted`.
+    /// The calls that all connections together may have running: 131,072 by default, and at
+    /// least 1. Further calls fail with `ResourceExhausted`.
     pub fn max_calls(mut self, calls: usize) -> Self {
         self.max_calls = calls;
         self
     }
 
-    /// The bytes of requests and unsent replies that one connection may hold: 1 GiB by default,
-    /// and at least four of the largest messages. Clients wait to stay below it; a call that
-    /// passes it all the same fails with `ResourceExhausted`.
+    /// The bytes of requests and unsent replies that one connection may hold: 1 GiB by default.
+    /// There is always room for four of the largest messages, so any value is in range. Clients
+    /// wait to stay below it; a call that passes it all the same fails with `ResourceExhausted`.
     pub fn max_buffered_bytes_per_connection(mut self, bytes: usize) -> Self {
         self.settings.parameters.buffered = bytes as u64;
         self
     }
 
-    /// The same for all connections together: 4 GiB by default, and at least four of the largest
-    /// messages.
+    /// The same for all connections together: 4 GiB by default, and always room for four of the
+    /// largest messages.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.max_buffered_bytes = bytes;
         self
     }
 
-    /// The connections that may be open: 16,384 by default. Further clients get `ResourceExhausted`.
+    /// The connections that may be open: 16,384 by default, and at least 1. Further clients get
+    /// `ResourceExhausted`.
     pub fn max_connections(mut self, connections: usize) -> Self {
         self.max_connections = connections;
         self
@@ -124,7 +141,8 @@ impl ServerBuilder {
         self
     }
 
-    /// The permissions of a socket file, whose writers may connect: `0o600` by default.
+    /// The permissions of a socket file, whose writers may connect: `0o600` by default, and at most
+    /// `0o777`.
     pub fn socket_file_mode(mut self, mode: u32) -> Self {
         self.socket_file_mode = mode;
         self
@@ -133,6 +151,7 @@ impl ServerBuilder {
     /// Listens at `address`. `host:port` offers shared memory, RDMA and TCP, and a scheme only its
     /// own transport.
     pub async fn bind(mut self, address: impl ToString) -> Result<Server, Status> {
+        self.check()?;
         let address: Address = address.to_string().parse()?;
         if address.grpc.is_some() {
             let problem = format!("cannot listen at {address}; bind host:port, with accept_grpc");
@@ -169,9 +188,31 @@ impl ServerBuilder {
         self.max_buffered_bytes = self.max_buffered_bytes.max(least);
         timer::start()?;
         let bound = Listener::bind(&address, self.socket_file_mode).await;
-        let (listener, address) = bound
-            .map_err(|error| Status::unavailable(format!("cannot listen at {address}: {error}")))?;
+        let (listener, address) = bound.map_err(|error| {
+            Status::unavailable(format!("cannot listen at {address}: {error}")).with_source(error)
+        })?;
         Ok(Server::new(self, listener, address))
+    }
+
+    fn check(&self) -> Result<(), Status> {
+        at_least(
+            "max_calls_per_connection",
+            self.settings.parameters.calls,
+            1,
+        )?;
+        at_least("max_calls", self.max_calls, 1)?;
+        at_least("max_connections", self.max_connections, 1)?;
+        if self.socket_file_mode > 0o777 {
+            let mode = self.socket_file_mode;
+            return Err(refused(
+                "socket_file_mode",
+                "at most 0o777",
+                format_args!("{mode:#o}"),
+            ));
+        }
+        #[cfg(feature = "grpc")]
+        self.check_ping_interval()?;
+        self.settings.check()
     }
 
     /// Takes the place of the standard reflection, unless a service of the user's already has.

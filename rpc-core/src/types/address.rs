@@ -15,6 +15,14 @@ use crate::types::{Status, Transport};
 /// | `shm://host:port`, `rdma://host:port`, `tcp://host:port`, `ucx://host:port` | that transport, or an error |
 /// | `shm:///run/store.sock` | shared memory through a socket file |
 /// | `http://host:port`, `https://host:port` | a gRPC server, with the feature `grpc` |
+///
+/// ```
+/// use ringcall::{Address, Transport};
+///
+/// let address: Address = "store.example:7000".parse()?;
+/// assert_eq!(address.over(Transport::Rdma).to_string(), "rdma://store.example:7000");
+/// # Ok::<(), ringcall::Status>(())
+/// ```
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Address {
     pub(crate) transport: Option<Transport>,

@@ -26,6 +26,25 @@ pub(crate) enum Expiry {
 }
 
 /// Everything about a request except its message.
+///
+/// ```
+/// use ringcall::{Context, Status};
+///
+/// #[ringcall::service]
+/// trait Account {
+///     async fn user(&self, cx: &Context) -> Result<String, Status>;
+/// }
+///
+/// struct Bank;
+///
+/// impl Account for Bank {
+///     async fn user(&self, cx: &Context) -> Result<String, Status> {
+///         let user = cx.metadata().get("user");
+///         let user = user.ok_or_else(|| Status::unauthenticated("send `user`"))?;
+///         Ok(user.to_str()?.into())
+///     }
+/// }
+/// ```
 #[derive(Clone, Default)]
 pub struct Context {
     pub(crate) metadata: MetadataMap,
@@ -120,6 +139,14 @@ macro_rules! message {
 }
 
 /// A request's message, or stream of messages, with its [`Context`].
+///
+/// ```
+/// let mut request = ringcall::Request::new("a message");
+/// request.set_timeout(std::time::Duration::from_secs(1));
+/// request.metadata_mut().insert("user", "ada".parse()?);
+/// assert_eq!(request.into_inner(), "a message");
+/// # Ok::<(), ringcall::Status>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Request<T> {
     pub(crate) context: Context,
@@ -210,6 +237,13 @@ struct CallInfo {
 }
 
 /// A reply's message, or stream of messages, with its metadata.
+///
+/// ```
+/// let mut response = ringcall::Response::new(42);
+/// response.metadata_mut().insert("cache", "hit".parse()?);
+/// assert_eq!(*response.get_ref(), 42);
+/// # Ok::<(), ringcall::Status>(())
+/// ```
 #[derive(Clone, Debug)]
 pub struct Response<T> {
     pub(crate) metadata: MetadataMap,

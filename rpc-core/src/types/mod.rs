@@ -9,6 +9,7 @@ mod envelope;
 pub mod metadata;
 mod method;
 mod peer;
+pub(crate) mod setting;
 mod status;
 mod streaming;
 
@@ -25,5 +26,6 @@ pub(crate) use envelope::{Expiry, Origin};
 pub use metadata::MetadataMap;
 pub use method::{Method, Shape};
 pub use peer::{Peer, Process, Transport};
+pub(crate) use status::unavailable;
 pub use status::{Code, Status};
 pub use streaming::{Sender, Streaming};

@@ -1,6 +1,9 @@
 //! How a call ended.
 
+use std::error::Error;
 use std::fmt;
+use std::panic::AssertUnwindSafe;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -73,6 +76,26 @@ impl fmt::Display for Code {
 }
 
 /// The error of a call: a code, a message for people, and optional details and metadata.
+///
+/// A status that was made from an error of the system or of a layer keeps that as its
+/// [`source`](Error::source). The source stays in this process: a peer never gets it.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// use std::error::Error;
+/// use std::io;
+/// use ringcall::{Code, Server};
+///
+/// let first = Server::builder().bind("127.0.0.1:0").await?;
+/// let status = Server::builder().bind(first.local_addr()).await.unwrap_err();
+/// assert_eq!(status.code(), Code::Unavailable);
+///
+/// let cause = status.source().and_then(|error| error.downcast_ref::<io::Error>());
+/// assert_eq!(cause.map(io::Error::kind), Some(io::ErrorKind::AddrInUse));
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone)]
 pub struct Status(Box<Inner>);
 
@@ -83,6 +106,27 @@ struct Inner {
     details: Bytes,
     metadata: MetadataMap,
     may_have_run: bool,
+    source: Option<Arc<Source>>,
+}
+
+type BoxError = Box<dyn Error + Send + Sync>;
+
+/// The error behind a status. It may be of a user's type, whose drop must be deferred.
+struct Source(AssertUnwindSafe<Option<BoxError>>);
+
+impl Drop for Source {
+    fn drop(&mut self) {
+        struct Owner {
+            _error: Option<BoxError>,
+        }
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                &[]
+            }
+        }
+        let _error = self.0.take();
+        drop(deferred_drop::guard(Bytes::from_owner(Owner { _error })));
+    }
 }
 
 impl Status {
@@ -115,6 +159,7 @@ impl Status {
             details: details.unwrap_or_default(),
             metadata,
             may_have_run: true,
+            source: None,
         }))
     }
 
@@ -146,6 +191,18 @@ impl Status {
     /// False only if the handler certainly never started, so that the call is safe to repeat.
     pub fn may_have_run(&self) -> bool {
         self.0.may_have_run
+    }
+
+    /// Keeps the error that this status was made from.
+    pub(crate) fn with_source(mut self, error: impl Into<BoxError>) -> Self {
+        self.0.source = Some(Arc::new(Source(AssertUnwindSafe(Some(error.into())))));
+        self
+    }
+
+    /// Keeps the first source among the statuses that this one retells.
+    pub(crate) fn with_source_of<'a>(mut self, causes: impl IntoIterator<Item = &'a Self>) -> Self {
+        self.0.source = causes.into_iter().find_map(|cause| cause.0.source.clone());
+        self
     }
 
     pub(crate) fn with_may_have_run(mut self, may_have_run: bool) -> Self {
@@ -181,11 +238,23 @@ impl fmt::Debug for Status {
         if !self.metadata().is_empty() {
             fields.field("metadata", self.metadata());
         }
+        if let Some(source) = self.source() {
+            fields.field("source", &source);
+        }
         fields.field("may_have_run", &self.may_have_run()).finish()
     }
 }
 
-impl std::error::Error for Status {}
+impl Error for Status {
+    fn source(&self) -> Option<&(dyn Error + 'static)> {
+        Some(self.0.source.as_ref()?.0.as_deref()?)
+    }
+}
+
+/// The status of a socket or a resolver that has failed.
+pub(crate) fn unavailable(error: std::io::Error) -> Status {
+    Status::unavailable(error.to_string()).with_source(error)
+}
 
 impl From<std::io::Error> for Status {
     fn from(error: std::io::Error) -> Self {
@@ -204,13 +273,31 @@ impl From<std::io::Error> for Status {
             }
             _ => Code::Unknown,
         };
-        Self::new(code, error.to_string())
+        Self::new(code, error.to_string()).with_source(error)
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_status_is_one_pointer_and_can_cross_threads_and_panics() {
+        fn check<T: Clone + Send + Sync + std::panic::UnwindSafe + std::panic::RefUnwindSafe>() {}
+        check::<Status>();
+        assert_eq!(size_of::<Result<(), Status>>(), size_of::<usize>());
+    }
+
+    #[test]
+    fn a_source_is_not_dropped_under_a_connections_lock() {
+        let error = Arc::new(fmt::Error);
+        let status = Status::internal("").with_source(error.clone());
+        deferred_drop::begin();
+        drop(status);
+        assert_eq!(Arc::strong_count(&error), 2);
+        deferred_drop::end();
+        assert_eq!(Arc::strong_count(&error), 1);
+    }
 
     #[test]
     fn display_escapes_control_codes_and_keeps_text() {

@@ -45,8 +45,10 @@ mod regions;
 mod resources;
 mod rlimits;
 mod runtimes;
+mod settings;
 mod shutdown;
 mod sizes;
+mod sources;
 #[cfg(feature = "tls")]
 mod tls;
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]

@@ -64,11 +64,14 @@ impl Client {
             pong = pings.ping(Ping::opaque()) => pong.map(|_| true),
         };
         if !matches!(greeted, Ok(true)) {
-            let cause = greeted.map_or_else(|error| error.to_string(), |_| "it hung up".into());
-            return Err(Status::unavailable(format!(
+            let cause = greeted
+                .as_ref()
+                .map_or_else(|error| error.to_string(), |_| "it hung up".into());
+            let status = Status::unavailable(format!(
                 "the server did not begin HTTP/2 ({cause}); check that it takes gRPC \
                  (accept_grpc), and whether it wants http:// or https://"
-            )));
+            ));
+            return Err(greeted.err().into_iter().fold(status, Status::with_source));
         }
         let (base, silence) = (
             address.to_string(),

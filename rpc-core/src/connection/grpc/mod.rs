@@ -145,7 +145,7 @@ fn broken(error: h2::Error) -> Status {
         Some(Reason::INADEQUATE_SECURITY) => Code::PermissionDenied,
         Some(_) => Code::Internal,
     };
-    Status::new(code, format!("HTTP/2: {error}"))
+    Status::new(code, format!("HTTP/2: {error}")).with_source(error)
 }
 
 /// The status of a call whose stream has been reset, or has lost its connection.

@@ -37,6 +37,25 @@ impl From<RegionHandle> for u64 {
 ///
 /// It stays with the process that exposed it. In a forked child, access fails with
 /// `FailedPrecondition`, and dropping it does nothing.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// # let server = ringcall::Server::builder().bind("127.0.0.1:0").await?;
+/// # let address = server.local_addr();
+/// # tokio::spawn(server.serve());
+/// use ringcall::{Access, Channel};
+///
+/// let channel = Channel::connect(address).await?;
+/// let region = channel.expose(channel.alloc(4096)?, Access::READ)?;
+/// region.write(0, b"hello")?;
+/// let handle = region.handle(); // The peer can read once it gets this in a message.
+///
+/// let buffer = region.revoke().await;
+/// assert_eq!(&buffer[..5], b"hello");
+/// # Ok(())
+/// # }
+/// ```
 pub struct Region {
     lease: Lease,
     handle: RegionHandle,

@@ -16,6 +16,7 @@ use crate::types::Status;
 /// One step of a [`RemoteRegion::batch`]. Each is explained at the method of the same name.
 #[derive(Clone, Debug)]
 #[expect(missing_docs, reason = "the fields are the arguments of those methods")]
+#[non_exhaustive]
 pub enum Operation {
     Read {
         offset: usize,
@@ -69,6 +70,17 @@ impl Operation {
 ///
 /// An operation that is out of range or not allowed, or whose region has been revoked, fails
 /// before anything is sent. One that has begun takes place even if its future is dropped.
+///
+/// ```
+/// use ringcall::{Bytes, Context, RegionHandle, Status};
+///
+/// /// Part of a handler, whose caller has sent the handle of a region.
+/// async fn take_next(cx: &Context, handle: RegionHandle) -> Result<Bytes, Status> {
+///     let remote = cx.remote_region(handle)?;
+///     let slot = remote.fetch_add(0, 1).await? % 16;
+///     remote.read(8 + slot as usize * 64, 64).await
+/// }
+/// ```
 #[derive(Clone)]
 pub struct RemoteRegion {
     connection: Arc<Connection>,

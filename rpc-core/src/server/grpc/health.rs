@@ -17,6 +17,17 @@ use crate::types::{Method, Request, Response, Status};
 ///
 /// Every service of the server starts out as serving, and so does the server as a whole, whose
 /// name is `""`. From the signal to shut down, none is.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// let server = ringcall::Server::builder().accept_grpc(true).bind("127.0.0.1:0").await?;
+/// let health = server.health();
+/// tokio::spawn(server.serve());
+/// health.set_serving("", false); // Load balancers now send their calls elsewhere.
+/// # Ok(())
+/// # }
+/// ```
 #[derive(Clone, Debug, Default)]
 pub struct Health(watch::Sender<Record>);
 

@@ -24,8 +24,36 @@ pub(crate) const IGNORABLE: &[u8; 8] = b"optional";
 ///
 /// Each message carries the [`Fingerprint`](trait@Fingerprint) of its type, and is refused by a
 /// peer whose type differs.
+///
+/// ```
+/// #[ringcall::message(codec = Rkyv)]
+/// struct Extents(Vec<(u64, u64)>);
+///
+/// #[ringcall::service(codec = Rkyv)]
+/// trait Disk {
+///     async fn size(&self) -> Result<u64, ringcall::Status>;
+/// }
+/// ```
+///
+/// rkyv keeps all of a `usize` or an `isize` only with its feature `pointer_width_64`. Without
+/// that, a message or a service that holds one does not compile:
+///
+/// ```compile_fail,E0080
+/// #[ringcall::message(codec = Rkyv)]
+/// struct Extents(Vec<(u64, usize)>);
+/// ```
+///
+/// ```compile_fail,E0080
+/// #[ringcall::service(codec = Rkyv)]
+/// trait Disk {
+///     async fn size(&self) -> Result<usize, ringcall::Status>;
+/// }
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct Rkyv;
+
+/// Whether rkyv archives a `usize` whole.
+pub const RKYV_KEEPS_64_BITS: bool = size_of::<rkyv::primitive::FixedUsize>() == 8;
 
 /// The validated archive of a `T`, inside its payload.
 pub struct InPlace<'a, T: Archive>(pub &'a T::Archived);

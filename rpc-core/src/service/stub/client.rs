@@ -15,9 +15,20 @@ type CallResult = Result<Response<Body>, Status>;
     message = "`{Self}` is not a stream of `{T}`",
     note = "`ringcall::Streaming::iter` makes one from a list"
 )]
-pub trait RequestStream<T, Kind> {
+pub trait RequestStream<T, Kind>: sealed::Sealed<Kind> {
     /// Wraps the stream if it is bare.
+    #[doc(hidden)]
     fn into_request_stream(self) -> Request<Streaming<T>>;
+}
+
+mod sealed {
+    use super::{IntoStreamingRequest, OfMessages, OfResults, Request, Streaming};
+
+    pub trait Sealed<Kind> {}
+
+    impl<S: IntoStreamingRequest> Sealed<OfMessages> for S {}
+    impl<T> Sealed<OfResults> for Streaming<T> {}
+    impl<T> Sealed<OfResults> for Request<Streaming<T>> {}
 }
 
 /// The `Kind` of a stream of bare messages.

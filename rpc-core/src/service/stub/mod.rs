@@ -9,12 +9,12 @@ mod server;
 
 pub use bare::*;
 pub use client::*;
-pub use error::{decode_error, encode_error};
+pub use error::{CallError, decode_error, encode_error};
 pub use named::*;
 pub use server::*;
 
 #[cfg(feature = "rkyv")]
-pub use crate::service::codec::archive::InPlace;
+pub use crate::service::codec::archive::{InPlace, RKYV_KEEPS_64_BITS};
 
 use std::fmt::Display;
 
@@ -23,15 +23,6 @@ use crate::service::codec::{self, Codec, DecodeOwned, Encode};
 use crate::types::{Method, Request, Shape, Status, Streaming};
 
 type Encoded = Result<Request<Body>, Status>;
-
-pub(crate) mod exports {
-    pub use ringcall_macros::{async_trait, message, proto, service};
-    #[cfg(feature = "rkyv")]
-    pub use rkyv;
-
-    pub use super::client::RequestStream;
-    pub use super::error::CallError;
-}
 
 /// Includes the code that `ringcall_codegen` generated for a package, as in
 /// `include_proto!("greeter.v1")`. The name for files with no package is `"_"`.

@@ -6,7 +6,7 @@ use super::message::{self, Addresses, Answer, Parameters, Proposal};
 use super::{Agreed, Duplex, Established, Stream, open};
 use crate::transport::shm::{self, SocketKind, Verifier};
 use crate::transport::{Dial, Ends, Link, Options, rdma, ucx};
-use crate::types::{Address, Place, Status, Transport};
+use crate::types::{Address, Place, Status, Transport, unavailable};
 
 /// Connects to `address` on the fastest transport that it allows and both ends have.
 pub(crate) async fn connect(
@@ -18,7 +18,7 @@ pub(crate) async fn connect(
         Place::Network(_) => over_network(address, parameters, options).await,
         Place::File(path) => {
             let socket = UnixStream::connect(path).await;
-            let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
+            let socket = socket.map_err(unavailable)?;
             let mut stream = Stream::connect(socket, &address.place, options).await?;
             let transport = address.transport.unwrap_or(Transport::SharedMemory);
             let verifier = Verifier::new(options)?;
@@ -74,6 +74,7 @@ pub(in crate::transport) async fn negotiate(
     dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
 ) -> Result<Agreed, Status> {
     let mut passed_over = Vec::new();
+    let mut last = None;
     let candidates = match only {
         Some(_) => only.as_slice(),
         None => &Transport::AUTOMATIC,
@@ -97,13 +98,16 @@ pub(in crate::transport) async fn negotiate(
                     passed_over,
                 });
             }
-            Err(reason) => passed_over.push((transport, reason.message().to_owned())),
+            Err(reason) => {
+                passed_over.push((transport, reason.message().to_owned()));
+                last = Some(reason);
+            }
         }
     }
     let reasons = passed_over
         .iter()
         .map(|(t, reason)| format!("no {t}: {reason}"));
-    Err(Status::unavailable(reasons.collect::<Vec<_>>().join("; ")))
+    Err(Status::unavailable(reasons.collect::<Vec<_>>().join("; ")).with_source_of(&last))
 }
 
 /// Tries one transport. The outer error ends the hello, and the inner one only this attempt.

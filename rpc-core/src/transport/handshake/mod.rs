@@ -25,7 +25,7 @@ use tokio::net::TcpStream;
 
 use super::{Ends, Link, failed, tcp};
 use crate::protocol::Limits;
-use crate::types::{Address, Peer, Status, Transport};
+use crate::types::{Address, Peer, Status, Transport, unavailable};
 
 /// A connection that is ready for calls.
 pub(crate) struct Established {
@@ -105,7 +105,7 @@ impl Established {
 async fn open(address: &Address) -> Result<(TcpStream, Ends), Status> {
     let ip = address.socket_addr().expect("a channel resolves names");
     let socket = TcpStream::connect(ip).await;
-    let socket = socket.map_err(|error| Status::unavailable(error.to_string()))?;
+    let socket = socket.map_err(unavailable)?;
     let ends = prepare(&socket)?;
     Ok((socket, ends))
 }

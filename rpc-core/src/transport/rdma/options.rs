@@ -1,11 +1,11 @@
 //! What a user can choose about the RDMA transport.
 
-use std::fmt::Debug;
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
 use crate::types::Status;
+use crate::types::setting::{refused, within};
 
 /// The depths that a send or receive queue may have. Credits need at least four receives.
 pub(super) const DEPTHS: RangeInclusive<u32> = 4..=4096;
@@ -15,7 +15,7 @@ const ACK_TICK_NANOS: u128 = 4096;
 
 /// Settings of the RDMA transport. The defaults need no changing.
 ///
-/// A setter that can be given a bad value returns [`Code::InvalidArgument`](crate::Code) for it.
+/// A value that is out of range is [refused](crate#settings).
 ///
 /// ```
 /// # use std::time::Duration;
@@ -62,9 +62,7 @@ impl RdmaOptions {
     pub fn local_address(mut self, address: IpAddr) -> Result<Self, Status> {
         let address = address.to_canonical();
         if address.is_unspecified() || address.is_multicast() {
-            return Err(Status::invalid_argument(format!(
-                "the RDMA local address must be that of one interface, which {address} is not"
-            )));
+            return Err(refused("local_address", "that of one interface", address));
         }
         self.local_address = Some(address);
         Ok(self)
@@ -81,7 +79,7 @@ impl RdmaOptions {
     /// How long setting up a queue pair may take, from 1 ms to 10 minutes. The default is 5 s.
     pub fn connect_timeout(mut self, timeout: Duration) -> Result<Self, Status> {
         let allowed = Duration::from_millis(1)..=Duration::from_secs(600);
-        self.connect_timeout = within("connect timeout", timeout, allowed)?;
+        self.connect_timeout = within("connect_timeout", timeout, allowed)?;
         Ok(self)
     }
 
@@ -92,7 +90,7 @@ impl RdmaOptions {
     pub fn ack_timeout(mut self, timeout: Duration) -> Result<Self, Status> {
         // An exponent of 0 would mean "wait for ever".
         let allowed = Duration::from_micros(8)..=Duration::from_secs(60);
-        let nanos = within("ACK timeout", timeout, allowed)?.as_nanos();
+        let nanos = within("ack_timeout", timeout, allowed)?.as_nanos();
         self.ack_exponent = nanos.div_ceil(ACK_TICK_NANOS).next_power_of_two().ilog2() as u8;
         Ok(self)
     }
@@ -101,7 +99,7 @@ impl RdmaOptions {
     ///
     /// Each pins about 8 KiB. A device that cannot hold so many gets as many as it can.
     pub fn send_queue_depth(mut self, packets: u32) -> Result<Self, Status> {
-        self.send_depth = within("send queue depth", packets, DEPTHS)?;
+        self.send_depth = within("send_queue_depth", packets, DEPTHS)?;
         Ok(self)
     }
 
@@ -109,22 +107,9 @@ impl RdmaOptions {
     ///
     /// Each pins about 8 KiB. A device that cannot hold so many gets as many as it can.
     pub fn receive_queue_depth(mut self, packets: u32) -> Result<Self, Status> {
-        self.receive_depth = within("receive queue depth", packets, DEPTHS)?;
+        self.receive_depth = within("receive_queue_depth", packets, DEPTHS)?;
         Ok(self)
     }
-}
-
-fn within<T>(name: &str, value: T, allowed: RangeInclusive<T>) -> Result<T, Status>
-where
-    T: PartialOrd + Debug,
-{
-    if allowed.contains(&value) {
-        return Ok(value);
-    }
-    let (least, most) = allowed.into_inner();
-    Err(Status::invalid_argument(format!(
-        "the RDMA {name} must be from {least:?} to {most:?}, not {value:?}"
-    )))
 }
 
 #[cfg(test)]
@@ -141,16 +126,16 @@ mod tests {
         for (result, words) in [
             (
                 new().send_queue_depth(3),
-                "send queue depth must be from 4 to 4096, not 3",
+                "send_queue_depth must be from 4 to 4096, not 3",
             ),
-            (new().receive_queue_depth(4097), "receive queue depth"),
-            (new().ack_timeout(Duration::ZERO), "ACK timeout"),
-            (new().ack_timeout(Duration::MAX), "ACK timeout"),
-            (new().connect_timeout(Duration::ZERO), "connect timeout"),
+            (new().receive_queue_depth(4097), "receive_queue_depth"),
+            (new().ack_timeout(Duration::ZERO), "ack_timeout"),
+            (new().ack_timeout(Duration::MAX), "ack_timeout"),
+            (new().connect_timeout(Duration::ZERO), "connect_timeout"),
             (new().local_address(any.to_ipv6_mapped().into()), "0.0.0.0"),
             (
                 new().local_address(Ipv6Addr::UNSPECIFIED.into()),
-                "local address",
+                "local_address",
             ),
         ] {
             let status = result.unwrap_err();

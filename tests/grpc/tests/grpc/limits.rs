@@ -175,3 +175,19 @@ async fn the_replies_of_a_method_that_runs_to_completion_pass_on_no_deadline() {
     let mut replies = call.timeout(Duration::from_secs(600)).await.unwrap();
     assert_eq!(replies.message().await.unwrap(), Some(None));
 }
+
+#[tokio::test]
+async fn a_ping_interval_of_zero_is_refused() {
+    let server = Server::builder().grpc_ping_interval(Duration::ZERO);
+    let channel =
+        ringcall::Channel::builder("http://127.0.0.1:0").grpc_ping_interval(Duration::ZERO);
+    for status in [
+        server.bind("127.0.0.1:0").await.unwrap_err(),
+        channel.connect().await.unwrap_err(),
+    ] {
+        assert!(
+            status.message().starts_with("grpc_ping_interval must"),
+            "{status}"
+        );
+    }
+}
