@@ -130,7 +130,7 @@ pub use connection::Spin;
 pub use server::Health;
 pub use server::{Server, ServerBuilder};
 pub use service::middleware;
-pub use transport::rdma::exports::RdmaOptions;
+pub use transport::rdma::RdmaOptions;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use types::{
@@ -146,7 +146,7 @@ pub use protocol::Completion;
 // Watching it run.
 pub use client::inspect;
 pub use service::telemetry;
-pub use transport::rdma::exports::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
+pub use transport::rdma::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
 pub use types::Counters;
 
 // Working without generated code.
@@ -173,4 +173,4 @@ pub use service::stub;
 pub use transport::fuzz;
 #[cfg(feature = "rdma-model")]
 #[doc(hidden)]
-pub use transport::rdma::exports::RdmaModel;
+pub use transport::rdma::RdmaModel;

@@ -20,6 +20,22 @@ use crate::types::{Expiry, Method, Request, Response, Shape, Status, deadline, d
 pub(super) type CallResult = Result<Response<Body>, Status>;
 
 /// A call, which begins when it is first polled. Dropping it cancels the call.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// # let server = ringcall::Server::builder().bind("127.0.0.1:0").await?;
+/// # let address = server.local_addr();
+/// # tokio::spawn(server.serve());
+/// # let channel = ringcall::Channel::lazy(address);
+/// // Each method of a generated client returns a `Call`, as this function does.
+/// ringcall::inspect::ping(&channel)
+///     .timeout(std::time::Duration::from_secs(10))
+///     .metadata("user", "ada")
+///     .await?;
+/// # Ok(())
+/// # }
+/// ```
 #[must_use = "a call does nothing until it is awaited"]
 pub struct Call<'a, T, E = Status> {
     untyped: Untyped<'a>,

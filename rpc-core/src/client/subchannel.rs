@@ -59,7 +59,9 @@ impl Subchannel {
         };
         let dialled = in_time.await.map_err(|error: Status| {
             let problem = format!("cannot connect to {address}: {}", error.message());
-            Status::new(error.code(), problem).never_ran()
+            Status::new(error.code(), problem)
+                .with_source_of([&error])
+                .never_ran()
         })?;
         Ok(Self::new(dialled, progress))
     }

@@ -17,6 +17,15 @@ use super::slab::Slab;
 ///
 /// It is aligned to 64 bytes, and from 4 KiB up to 4 KiB, as `O_DIRECT` needs. It stays valid after
 /// its pool or connection is gone.
+///
+/// ```
+/// use ringcall::bytes::BufMut;
+///
+/// let mut buffer = ringcall::Pool::new(1 << 20).alloc_empty(4096)?;
+/// buffer.put_slice(b"hello");
+/// assert_eq!(buffer.freeze(), "hello");
+/// # Ok::<(), ringcall::Status>(())
+/// ```
 pub struct Buffer {
     slab: Arc<Slab>,
     offset: usize,

@@ -300,6 +300,7 @@ impl Pool {
             Status::resource_exhausted(format!(
                 "cannot map {size} bytes for a pool: {error}; check the process's limits on memory"
             ))
+            .with_source(error)
         })?;
         let is_stand_in = fd.is_none() && !matches!(self.0.kind, Kind::Private { .. });
         let slab = Slab::new(pages, fd, block, self.0.usage.clone(), is_stand_in);

@@ -24,6 +24,17 @@ use crate::types::{Address, Code, Origin, Status};
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
 
 /// A server that is listening. It answers once [`serve`](Self::serve) runs.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// let server = ringcall::Server::builder().bind("127.0.0.1:0").await?;
+/// let (stop, stopped) = tokio::sync::oneshot::channel();
+/// # stop.send(()).unwrap();
+/// server.serve_with_shutdown(async { stopped.await.unwrap_or(()) }).await?;
+/// # Ok(())
+/// # }
+/// ```
 #[must_use = "a server answers nothing until `serve` is awaited"]
 pub struct Server {
     listener: LeakInChild<Listener>,

@@ -67,8 +67,10 @@ impl Options {
 }
 
 /// Turns an error of the system into the status that says what it stopped.
-fn failed<E: std::fmt::Display>(what: &'static str) -> impl Fn(E) -> Status {
-    move |error| Status::unavailable(format!("cannot {what}: {error}"))
+fn failed<E: std::error::Error + Send + Sync + 'static>(
+    what: &'static str,
+) -> impl Fn(E) -> Status {
+    move |error| Status::unavailable(format!("cannot {what}: {error}")).with_source(error)
 }
 
 fn peer_closed() -> Status {

@@ -20,9 +20,16 @@ pub enum Ascii {}
 pub enum Binary {}
 
 /// [`Ascii`] or [`Binary`].
-pub trait ValueEncoding {
+pub trait ValueEncoding: sealed::Sealed {
     #[doc(hidden)]
     const BINARY: bool;
+}
+
+mod sealed {
+    pub trait Sealed {}
+
+    impl Sealed for super::Ascii {}
+    impl Sealed for super::Binary {}
 }
 
 impl ValueEncoding for Ascii {
@@ -266,6 +273,16 @@ struct Entries {
 
 /// The metadata of a request, response or status. A key may have several values, which keep their
 /// order. An empty map allocates nothing.
+///
+/// ```
+/// use ringcall::metadata::{MetadataMap, MetadataValue};
+///
+/// let mut metadata = MetadataMap::new();
+/// metadata.insert("user", "ada".parse()?);
+/// metadata.insert_bin("token-bin", MetadataValue::from_bytes(&[0, 255]));
+/// assert_eq!(metadata.get("user").unwrap(), "ada");
+/// # Ok::<(), ringcall::Status>(())
+/// ```
 #[derive(Clone, Default)]
 pub struct MetadataMap(Option<Box<Entries>>);
 

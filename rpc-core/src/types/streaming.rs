@@ -19,6 +19,17 @@ type Source<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 /// A stream of messages, which ends after its last message or its first error.
 ///
 /// Dropping a stream of replies cancels its call.
+///
+/// ```
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), ringcall::Status> {
+/// let mut words = ringcall::Streaming::iter(["one", "two"]);
+/// while let Some(word) = words.message().await? {
+///     println!("{word}");
+/// }
+/// # Ok(())
+/// # }
+/// ```
 pub struct Streaming<T> {
     /// An error whose code is `Ok` ends the source well, and carries the trailers.
     source: Option<SyncWrapper<Source<T>>>,

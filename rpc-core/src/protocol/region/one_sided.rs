@@ -19,6 +19,7 @@ pub(crate) enum Action {
 
 /// The result of one operation on a region.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Completion {
     /// The bytes that a read found.
     Read(Bytes),

@@ -108,7 +108,11 @@ fn status_of(error: BoxError) -> Status {
             cause.downcast_ref::<Status>().cloned()
         }
     });
-    known.unwrap_or_else(|| Status::unknown(error.to_string()))
+    let status = known.unwrap_or_else(|| Status::unknown(error.to_string()));
+    match error.is::<Status>() {
+        true => status,
+        false => status.with_source(error),
+    }
 }
 
 /// The method of a request that has come through the layers.

@@ -30,14 +30,8 @@ mod free_nic;
 #[path = "../../../testing/rdma/traffic/mod.rs"]
 mod traffic;
 
-pub(crate) use options::RdmaOptions;
+#[cfg(feature = "rdma-model")]
+pub use free_nic::RdmaModel;
+pub use options::RdmaOptions;
 pub(crate) use setup::{dial, offer};
-
-/// What the crate's root exports.
-pub(crate) mod exports {
-    #[cfg(feature = "rdma-model")]
-    #[doc(hidden)]
-    pub use super::free_nic::RdmaModel;
-    pub use super::options::RdmaOptions;
-    pub use super::survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
-}
+pub use survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};

@@ -30,5 +30,5 @@ use crate::types::Status;
 
 /// Says what was being done when a call to the libraries failed.
 fn cannot(what: &str) -> impl Fn(io::Error) -> Status {
-    move |error| Status::unavailable(format!("cannot {what}: {error}"))
+    move |error| Status::unavailable(format!("cannot {what}: {error}")).with_source(error)
 }
