@@ -1,13 +1,7 @@
 //! Moves packets. Each transport is one [`Link`], and a pair of functions that set it up.
 
-#[cfg(any(
-    feature = "rdma",
-    feature = "rdma-dlopen",
-    feature = "rdma-model",
-    feature = "ucx"
-))]
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
-mod credits;
+mod bulk;
 #[cfg(any(fuzzing, test))]
 #[path = "../../testing/fuzz/mod.rs"]
 pub mod fuzz;

@@ -17,6 +17,23 @@ pub(crate) enum Action {
     FetchAdd { amount: u64 },
 }
 
+impl Action {
+    /// The bytes that it touches.
+    pub(crate) fn len(&self) -> usize {
+        match self {
+            Self::Read { len } => *len,
+            Self::Write { data, .. } => data.len(),
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => 8,
+        }
+    }
+
+    /// The length of the piece that follows `covered` bytes and starts at `position`: up to `most`,
+    /// which is a word or more. Cuts fall between words, so that none is read or written in halves.
+    pub(crate) fn piece_len(&self, covered: usize, position: usize, most: usize) -> usize {
+        (self.len() - covered).min(most - position.wrapping_add(most) % 8)
+    }
+}
+
 /// The result of one operation on a region.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Completion {

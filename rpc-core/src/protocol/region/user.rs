@@ -109,12 +109,11 @@ pub(super) struct User {
 }
 
 impl Action {
-    /// The right that it needs, and the bytes that it touches.
-    fn reach(&self) -> (Access, usize) {
+    fn needs(&self) -> Access {
         match self {
-            Self::Read { len } => (Access::READ, *len),
-            Self::Write { data, .. } => (Access::WRITE, data.len()),
-            Self::CompareSwap { .. } | Self::FetchAdd { .. } => (Access::ATOMIC, 8),
+            Self::Read { .. } => Access::READ,
+            Self::Write { .. } => Access::WRITE,
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => Access::ATOMIC,
         }
     }
 }
@@ -130,10 +129,9 @@ impl User {
         let Some(next) = self.unsent.front_mut() else {
             return true;
         };
-        let (offset, left) = (next.offset + next.done, next.action.reach().1 - next.done);
-        // Cuts fall between words, so that no word is read or written in halves.
-        let len = left.min(PIECE - offset % 8);
-        let last = len == left;
+        let offset = next.offset + next.done;
+        let len = next.action.piece_len(next.done, offset, PIECE);
+        let last = next.done + len == next.action.len();
         let (verb, notice, operands, data) = match &next.action {
             Action::Read { .. } => (Verb::Read, 0, [len as u64, 0], &[][..]),
             Action::Write { data, immediate } => {
@@ -280,7 +278,7 @@ impl Protocol {
         } = self.remote(handle)?;
         let mut needs_frames = false;
         for (offset, action) in &actions {
-            let (needed, reach) = action.reach();
+            let (needed, reach) = (action.needs(), action.len());
             check(len, access, needed, *offset, reach)?;
             self.check_message(reach)?;
             needs_frames |= !key_access.contains(needed);
@@ -312,7 +310,7 @@ impl Protocol {
                 *value |= u32::from(number) << 16;
             }
             // Each change of way costs a round trip, so small actions go along with a framed one.
-            let (needed, reach) = action.reach();
+            let (needed, reach) = (action.needs(), action.len());
             let way = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
                 true => Way::Link,
                 false => Way::Frames,

@@ -6,7 +6,7 @@ use super::socket::Socket;
 use super::writer::MAX_LOANS;
 use super::{MAX_PACKET, PREFIX, SLICE};
 use crate::protocol::violation;
-use crate::transport::LinkEvent;
+use crate::transport::{LinkEvent, bulk};
 use crate::types::Status;
 
 /// The buffer starts small, for the sake of idle connections, and grows when reads fill it.
@@ -47,12 +47,8 @@ impl Reader {
         if self.loans.len() > MAX_LOANS || self.loans.contains_key(&number) {
             return Err(violation("too many loans, or one twice"));
         }
-        let mut data = Vec::new();
-        if token.is_some() && data.try_reserve_exact(len).is_err() {
-            let problem = format!("no memory for a message of {len} bytes");
-            return Err(Status::resource_exhausted(problem));
-        }
-        let wanted = token.map(|token| (token, data));
+        let wanted = token.map(|token| bulk::reserve(len).map(|data| (token, data)));
+        let wanted = wanted.transpose()?;
         self.loans.insert(number, Loan { wanted, left: len });
         Ok(())
     }

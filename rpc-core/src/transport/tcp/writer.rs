@@ -1,12 +1,11 @@
 //! Gathers packets and slices into writes.
 
-use std::collections::VecDeque;
-
 use bytes::{Buf, Bytes};
 
 use super::socket::Socket;
 use super::{MAX_PACKET, PREFIX, SLICE};
 use crate::protocol::Lend;
+use crate::transport::bulk::slices::Slicer;
 use crate::types::{Counters, Status};
 
 /// Appends are refused once this much waits for the next write.
@@ -19,9 +18,6 @@ const BATCH: usize = 32;
 /// The most of a lent buffer that one write takes, and so the most that a packet waits behind.
 const MAX_SLICE: usize = 256 << 10;
 
-/// No more is lent while this much is on its way beside the largest loan. The server's limits
-/// count what waits to be lent, but not what the link holds.
-const MAX_LENT: usize = 4 << 20;
 pub(super) const MAX_LOANS: usize = 256;
 
 #[derive(Default)]
@@ -36,9 +32,7 @@ pub(super) struct Writer {
     records: Vec<u8>,
     written: usize,
     slice: Bytes,
-    /// What is left of each loan. They take turns.
-    loans: VecDeque<(u32, Bytes)>,
-    next_loan: u32,
+    loans: Slicer<MAX_LOANS>,
     /// A flush has made headway with a backlog.
     progress: bool,
     pub(super) counters: Counters,
@@ -71,18 +65,11 @@ impl Writer {
     }
 
     pub(super) fn lend(&mut self, buffer: &Bytes) -> Lend {
-        let lens = || self.loans.iter().map(|(_, rest)| rest.len());
-        let beside_largest = lens().sum::<usize>() - lens().max().unwrap_or(0);
         // The frame with the ticket must be accepted now, so that it goes before the first slice.
-        if self.waiting.len() >= HIGH_WATER
-            || beside_largest >= MAX_LENT
-            || self.loans.len() >= MAX_LOANS
-        {
+        if self.waiting.len() >= HIGH_WATER {
             return Lend::Later;
         }
-        self.next_loan = self.next_loan.wrapping_add(1);
-        self.loans.push_back((self.next_loan, buffer.clone()));
-        Lend::Lent([self.next_loan.into(), 0, 0])
+        self.loans.lend(buffer)
     }
 
     #[inline]
@@ -122,15 +109,10 @@ impl Writer {
     }
 
     fn cut_slice(&mut self) {
-        let Some((number, mut rest)) = self.loans.pop_front() else {
-            return;
-        };
-        self.slice = rest.split_to(rest.len().min(MAX_SLICE));
-        self.records
-            .extend((self.slice.len() as u32 | SLICE).to_le_bytes());
-        self.records.extend(number.to_le_bytes());
-        if !rest.is_empty() {
-            self.loans.push_back((number, rest));
+        if let Some((number, _, slice)) = self.loans.next_slice(MAX_SLICE) {
+            (self.records).extend((slice.len() as u32 | SLICE).to_le_bytes());
+            self.records.extend(number.to_le_bytes());
+            self.slice = slice;
         }
     }
 

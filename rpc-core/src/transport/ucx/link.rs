@@ -13,7 +13,7 @@ use super::wait::Wait;
 use super::worker::{Request, Worker};
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
-use crate::transport::credits::Credits;
+use crate::transport::bulk::credits::Credits;
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Counters, Status};
 
@@ -217,7 +217,7 @@ impl Wire for UcxLink {
     }
 
     fn lend(&mut self, buffer: &Bytes) -> Lend {
-        self.lender.lend(buffer)
+        self.lender.waiting.lend(buffer)
     }
 }
 
@@ -242,7 +242,7 @@ impl Link for UcxLink {
         if self.credits.must_grant() {
             self.seal();
         }
-        if self.lender.has_waiting() && self.lender.push(&mut self.worker) {
+        if !self.lender.waiting.is_empty() && self.lender.push(&mut self.worker) {
             self.wait.next_epoch();
         }
         Ok(())
@@ -302,7 +302,7 @@ impl Link for UcxLink {
 
     fn is_behind(&self) -> bool {
         self.worker.has_requests()
-            || self.lender.has_waiting()
+            || !self.lender.waiting.is_empty()
             || self.regions.has_work()
             || !self.regions.notices.is_empty()
     }

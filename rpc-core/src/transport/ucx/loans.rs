@@ -2,15 +2,14 @@
 //!
 //! A loan's ticket travels in a frame, and its pieces beside the packets. Either may come first.
 
-use std::collections::VecDeque;
-
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
 use super::inbox::{Label, MAX_PIECES};
 use super::worker::{Request, Worker};
-use crate::memory::{Buffer, Pool};
-use crate::protocol::{Lend, violation};
+use crate::memory::Pool;
+use crate::protocol::violation;
+use crate::transport::bulk::{landing::Landing, slices::Slicer};
 use crate::types::Status;
 
 /// The most that one rendezvous moves.
@@ -19,10 +18,8 @@ const PIECE: usize = 1 << 20;
 /// No piece starts while this much is on its way.
 const IN_FLIGHT: usize = 2 * PIECE;
 
-/// The loans that may wait for their turn. With more than a few large ones, the server's limits
-/// would lose sight of too much: they count what waits to be lent, but not what the link holds.
+/// The loans that may wait for their turn.
 const MAX_WAITING: usize = 64;
-const MAX_WAITING_BYTES: usize = 4 << 20;
 
 /// A lender is done with a loan a little before its borrower is.
 const MAX_BORROWED: usize = 4 * (MAX_WAITING + MAX_PIECES);
@@ -37,53 +34,28 @@ struct Flight {
 /// It must be dropped after its worker.
 #[derive(Default)]
 pub(super) struct Lender {
-    /// The next piece of each loan, and what is left of it. They take turns.
-    waiting: VecDeque<(Label, Bytes)>,
+    pub(super) waiting: Slicer<MAX_WAITING>,
     flying: Vec<Flight>,
-    loans: u32,
 }
 
 impl Lender {
-    pub(super) fn lend(&mut self, buffer: &Bytes) -> Lend {
-        let lens = || self.waiting.iter().map(|(_, rest)| rest.len());
-        let beside_largest = lens().sum::<usize>() - lens().max().unwrap_or(0);
-        if self.waiting.len() >= MAX_WAITING || beside_largest >= MAX_WAITING_BYTES {
-            return Lend::Later;
-        }
-        self.loans = self.loans.wrapping_add(1);
-        let label = Label {
-            loan: self.loans.into(),
-            index: 0.into(),
-        };
-        self.waiting.push_back((label, buffer.clone()));
-        Lend::Lent([self.loans.into(), 0, 0])
-    }
-
-    #[inline]
-    pub(super) fn has_waiting(&self) -> bool {
-        !self.waiting.is_empty()
-    }
-
     /// Offers the pieces that may start now, and says whether there were any.
     pub(super) fn push(&mut self, worker: &mut Worker) -> bool {
         let before = self.flying.len();
         while self.flying.len() < MAX_PIECES
             && self.flying.iter().map(|one| one.data.len()).sum::<usize>() < IN_FLIGHT
-            && let Some((mut label, mut rest)) = self.waiting.pop_front()
+            && let Some((loan, index, data)) = self.waiting.next_slice(PIECE)
         {
+            let (loan, index) = (loan.into(), index.into());
             self.flying.push(Flight {
                 request: None,
-                label: Box::new(label),
-                data: rest.split_to(rest.len().min(PIECE)),
+                label: Box::new(Label { loan, index }),
+                data,
             });
             // Moving a box would end the validity of pointers into it, so it is put in place first.
             let flight = self.flying.last_mut().expect("it was just pushed");
             // SAFETY: the flight is kept until its request has ended or the worker is gone.
             flight.request = unsafe { worker.offer(flight.label.as_bytes(), &flight.data) };
-            if !rest.is_empty() {
-                label.index += 1;
-                self.waiting.push_back((label, rest));
-            }
         }
         self.flying.len() > before
     }
@@ -93,50 +65,6 @@ impl Lender {
         let before = self.flying.len();
         (self.flying).retain_mut(|flight| !worker.has_ended(&mut flight.request));
         self.flying.len() < before
-    }
-}
-
-/// Memory that UCX fills.
-pub(super) enum Landing {
-    Pooled(Buffer),
-    /// It is empty, and has room for this many bytes.
-    Heap(Vec<u8>, usize),
-}
-
-impl Landing {
-    /// The application may keep it, so it comes from the first half of `pool` only.
-    pub(super) fn new(pool: &Pool, len: usize) -> Result<Self, Status> {
-        if !pool.is_half_held()
-            && let Ok(buffer) = pool.alloc_uncleared(len)
-        {
-            return Ok(Self::Pooled(buffer));
-        }
-        let mut heap = Vec::new();
-        heap.try_reserve_exact(len).map_err(|_| {
-            Status::resource_exhausted(format!("no memory for {len} bytes from the UCX peer"))
-        })?;
-        Ok(Self::Heap(heap, len))
-    }
-
-    pub(super) fn start(&mut self) -> *mut u8 {
-        match self {
-            Self::Pooled(buffer) => buffer.start(),
-            Self::Heap(heap, _) => heap.as_mut_ptr(),
-        }
-    }
-
-    /// # Safety
-    ///
-    /// UCX has written all of it, and is done.
-    pub(super) unsafe fn finish(self) -> Bytes {
-        match self {
-            Self::Pooled(buffer) => buffer.freeze(),
-            Self::Heap(mut heap, len) => {
-                // SAFETY: the caller's promise.
-                unsafe { heap.set_len(len) };
-                heap.into()
-            }
-        }
     }
 }
 
@@ -164,14 +92,14 @@ impl Borrower {
         if self.0.len() >= MAX_BORROWED || self.0.iter().any(|known| known.next.loan == loan) {
             return Err(violation("too many loans, or one twice"));
         }
-        let wanted = token.map(|token| Landing::new(pool, len).map(|landing| (token, landing)));
+        let landing = token.map(|_| Landing::new(pool, pool.limit(), len));
         self.0.push(Borrowed {
             next: Label {
                 loan: loan.into(),
                 index: 0.into(),
             },
             left: len,
-            wanted: wanted.transpose()?,
+            wanted: token.zip(landing.transpose()?),
             requests: Vec::new(),
         });
         Ok(())

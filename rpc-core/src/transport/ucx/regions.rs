@@ -12,12 +12,12 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::context::Registration;
-use super::loans::Landing;
 use super::sys;
 use super::worker::{Operands, Request, Worker};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Action, Completion, RemoteKey, Work, violation};
 use crate::transport::LinkEvent;
+use crate::transport::bulk::landing::Landing;
 use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.
@@ -140,8 +140,9 @@ impl Regions {
         worker: &mut Worker,
     ) -> Result<Option<LinkEvent<'static>>, Status> {
         while let Some(work) = self.next_work() {
+            let pool = &worker.context.pool;
             let landing = match work.action {
-                Action::Read { len } => Some(Landing::new(&worker.context.pool, len)).transpose(),
+                Action::Read { len } => Landing::new(pool, pool.limit(), len).map(Some),
                 _ => Ok(None),
             };
             match landing {
@@ -201,10 +202,10 @@ impl Job {
         let offset = self.work.offset + covered;
         let remote = worker.locate(region, start.wrapping_add(offset as u64))?;
         // UCX cuts an operation up from its start, so a long one starts at a word.
-        let most = match offset % WORD {
-            0 => STEP,
-            skew => WORD - skew,
-        };
+        let aligned = offset.is_multiple_of(WORD);
+        let count =
+            (self.work.action).piece_len(covered, offset, if aligned { STEP } else { WORD });
+        self.covered += count;
         let mut atomic = |operation, first, word| {
             *self.operands = Operands { first, word };
             self.ending = true;
@@ -217,16 +218,13 @@ impl Job {
             (&mut Action::CompareSwap { expected, new }, _) => {
                 atomic(sys::UCP_ATOMIC_OP_CSWAP, expected, new)
             }
-            (&mut Action::Read { len }, Some(landing)) if covered < len => {
-                let count = most.min(len - covered);
-                self.covered += count;
+            (Action::Read { .. }, Some(landing)) if count > 0 => {
                 let into =
                     ptr::slice_from_raw_parts_mut(landing.start().wrapping_add(covered), count);
                 // SAFETY: as above, and this part of the landing is no other operation's.
                 unsafe { worker.get(remote, into) }
             }
-            (Action::Write { data, .. }, _) if covered < data.len() => {
-                self.covered = data.len().min(covered + most);
+            (Action::Write { data, .. }, _) if count > 0 => {
                 // SAFETY: as above.
                 unsafe { worker.put(remote, &data[covered..self.covered]) }
             }

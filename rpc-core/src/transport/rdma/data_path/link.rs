@@ -14,7 +14,7 @@ use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
 use super::send_queue::SendQueue;
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
-use crate::transport::credits::Credits;
+use crate::transport::bulk::credits::Credits;
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Counters, Status};
 

@@ -16,12 +16,6 @@ pub(super) fn alloc(nic: &impl Nic, len: usize) -> Option<(Buffer, Registration)
     take(nic, len, |pool| pool.alloc_uncleared(len))
 }
 
-/// The same for a buffer that the application may keep. Those get half of the pool.
-pub(super) fn alloc_to_keep(nic: &impl Nic, len: usize) -> Option<(Buffer, Registration)> {
-    let held = nic.pool().in_use().saturating_add(len);
-    (held <= nic.pool_capacity() / 2).then(|| alloc(nic, len))?
-}
-
 /// A copy of `bytes` in the device's pool.
 pub(super) fn copy(nic: &impl Nic, bytes: &[u8]) -> Option<(Buffer, Registration)> {
     take(nic, bytes.len(), |pool| pool.copy(bytes))

@@ -13,7 +13,7 @@ use super::send_queue::{SendQueue, Task};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Action, Completion, Lend, RemoteKey, Ticket, Work};
 use crate::transport::LinkEvent;
-use crate::transport::credits::Credits;
+use crate::transport::bulk::credits::Credits;
 use crate::types::Status;
 
 /// Below this size, packets are quicker than a loan's round trips. docs/rdma.md has the method.

@@ -12,7 +12,8 @@ use super::pooled;
 use super::send_queue::{SendQueue, Task};
 use crate::memory::Buffer;
 use crate::protocol::{Action, Completion};
-use crate::transport::credits::Credits;
+use crate::transport::bulk::credits::Credits;
+use crate::transport::bulk::landing::Landing;
 use crate::types::Status;
 
 /// The most that one request moves.
@@ -34,9 +35,8 @@ struct Job<T> {
     covered: usize,
     /// The start of the job's own buffer, if the NIC can use that.
     direct: Option<Span>,
-    /// Where a read ends up: the first if it is direct, and otherwise the second.
-    pooled: Option<Buffer>,
-    heap: Vec<u8>,
+    /// Where a read ends up.
+    landing: Option<Landing>,
 }
 
 struct Piece {
@@ -107,8 +107,7 @@ impl<T> RmaQueue<T> {
             action,
             covered: 0,
             direct: None,
-            pooled: None,
-            heap: Vec::new(),
+            landing: None,
         });
     }
 
@@ -157,7 +156,7 @@ impl<T> RmaQueue<T> {
         if job.covered == 0 {
             job.prepare(nic)?;
         }
-        let (offset, left) = (job.covered, job.len() - job.covered);
+        let (offset, left) = (job.covered, job.action.len() - job.covered);
         let remote = job.remote.offset(offset);
         let most = match job.action {
             Action::Write { .. } => PIECE.min(nic.limits().max_write as usize),
@@ -169,8 +168,8 @@ impl<T> RmaQueue<T> {
         };
         let last = span.len as usize == left;
         if !last {
-            // Cuts fall between the peer's words, so that none is read or written in halves.
-            span.len -= (remote.offset(span.len as usize).address % WORD as u64) as u32;
+            let (action, position) = (&self.jobs[self.pushed].action, remote.address as usize);
+            span.len = action.piece_len(offset, position, span.len as usize) as u32;
         }
         let len = span.len as usize;
         let job = &mut self.jobs[self.pushed];
@@ -249,10 +248,10 @@ impl<T> RmaQueue<T> {
                 self.scratch_used = 0;
             }
         }
-        if job.direct.is_none() && matches!(job.action, Action::Read { .. }) {
+        if let Some(Landing::Heap(heap, _)) = &mut job.landing {
             // SAFETY: the NIC has filled the stage, and nothing is staged again during this call.
             let staged = unsafe { slice::from_raw_parts(span.start, len) };
-            job.heap.extend_from_slice(staged);
+            heap.extend_from_slice(staged);
             self.bytes_copied += len as u64;
         }
         if !last {
@@ -260,12 +259,10 @@ impl<T> RmaQueue<T> {
         }
         let job = self.jobs.pop_front()?;
         self.pushed -= 1;
-        let outcome = match job.action {
-            Action::Read { .. } => Completion::Read(match job.pooled {
-                Some(buffer) => buffer.freeze(),
-                None => job.heap.into(),
-            }),
-            Action::Write { .. } => Completion::Written,
+        let outcome = match (job.action, job.landing) {
+            // SAFETY: its pieces cover it, and each has completed.
+            (_, Some(landing)) => Completion::Read(unsafe { landing.finish() }),
+            (Action::Write { .. }, _) => Completion::Written,
             // SAFETY: as above, and an atomic's stage is one aligned word of scratch memory.
             _ => Completion::Word(unsafe { span.start.cast::<u64>().read() }),
         };
@@ -274,14 +271,6 @@ impl<T> RmaQueue<T> {
 }
 
 impl<T> Job<T> {
-    fn len(&self) -> usize {
-        match &self.action {
-            Action::Read { len } => *len,
-            Action::Write { data, .. } => data.len(),
-            Action::CompareSwap { .. } | Action::FetchAdd { .. } => WORD,
-        }
-    }
-
     fn is_answered(&self) -> bool {
         !matches!(self.action, Action::Write { .. })
     }
@@ -290,14 +279,12 @@ impl<T> Job<T> {
     fn prepare(&mut self, nic: &impl Nic) -> Result<(), Status> {
         match self.action {
             Action::Read { len } => {
-                let pooled = (len > SMALL).then(|| pooled::alloc_to_keep(nic, len));
-                if let Some((buffer, registration)) = pooled.flatten() {
-                    self.direct = Some(registration.at(buffer.start()));
-                    self.pooled = Some(buffer);
-                } else if self.heap.try_reserve_exact(len).is_err() {
-                    return Err(Status::resource_exhausted(format!(
-                        "no memory for {len} bytes from the RDMA peer"
-                    )));
+                let landing = self.landing.insert(match len {
+                    ..=SMALL => Landing::heap(len)?,
+                    _ => Landing::new(nic.pool(), nic.pool_capacity(), len)?,
+                });
+                if let Landing::Pooled(buffer) = landing {
+                    self.direct = Some(nic.register(buffer.place().0)?.at(landing.start()));
                 }
             }
             Action::Write { ref data, .. } => {

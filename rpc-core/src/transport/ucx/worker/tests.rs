@@ -57,7 +57,7 @@ fn a_loan_that_has_arrived_whole_is_delivered_though_the_link_then_fails() {
     far.inbox().put_token(TOKEN.as_bytes());
 
     let data = Bytes::from(vec![9; 40_000]);
-    let Lend::Lent([loan, ..]) = lender.lend(&data) else {
+    let Lend::Lent([loan, ..]) = lender.waiting.lend(&data) else {
         panic!("it was not lent");
     };
     let pool = &far.context.pool;

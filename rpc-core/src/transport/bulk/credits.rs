@@ -10,7 +10,7 @@
 use crate::types::Status;
 
 #[derive(Debug)]
-pub(super) struct Credits {
+pub(crate) struct Credits {
     /// Receives that the peer has posted and that no packet has claimed.
     held: u32,
     /// The depth of the peer's receive queue.
@@ -22,7 +22,7 @@ pub(super) struct Credits {
 }
 
 impl Credits {
-    pub(super) fn new(receive_depth: u32) -> Self {
+    pub(crate) fn new(receive_depth: u32) -> Self {
         Self {
             held: 0,
             most: 0,
@@ -32,49 +32,49 @@ impl Credits {
     }
 
     /// The peer starts with its whole receive queue posted.
-    pub(super) fn start(&mut self, peer_depth: u32) {
+    pub(crate) fn start(&mut self, peer_depth: u32) {
         self.held = peer_depth;
         self.most = peer_depth;
     }
 
     /// Whether an ordinary packet may be sent.
-    pub(super) fn can_send(&self) -> bool {
+    pub(crate) fn can_send(&self) -> bool {
         self.held > 1
     }
 
     /// Whether a packet may be spent on fewer frames than it could hold.
-    pub(super) fn are_plenty(&self) -> bool {
+    pub(crate) fn are_plenty(&self) -> bool {
         self.held > self.most / 2
     }
 
     /// Whether a bare packet should be sent, and may be.
-    pub(super) fn must_grant(&self) -> bool {
+    pub(crate) fn must_grant(&self) -> bool {
         self.is_overdue_with(0) && self.held > 0
     }
 
     /// Whether posting this many receives would call for a bare packet.
-    pub(super) fn is_overdue_with(&self, receives: u32) -> bool {
+    pub(crate) fn is_overdue_with(&self, receives: u32) -> bool {
         self.owed + receives >= self.overdue
     }
 
     /// Pays for a packet, and returns the grant that it carries.
-    pub(super) fn spend(&mut self) -> u32 {
+    pub(crate) fn spend(&mut self) -> u32 {
         self.held -= 1;
         std::mem::take(&mut self.owed)
     }
 
     /// Pays for a write with an immediate value, which takes a receive and carries no grant.
-    pub(super) fn spend_on_notification(&mut self) {
+    pub(crate) fn spend_on_notification(&mut self) {
         debug_assert!(self.can_send());
         self.held -= 1;
     }
 
-    pub(super) fn owe(&mut self, receives: u32) {
+    pub(crate) fn owe(&mut self, receives: u32) {
         self.owed += receives;
     }
 
     /// Takes a grant from the peer.
-    pub(super) fn gain(&mut self, grant: u32) -> Result<(), Status> {
+    pub(crate) fn gain(&mut self, grant: u32) -> Result<(), Status> {
         if grant > self.most - self.held {
             return Err(Status::internal(format!(
                 "the peer granted {grant} credits when it owed at most {}",
