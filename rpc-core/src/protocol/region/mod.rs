@@ -4,6 +4,7 @@
 //! RDMA a bad one would kill the connection. For the same reason a region is closed only after
 //! the other side has agreed. An action that the link cannot carry out by itself travels in frames.
 
+mod framer;
 pub(super) mod one_sided;
 mod owner;
 mod user;
@@ -86,7 +87,7 @@ pub(super) struct Regions {
 impl Regions {
     #[inline]
     pub(super) fn has_backlog(&self) -> bool {
-        !self.owner.answers.is_empty() || self.user.has_backlog()
+        !self.owner.answers.is_empty() || self.user.framer.has_backlog()
     }
 
     #[inline]
@@ -97,11 +98,11 @@ impl Regions {
     /// Writes one frame, and says whether the link had room.
     pub(super) fn transmit(&mut self, wire: &mut dyn Wire) -> bool {
         let answer = self.owner.answers.front();
-        let answer = answer.filter(|_| !self.answered || !self.user.has_backlog());
+        let answer = answer.filter(|_| !self.answered || !self.user.framer.has_backlog());
         let answering = answer.is_some();
         let written = match answer {
             Some(frame) => wire.append(frame, &[]) && self.owner.answers.pop_front().is_some(),
-            None => self.user.transmit(wire),
+            None => self.user.framer.transmit(wire),
         };
         if written {
             self.answered = answering;

@@ -8,14 +8,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use zerocopy::IntoBytes;
-
-use super::{
-    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
-};
+use super::framer::Framer;
+use super::{Announcement, Command, MAX_NOTICES, MAX_REGIONS, PIECE, TAKEN, check};
 use crate::memory::Access;
-use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
-use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Wire, Work};
+use crate::protocol::frame::{Frame, Kind, violation};
+use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Work};
 use crate::types::Status;
 
 struct Remote {
@@ -76,25 +73,6 @@ struct Pending {
     place: usize,
 }
 
-/// An action that travels in frames.
-struct Framed {
-    token: u64,
-    number: u16,
-    offset: usize,
-    action: Action,
-    /// The bytes that frames have covered.
-    done: usize,
-}
-
-/// What the answer to a frame holds.
-struct Awaited {
-    token: u64,
-    verb: Verb,
-    len: usize,
-    /// It ends its action.
-    last: bool,
-}
-
 #[derive(Default)]
 pub(super) struct User {
     /// By handle.
@@ -102,10 +80,7 @@ pub(super) struct User {
     handles: BTreeMap<u16, u64>,
     /// By token.
     pending: BTreeMap<u64, Pending>,
-    unsent: VecDeque<Framed>,
-    awaited: VecDeque<Awaited>,
-    /// The bytes so far of the oldest read.
-    read: Vec<u8>,
+    pub(super) framer: Framer,
 }
 
 impl Action {
@@ -115,65 +90,6 @@ impl Action {
             Self::Write { .. } => Access::WRITE,
             Self::CompareSwap { .. } | Self::FetchAdd { .. } => Access::ATOMIC,
         }
-    }
-}
-
-impl User {
-    #[inline]
-    pub(super) fn has_backlog(&self) -> bool {
-        !self.unsent.is_empty() && self.awaited.len() < MAX_PIECES
-    }
-
-    /// Writes the next frame of the oldest action, and says whether the link had room.
-    pub(super) fn transmit(&mut self, wire: &mut dyn Wire) -> bool {
-        let Some(next) = self.unsent.front_mut() else {
-            return true;
-        };
-        let offset = next.offset + next.done;
-        let len = next.action.piece_len(next.done, offset, PIECE);
-        let last = next.done + len == next.action.len();
-        let (verb, notice, operands, data) = match &next.action {
-            Action::Read { .. } => (Verb::Read, 0, [len as u64, 0], &[][..]),
-            Action::Write { data, immediate } => {
-                let data = &data[next.done..][..len];
-                match immediate.filter(|_| last) {
-                    Some(value) => (Verb::WriteAndNotify, value as u16, [0; 2], data),
-                    None => (Verb::Write, 0, [0; 2], data),
-                }
-            }
-            Action::CompareSwap { expected, new } => {
-                (Verb::CompareSwap, 0, [*expected, *new], &[][..])
-            }
-            Action::FetchAdd { amount } => (Verb::FetchAdd, 0, [*amount, 0], &[][..]),
-        };
-        let piece = Piece {
-            verb,
-            notice: notice.into(),
-            offset: (offset as u64).into(),
-            operands: operands.map(Into::into),
-        };
-        let header = Header::new(Kind::Action, 0, next.number.into());
-        let written = header.prefix(None, size_of::<Piece>() + data.len(), |prefix| {
-            let mut start = [0; MAX_PREFIX + size_of::<Piece>()];
-            let start = &mut start[..prefix.len() + size_of::<Piece>()];
-            start[..prefix.len()].copy_from_slice(prefix);
-            start[prefix.len()..].copy_from_slice(piece.as_bytes());
-            wire.append(start, data)
-        });
-        if written {
-            next.done += len;
-            let (token, len) = (next.token, len - data.len());
-            self.awaited.push_back(Awaited {
-                token,
-                verb,
-                len,
-                last,
-            });
-            if last {
-                self.unsent.pop_front();
-            }
-        }
-        written
     }
 }
 
@@ -233,13 +149,7 @@ impl Protocol {
         while let Some((way, work)) = remote.start_next() {
             match way {
                 Way::Link => self.regions.commands.push_back(Command::Submit(work)),
-                Way::Frames => user.unsent.push_back(Framed {
-                    token: work.token,
-                    number,
-                    offset: work.offset,
-                    action: work.action,
-                    done: 0,
-                }),
+                Way::Frames => user.framer.push(number, work),
             }
         }
         if remote.revoked && remote.running == 0 {
@@ -324,32 +234,6 @@ impl Protocol {
             self.update_remote(handle, |remote| remote.waiting.push_back((way, work)));
         }
         Ok(batch)
-    }
-
-    pub(super) fn on_completion(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
-        let user = &mut self.regions.user;
-        let awaited = user
-            .awaited
-            .pop_front()
-            .filter(|a| a.len == frame.body.len());
-        let awaited = awaited.ok_or_else(|| violation("an completion that fits no action"))?;
-        let completion = match awaited.verb {
-            Verb::Read => {
-                user.read.extend_from_slice(frame.body);
-                self.bytes_copied += frame.body.len() as u64;
-                awaited
-                    .last
-                    .then(|| Completion::Read(std::mem::take(&mut user.read).into()))
-            }
-            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Completion::Written),
-            Verb::CompareSwap | Verb::FetchAdd => {
-                Some(Completion::Word(u64::from_le_bytes(frame.fixed()?)))
-            }
-        };
-        if let Some(completion) = completion {
-            self.completed(awaited.token, Ok(completion));
-        }
-        Ok(())
     }
 
     /// Takes in the end of one action.
