@@ -16,7 +16,7 @@ use futures_util::task::AtomicWaker;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Span,
+    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Sge,
     WorkCompletion, WorkRequest,
 };
 use crate::connection::Settings;
@@ -226,8 +226,8 @@ unsafe impl Nic for FreeNic {
         self.limits
     }
 
-    fn memory(&self) -> Span {
-        Span::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
+    fn memory(&self) -> Sge {
+        Sge::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
     }
 
     fn pool(&self) -> &Pool {
@@ -242,7 +242,7 @@ unsafe impl Nic for FreeNic {
         Err(Status::unimplemented("the NIC model carries only packets"))
     }
 
-    fn create_window(&mut self) -> Option<MemoryWindow> {
+    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
         None
     }
 

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 
 use zerocopy::IntoBytes;
 
-use super::{MAX_PIECES, PIECE, Piece, Verb};
+use super::{MAX_PIECES, Opcode, PIECE, Piece};
 use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
 use crate::protocol::{Action, Completion, Protocol, Wire, Work};
 use crate::types::Status;
@@ -20,7 +20,7 @@ struct Framed {
 /// What the answer to a frame holds.
 struct Awaited {
     token: u64,
-    verb: Verb,
+    opcode: Opcode,
     len: usize,
     /// It ends its action.
     last: bool,
@@ -57,22 +57,22 @@ impl Framer {
         let offset = next.work.offset + next.done;
         let len = next.work.action.piece_len(next.done, offset, PIECE);
         let last = next.done + len == next.work.action.len();
-        let (verb, notice, operands, data) = match &next.work.action {
-            Action::Read { .. } => (Verb::Read, 0, [len as u64, 0], &[][..]),
+        let (opcode, notice, operands, data) = match &next.work.action {
+            Action::Read { .. } => (Opcode::Read, 0, [len as u64, 0], &[][..]),
             Action::Write { data, immediate } => {
                 let data = &data[next.done..][..len];
                 match immediate.filter(|_| last) {
-                    Some(value) => (Verb::WriteAndNotify, value as u16, [0; 2], data),
-                    None => (Verb::Write, 0, [0; 2], data),
+                    Some(value) => (Opcode::WriteAndNotify, value as u16, [0; 2], data),
+                    None => (Opcode::Write, 0, [0; 2], data),
                 }
             }
             Action::CompareSwap { expected, new } => {
-                (Verb::CompareSwap, 0, [*expected, *new], &[][..])
+                (Opcode::CompareSwap, 0, [*expected, *new], &[][..])
             }
-            Action::FetchAdd { amount } => (Verb::FetchAdd, 0, [*amount, 0], &[][..]),
+            Action::FetchAdd { amount } => (Opcode::FetchAdd, 0, [*amount, 0], &[][..]),
         };
         let piece = Piece {
-            verb,
+            opcode,
             notice: notice.into(),
             offset: (offset as u64).into(),
             operands: operands.map(Into::into),
@@ -90,7 +90,7 @@ impl Framer {
             let (token, len) = (next.work.token, len - data.len());
             self.awaited.push_back(Awaited {
                 token,
-                verb,
+                opcode,
                 len,
                 last,
             });
@@ -110,16 +110,16 @@ impl Protocol {
             .pop_front()
             .filter(|a| a.len == frame.body.len());
         let awaited = awaited.ok_or_else(|| violation("a completion that fits no action"))?;
-        let completion = match awaited.verb {
-            Verb::Read => {
+        let completion = match awaited.opcode {
+            Opcode::Read => {
                 framer.read.extend_from_slice(frame.body);
                 self.bytes_copied += frame.body.len() as u64;
                 awaited
                     .last
                     .then(|| Completion::Read(std::mem::take(&mut framer.read).into()))
             }
-            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Completion::Written),
-            Verb::CompareSwap | Verb::FetchAdd => {
+            Opcode::Write | Opcode::WriteAndNotify => awaited.last.then_some(Completion::Written),
+            Opcode::CompareSwap | Opcode::FetchAdd => {
                 Some(Completion::Word(u64::from_le_bytes(frame.fixed()?)))
             }
         };

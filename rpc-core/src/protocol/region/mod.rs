@@ -50,7 +50,7 @@ struct Announcement {
 
 #[derive(Clone, Copy, PartialEq, Eq, TryFromBytes, IntoBytes, Immutable)]
 #[repr(u8)]
-enum Verb {
+enum Opcode {
     Read = 1,
     Write = 2,
     WriteAndNotify = 3,
@@ -62,7 +62,7 @@ enum Verb {
 #[derive(TryFromBytes, IntoBytes, Immutable)]
 #[repr(C)]
 struct Piece {
-    verb: Verb,
+    opcode: Opcode,
     notice: U16,
     offset: U64,
     /// The length of a read, the amount to add, or the expected and the new word.

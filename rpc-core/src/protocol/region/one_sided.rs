@@ -72,6 +72,6 @@ pub(crate) trait OneSided {
     fn unexpose(&mut self, key: RemoteKey);
 
     /// Queues work for the next flush, which posts all that fits under one doorbell. It takes
-    /// effect in the order submitted, and each piece ends in one `LinkEvent::Completed`.
+    /// effect in the order submitted, and each action ends in one `LinkEvent::Completed`.
     fn submit(&mut self, work: Work);
 }

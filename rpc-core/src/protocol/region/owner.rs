@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use zerocopy::{IntoBytes, TryFromBytes};
 
 use super::{
-    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
+    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, Opcode, PIECE, Piece, TAKEN, check,
 };
 use crate::memory::{Access, Exposed};
 use crate::protocol::frame::{Frame, Header, Kind, violation};
@@ -176,25 +176,25 @@ impl Protocol {
         let Local { memory, access, .. } = owner.get(number).ok_or_else(bad)?;
         let offset = usize::try_from(piece.offset.get()).map_err(|_| bad())?;
         let [first, second] = piece.operands.map(u64::from);
-        let (needed, len) = match piece.verb {
-            Verb::Read if first <= PIECE as u64 => (Access::READ, first as usize),
-            Verb::Read => return Err(bad()),
-            Verb::Write | Verb::WriteAndNotify => (Access::WRITE, data.len()),
-            Verb::CompareSwap | Verb::FetchAdd => (Access::ATOMIC, 8),
+        let (needed, len) = match piece.opcode {
+            Opcode::Read if first <= PIECE as u64 => (Access::READ, first as usize),
+            Opcode::Read => return Err(bad()),
+            Opcode::Write | Opcode::WriteAndNotify => (Access::WRITE, data.len()),
+            Opcode::CompareSwap | Opcode::FetchAdd => (Access::ATOMIC, 8),
         };
         check(memory.len(), *access, needed, offset, len).map_err(|_| bad())?;
         let mut answer = [0; PIECE];
         let answer = &mut answer[..if needed == Access::WRITE { 0 } else { len }];
-        match piece.verb {
-            Verb::Read => memory.read(offset, answer)?,
-            Verb::Write | Verb::WriteAndNotify => memory.write(offset, data)?,
-            Verb::CompareSwap => {
+        match piece.opcode {
+            Opcode::Read => memory.read(offset, answer)?,
+            Opcode::Write | Opcode::WriteAndNotify => memory.write(offset, data)?,
+            Opcode::CompareSwap => {
                 let (Ok(old) | Err(old)) = memory
                     .word(offset)?
                     .compare_exchange(first, second, SeqCst, SeqCst);
                 answer.copy_from_slice(&old.to_le_bytes());
             }
-            Verb::FetchAdd => {
+            Opcode::FetchAdd => {
                 let old = memory.word(offset)?.fetch_add(first, SeqCst);
                 answer.copy_from_slice(&old.to_le_bytes());
             }
@@ -202,7 +202,7 @@ impl Protocol {
         let answer = Header::new(Kind::Completion, 0, number).with_body(answer);
         owner.answers.push_back(answer);
         self.bytes_copied += len as u64;
-        if piece.verb == Verb::WriteAndNotify {
+        if piece.opcode == Opcode::WriteAndNotify {
             self.notified(number << 16 | u32::from(piece.notice.get()));
         }
         Ok(())

@@ -4,7 +4,7 @@
 //! waited for, flushed and failed as a call is.
 //!
 //! A region's actions start in order. Frames keep that order, and so does the link, but nothing
-//! orders one against the other. So an action waits for those before it that went the other way.
+//! orders one against the other. So an action waits for those before it that took the other path.
 
 use std::collections::{BTreeMap, VecDeque};
 
@@ -21,26 +21,26 @@ struct Remote {
     access: Access,
     key: RemoteKey,
     key_access: Access,
-    /// Actions that have not started, and the way that each is to go.
-    waiting: VecDeque<(Way, Work)>,
-    /// Actions that have started and not ended, and the way that they all went.
+    /// Actions that have not started, and the path that each is to take.
+    waiting: VecDeque<(Path, Work)>,
+    /// Actions that have started and not ended, and the path that they all took.
     running: usize,
-    way: Way,
+    path: Path,
     /// Notifications that have been sent, and not reported as taken.
     notices: usize,
     revoked: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+enum Path {
     Frames,
     Link,
 }
 
 impl Remote {
     /// Takes the oldest waiting action, if it may start now.
-    fn start_next(&mut self) -> Option<(Way, Work)> {
-        let (way, work) = self.waiting.front()?;
+    fn start_next(&mut self) -> Option<(Path, Work)> {
+        let (path, work) = self.waiting.front()?;
         let notifies = matches!(
             work.action,
             Action::Write {
@@ -50,10 +50,10 @@ impl Remote {
         );
         // Nobody takes the notifications of a revoked region, and nobody misses them.
         let full = notifies && self.notices >= MAX_NOTICES && !self.revoked;
-        if full || (self.running > 0 && *way != self.way) {
+        if full || (self.running > 0 && *path != self.path) {
             return None;
         }
-        self.way = *way;
+        self.path = *path;
         self.running += 1;
         self.notices += usize::from(notifies);
         self.waiting.pop_front()
@@ -106,7 +106,7 @@ impl Protocol {
             key_access: Access(announcement.key_access),
             waiting: VecDeque::new(),
             running: 0,
-            way: Way::Frames,
+            path: Path::Frames,
             notices: 0,
             revoked: false,
         };
@@ -146,10 +146,10 @@ impl Protocol {
         };
         change(remote);
         let number = remote.number;
-        while let Some((way, work)) = remote.start_next() {
-            match way {
-                Way::Link => self.regions.commands.push_back(Command::Submit(work)),
-                Way::Frames => user.framer.push(number, work),
+        while let Some((path, work)) = remote.start_next() {
+            match path {
+                Path::Link => self.regions.commands.push_back(Command::Submit(work)),
+                Path::Frames => user.framer.push(number, work),
             }
         }
         if remote.revoked && remote.running == 0 {
@@ -219,11 +219,11 @@ impl Protocol {
             {
                 *value |= u32::from(number) << 16;
             }
-            // Each change of way costs a round trip, so small actions go along with a framed one.
+            // Each change of path costs a round trip, so small actions go along with a framed one.
             let (needed, reach) = (action.needs(), action.len());
-            let way = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
-                true => Way::Link,
-                false => Way::Frames,
+            let path = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
+                true => Path::Link,
+                false => Path::Frames,
             };
             let work = Work {
                 token,
@@ -231,7 +231,7 @@ impl Protocol {
                 offset,
                 action,
             };
-            self.update_remote(handle, |remote| remote.waiting.push_back((way, work)));
+            self.update_remote(handle, |remote| remote.waiting.push_back((path, work)));
         }
         Ok(batch)
     }

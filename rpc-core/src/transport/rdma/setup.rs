@@ -203,7 +203,7 @@ fn agree(queue_pair: &QueuePair, peer: &Greeting, param: &ConnParam) -> Agreemen
     Agreement {
         peer_depth: peer.receive_depth.get(),
         reads: reads.outgoing,
-        windows: queue_pair.has_windows() && reads.incoming > 0,
+        memory_windows: queue_pair.has_memory_windows() && reads.incoming > 0,
         atomics: queue_pair.has_atomics() && peer.atomics == 1,
     }
 }

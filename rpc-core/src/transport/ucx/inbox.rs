@@ -16,8 +16,8 @@ pub(super) const DEPTH: usize = 32;
 /// The longest packet. With UCX's own headers it fits the 8 KiB segments of its lanes.
 pub(super) const PACKET: usize = 8128;
 
-/// The pieces of lent buffers that may be on offer.
-pub(super) const MAX_PIECES: usize = 16;
+/// The slices of lent buffers that may be on offer.
+pub(super) const MAX_SLICES: usize = 16;
 
 /// The id of an active message.
 #[derive(Clone, Copy)]
@@ -27,7 +27,7 @@ pub(super) enum Kind {
     /// A [`Header`] and what follows it.
     Packet,
     /// A rendezvous whose header is a [`Label`].
-    Piece,
+    Slice,
 }
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -40,7 +40,7 @@ pub(super) struct Header {
     pub(super) is_notice: u8,
 }
 
-/// Which piece of which loan a rendezvous carries.
+/// Which slice of which loan a rendezvous carries.
 #[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Label {
@@ -49,7 +49,7 @@ pub(super) struct Label {
 }
 
 /// A rendezvous that the peer has begun. It must go back to the worker that it came from.
-pub(super) struct Piece {
+pub(super) struct Slice {
     pub(super) label: Label,
     pub(super) len: usize,
     pub(super) descriptor: NonNull<c_void>,
@@ -63,7 +63,7 @@ pub(super) struct Inbox {
     packets: [Vec<u8>; DEPTH],
     unread: u32,
     next: u16,
-    pub(super) pieces: Vec<Piece>,
+    pub(super) slices: Vec<Slice>,
     /// The first error.
     pub(super) fault: Option<Status>,
 }
@@ -76,7 +76,7 @@ impl Inbox {
             packets: Default::default(),
             unread: 0,
             next: 0,
-            pieces: Vec::new(),
+            slices: Vec::new(),
             fault: None,
         }
     }
@@ -112,18 +112,18 @@ impl Inbox {
     }
 
     /// Says whether the rendezvous was kept.
-    pub(super) fn put_piece(&mut self, label: &[u8], len: usize, data: NonNull<c_void>) -> bool {
+    pub(super) fn put_slice(&mut self, label: &[u8], len: usize, data: NonNull<c_void>) -> bool {
         match Label::read_from_bytes(label) {
             _ if !self.admitted => {}
-            Ok(label) if self.pieces.len() < MAX_PIECES => {
-                self.pieces.push(Piece {
+            Ok(label) if self.slices.len() < MAX_SLICES => {
+                self.slices.push(Slice {
                     label,
                     len,
                     descriptor: data,
                 });
                 return true;
             }
-            _ => self.fail(violation("too many pieces of loans, or one with no label")),
+            _ => self.fail(violation("too many slices of loans, or one with no label")),
         }
         false
     }
@@ -201,10 +201,10 @@ mod tests {
     }
 
     #[test]
-    fn only_so_many_pieces_are_kept() {
+    fn only_so_many_slices_are_kept() {
         let mut inbox = admitted();
-        let offer = |_: &usize| inbox.put_piece(&[0; 8], 1, NonNull::dangling());
-        assert_eq!((0..100).filter(offer).count(), MAX_PIECES);
+        let offer = |_: &usize| inbox.put_slice(&[0; 8], 1, NonNull::dangling());
+        assert_eq!((0..100).filter(offer).count(), MAX_SLICES);
         assert!(inbox.fault.is_some());
     }
 
@@ -214,7 +214,7 @@ mod tests {
         inbox.put_token(8u128.as_bytes());
         inbox.put_token(&[7]);
         inbox.put_packet(&packet(0));
-        assert!(!inbox.put_piece(&[0; 8], 1, NonNull::dangling()));
+        assert!(!inbox.put_slice(&[0; 8], 1, NonNull::dangling()));
         assert!(!inbox.admitted && !inbox.has_packet() && inbox.fault.is_none());
     }
 }

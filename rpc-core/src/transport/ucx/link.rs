@@ -113,7 +113,7 @@ impl UcxLink {
 
     /// Sends the notices that there is credit for. No packet may be open.
     #[cold]
-    fn announce(&mut self) {
+    fn send_notices(&mut self) {
         while self.credits.can_send()
             && let Some(notice) = self.regions.notices.pop_front()
         {
@@ -131,7 +131,7 @@ impl UcxLink {
             self.seal();
         }
         if !self.regions.notices.is_empty() {
-            self.announce();
+            self.send_notices();
         }
     }
 
@@ -165,7 +165,7 @@ impl UcxLink {
 
     /// Looks after everything but the packets that arrive.
     #[inline(never)]
-    fn tend(&mut self) -> Result<Option<LinkEvent<'static>>, Status> {
+    fn progress_transfers(&mut self) -> Result<Option<LinkEvent<'static>>, Status> {
         if !self.regions.notices.is_empty() {
             self.hand_over();
         }
@@ -258,7 +258,7 @@ impl Link for UcxLink {
             }
         }
         if (self.worker.has_requests() || !self.borrower.is_empty() || self.regions.has_work())
-            && let Some(event) = self.tend()?
+            && let Some(event) = self.progress_transfers()?
         {
             return Ok(event);
         }
@@ -273,7 +273,7 @@ impl Link for UcxLink {
         self.credits.owe(1);
         if header.is_notice != 0 {
             let notice = self.worker.inbox().taken().to_vec();
-            return self.regions.hear(&mut self.worker, &notice);
+            return self.regions.on_notice(&mut self.worker, &notice);
         }
         Ok(LinkEvent::Packet(self.worker.inbox().taken()))
     }

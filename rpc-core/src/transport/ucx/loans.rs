@@ -1,11 +1,11 @@
-//! Large buffers, which go by rendezvous in pieces, so that packets pass between those.
+//! Large buffers, which go by rendezvous in slices, so that packets pass between those.
 //!
-//! A loan's ticket travels in a frame, and its pieces beside the packets. Either may come first.
+//! A loan's ticket travels in a frame, and its slices beside the packets. Either may come first.
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
-use super::inbox::{Label, MAX_PIECES};
+use super::inbox::{Label, MAX_SLICES};
 use super::worker::{Request, Worker};
 use crate::memory::Pool;
 use crate::protocol::violation;
@@ -13,18 +13,18 @@ use crate::transport::bulk::{landing::Landing, slices::Slicer};
 use crate::types::Status;
 
 /// The most that one rendezvous moves.
-const PIECE: usize = 1 << 20;
+const SLICE: usize = 1 << 20;
 
-/// No piece starts while this much is on its way.
-const IN_FLIGHT: usize = 2 * PIECE;
+/// No slice starts while this much is on its way.
+const IN_FLIGHT: usize = 2 * SLICE;
 
 /// The loans that may wait for their turn.
 const MAX_WAITING: usize = 64;
 
 /// A lender is done with a loan a little before its borrower is.
-const MAX_BORROWED: usize = 4 * (MAX_WAITING + MAX_PIECES);
+const MAX_BORROWED: usize = 4 * (MAX_WAITING + MAX_SLICES);
 
-struct Flight {
+struct SliceSend {
     request: Option<Request>,
     /// UCX reads both until the request ends.
     label: Box<Label>,
@@ -35,41 +35,46 @@ struct Flight {
 #[derive(Default)]
 pub(super) struct Lender {
     pub(super) waiting: Slicer<MAX_WAITING>,
-    flying: Vec<Flight>,
+    in_flight: Vec<SliceSend>,
 }
 
 impl Lender {
-    /// Offers the pieces that may start now, and says whether there were any.
+    /// Offers the slices that may start now, and says whether there were any.
     pub(super) fn push(&mut self, worker: &mut Worker) -> bool {
-        let before = self.flying.len();
-        while self.flying.len() < MAX_PIECES
-            && self.flying.iter().map(|one| one.data.len()).sum::<usize>() < IN_FLIGHT
-            && let Some((loan, index, data)) = self.waiting.next_slice(PIECE)
+        let before = self.in_flight.len();
+        while self.in_flight.len() < MAX_SLICES
+            && self
+                .in_flight
+                .iter()
+                .map(|one| one.data.len())
+                .sum::<usize>()
+                < IN_FLIGHT
+            && let Some((loan, index, data)) = self.waiting.next_slice(SLICE)
         {
             let (loan, index) = (loan.into(), index.into());
-            self.flying.push(Flight {
+            self.in_flight.push(SliceSend {
                 request: None,
                 label: Box::new(Label { loan, index }),
                 data,
             });
             // Moving a box would end the validity of pointers into it, so it is put in place first.
-            let flight = self.flying.last_mut().expect("it was just pushed");
-            // SAFETY: the flight is kept until its request has ended or the worker is gone.
-            flight.request = unsafe { worker.offer(flight.label.as_bytes(), &flight.data) };
+            let send = self.in_flight.last_mut().expect("it was just pushed");
+            // SAFETY: the send is kept until its request has ended or the worker is gone.
+            send.request = unsafe { worker.send_rendezvous(send.label.as_bytes(), &send.data) };
         }
-        self.flying.len() > before
+        self.in_flight.len() > before
     }
 
-    /// Lets go of the pieces that the peer is done with, and says whether there were any.
+    /// Lets go of the slices that the peer is done with, and says whether there were any.
     pub(super) fn reap(&mut self, worker: &mut Worker) -> bool {
-        let before = self.flying.len();
-        (self.flying).retain_mut(|flight| !worker.has_ended(&mut flight.request));
-        self.flying.len() < before
+        let before = self.in_flight.len();
+        (self.in_flight).retain_mut(|send| !worker.has_ended(&mut send.request));
+        self.in_flight.len() < before
     }
 }
 
 struct Borrowed {
-    /// The first piece that has not begun, and the bytes from there on.
+    /// The first slice that has not begun, and the bytes from there on.
     next: Label,
     left: usize,
     /// Its token and its memory, unless it is not wanted.
@@ -110,28 +115,29 @@ impl Borrower {
         self.0.is_empty()
     }
 
-    /// Accepts or declines the pieces whose turn has come, and says whether there were any.
+    /// Accepts or declines the slices whose turn has come, and says whether there were any.
     pub(super) fn pull(&mut self, worker: &mut Worker) -> Result<bool, Status> {
         let mut any = false;
         for loan in &mut self.0 {
-            while let pieces = &mut worker.inbox().pieces
-                && let Some(place) = pieces.iter().position(|piece| piece.label == loan.next)
+            while let slices = &mut worker.inbox().slices
+                && let Some(place) = slices.iter().position(|slice| slice.label == loan.next)
             {
-                if loan.left == 0 || pieces[place].len != loan.left.min(PIECE) {
-                    return Err(violation("a piece that does not fit its loan"));
+                if loan.left == 0 || slices[place].len != loan.left.min(SLICE) {
+                    return Err(violation("a slice that does not fit its loan"));
                 }
-                let piece = pieces.swap_remove(place);
-                let offset = loan.next.index.get() as usize * PIECE;
+                let slice = slices.swap_remove(place);
+                let offset = loan.next.index.get() as usize * SLICE;
                 loan.next.index += 1;
-                loan.left -= piece.len;
+                loan.left -= slice.len;
                 any = true;
                 match &mut loan.wanted {
-                    // SAFETY: the piece lies within the landing and overlaps no other. The landing
+                    // SAFETY: the slice lies within the landing and overlaps no other. The landing
                     // is kept until its requests have ended or the worker is gone.
                     Some((_, landing)) => unsafe {
-                        (loan.requests).push(worker.accept(piece, landing.start().add(offset)));
+                        (loan.requests)
+                            .push(worker.receive_data(slice, landing.start().add(offset)));
                     },
-                    None => worker.decline(piece),
+                    None => worker.release_data(slice),
                 }
             }
         }
@@ -147,7 +153,7 @@ impl Borrower {
         };
         let mut ended = self.0.extract_if(.., |loan| has_ended(loan));
         let (token, landing) = ended.find_map(|loan| loan.wanted)?;
-        // SAFETY: its pieces cover it, and each has ended well.
+        // SAFETY: its slices cover it, and each has ended well.
         Some((token, unsafe { landing.finish() }))
     }
 }

@@ -151,7 +151,7 @@ mod tests {
             sys::ucp_config_release(config);
             code
         };
-        let outcome = tracing::subscriber::with_default(Panics, || attempt("set", set_badly));
-        assert!(outcome.unwrap_err().message().contains("plenty"));
+        let result = tracing::subscriber::with_default(Panics, || attempt("set", set_badly));
+        assert!(result.unwrap_err().message().contains("plenty"));
     }
 }

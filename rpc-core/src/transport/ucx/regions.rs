@@ -21,7 +21,7 @@ use crate::transport::bulk::landing::Landing;
 use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.
-const STEP: usize = 256 << 10;
+const PIECE: usize = 256 << 10;
 
 /// The reads in a row that may overlap. Anything else runs alone, since UCX orders nothing.
 const MAX_READS: usize = 16;
@@ -108,7 +108,7 @@ impl Regions {
     }
 
     /// Acts on a notice from the peer.
-    pub(super) fn hear(
+    pub(super) fn on_notice(
         &mut self,
         worker: &mut Worker,
         notice: &[u8],
@@ -118,10 +118,10 @@ impl Regions {
         let value = notice.value.get();
         match notice.kind {
             // SAFETY: nothing can check a key, and UCX trusts the peer with far more.
-            OPENED if !key.is_empty() => unsafe { worker.learn_key(value, key) }?,
+            OPENED if !key.is_empty() => unsafe { worker.unpack_rkey(value, key) }?,
             CLOSED if self.running.iter().all(|job| job.work.key[0] != value) => {
                 // SAFETY: no job is using it.
-                unsafe { worker.forget_key(value) }
+                unsafe { worker.destroy_rkey(value) }
             }
             WRITTEN => return Ok(LinkEvent::Notified(value as u32)),
             _ => return Err(malformed()),
@@ -134,7 +134,7 @@ impl Regions {
         !self.waiting.is_empty() || !self.running.is_empty()
     }
 
-    /// Moves the work on. It gives the next piece that has ended, or says that an operation began.
+    /// Moves the work on. It gives the next job that has ended, or says that an operation began.
     pub(super) fn advance(
         &mut self,
         worker: &mut Worker,
@@ -184,7 +184,7 @@ impl Regions {
         Ok(Some(LinkEvent::Completed(job.work.token, Ok(completion))))
     }
 
-    /// The next piece of work, if it may start. None does while notices could pile up.
+    /// The next work, if it may start. None does while notices could pile up.
     fn next_work(&mut self) -> Option<Work> {
         let reads = |work: &Work| matches!(work.action, Action::Read { .. });
         let next = self.waiting.front()?;
@@ -195,7 +195,7 @@ impl Regions {
 }
 
 impl Job {
-    /// Begins its next operation. A write that notifies settles twice: its bytes before the notice
+    /// Begins its next operation. A write that notifies flushes twice: its bytes before the notice
     /// is sent, and the notice before it ends, since the caller may then close the connection.
     fn step(&mut self, worker: &mut Worker, notices: &mut VecDeque<Vec<u8>>) -> Result<(), Status> {
         let (covered, [region, start]) = (self.covered, self.work.key);
@@ -204,7 +204,7 @@ impl Job {
         // UCX cuts an operation up from its start, so a long one starts at a word.
         let aligned = offset.is_multiple_of(WORD);
         let count =
-            (self.work.action).piece_len(covered, offset, if aligned { STEP } else { WORD });
+            (self.work.action).piece_len(covered, offset, if aligned { PIECE } else { WORD });
         self.covered += count;
         let mut atomic = |operation, first, word| {
             *self.operands = Operands { first, word };
@@ -234,13 +234,13 @@ impl Job {
                     notices.extend(value.map(|value| notice(WRITTEN, value.into(), &[])));
                     None
                 } else {
-                    worker.settle()
+                    worker.flush()
                 }
             }
             (action, _) => {
                 self.ending = true;
                 matches!(action, Action::Write { .. })
-                    .then(|| worker.settle())
+                    .then(|| worker.flush())
                     .flatten()
             }
         };

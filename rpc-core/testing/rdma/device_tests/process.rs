@@ -123,7 +123,7 @@ async fn closed_links_and_abandoned_set_ups_leave_nothing_behind() {
     connect(&options, &options).await;
     let before = (descriptors(), pinned());
     for polls in 0..12 {
-        // It closes with a window still bound.
+        // It closes with a memory window still bound.
         let buffers = [vec![1; 100_000].into()];
         remote::hand_over(&mut connect(&options, &options).await, &buffers).await;
         let listener = Listener::new(&options, ends()).unwrap();

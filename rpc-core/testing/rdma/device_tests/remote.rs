@@ -41,10 +41,10 @@ pub(super) async fn hand_over(links: &mut [DeviceLink; 2], buffers: &[Bytes]) ->
     traffic
 }
 
-async fn links_with_windows() -> [DeviceLink; 2] {
+async fn links_with_memory_windows() -> [DeviceLink; 2] {
     let links = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
     assert!(
-        links[0].nic().has_windows(),
+        links[0].nic().has_memory_windows(),
         "the device has no type 2B windows"
     );
     links
@@ -84,7 +84,7 @@ pub(super) async fn use_regions_both_ways(mut links: [DeviceLink; 2], actions: u
 
 #[tokio::test]
 async fn loans_go_both_ways_beside_frames_and_every_buffer_comes_back() {
-    lend_both_ways(links_with_windows().await, 100).await;
+    lend_both_ways(links_with_memory_windows().await, 100).await;
 }
 
 #[tokio::test]
@@ -100,10 +100,10 @@ async fn reads_writes_notifications_and_the_devices_atomics_keep_their_order() {
 
 #[tokio::test]
 async fn a_window_is_bound_again_and_again_and_pooled_bytes_are_never_copied() {
-    let mut links = links_with_windows().await;
+    let mut links = links_with_memory_windows().await;
     let pool = links[0].pool().unwrap();
     let rng = &mut Rng::with_seed(3);
-    // That is more often than a window has keys.
+    // That is more often than a memory window has keys.
     for _ in 0..300 {
         let kept = hand_over(&mut links, &[pooled(&pool, &pattern(rng, 2000))]).await;
         assert_eq!(kept[1].bulk.kept.len(), 1);
@@ -115,7 +115,7 @@ async fn a_window_is_bound_again_and_again_and_pooled_bytes_are_never_copied() {
 
 #[tokio::test]
 async fn a_ticket_is_no_good_on_another_connection_or_after_its_release() {
-    let mut links = links_with_windows().await;
+    let mut links = links_with_memory_windows().await;
     let pool = Pool::new(1 << 20);
     let Lend::Lent(ticket) = links[0].lend(&pooled(&pool, &[1; 4000])) else {
         panic!("the loan was refused");
@@ -139,7 +139,7 @@ async fn a_ticket_is_no_good_on_another_connection_or_after_its_release() {
 
 #[tokio::test]
 async fn the_device_refuses_a_write_to_a_region_that_is_only_for_reading() {
-    let mut links = links_with_windows().await;
+    let mut links = links_with_memory_windows().await;
     let memory = zeroed_region(&links[0].pool().unwrap(), 64);
     let key = links[0].expose(&memory, Access::READ).unwrap();
     ping_pong(&mut links, 1).await;
@@ -165,7 +165,7 @@ async fn the_device_refuses_a_write_to_a_region_that_is_only_for_reading() {
 #[tokio::test]
 async fn a_read_that_reaches_beyond_a_loan_is_refused() {
     for (before, len) in [(0, 4001), (1, 4000)] {
-        let mut links = links_with_windows().await;
+        let mut links = links_with_memory_windows().await;
         let bytes = pooled(&links[0].pool().unwrap(), &[1; 4000]);
         let Lend::Lent(mut ticket) = links[0].lend(&bytes) else {
             panic!("the loan was refused");

@@ -1,4 +1,4 @@
-//! What one model NIC may touch: its regions, and the windows that are bound to them.
+//! What one model NIC may touch: its regions, and the memory windows that are bound to them.
 
 use std::ops::Range;
 use std::sync::{Arc, Weak};
@@ -6,7 +6,7 @@ use std::{ptr, slice};
 
 use crate::memory::{Access, Slab};
 use crate::transport::rdma::data_path::nic::{
-    BindInfo, MemoryWindow, Registration, RemoteAddr, Span,
+    BindInfo, MemoryWindow, Registration, RemoteAddr, Sge,
 };
 use crate::types::Status;
 
@@ -41,21 +41,21 @@ impl Regions {
         Ok(Registration { handle, key })
     }
 
-    pub(super) fn check(&self, span: Span) {
-        let region = self.all[span.key as usize - 1].upgrade();
-        let (region, start) = (region.expect("the region is gone"), span.start.addr());
-        let inside = region.start <= start && start + span.len as usize <= region.end;
+    pub(super) fn check(&self, sge: Sge) {
+        let region = self.all[sge.key as usize - 1].upgrade();
+        let (region, start) = (region.expect("the region is gone"), sge.start.addr());
+        let inside = region.start <= start && start + sge.len as usize <= region.end;
         assert!(inside, "unregistered memory");
     }
 }
 
 struct Slot {
     key: u32,
-    /// What it shows, and what a window that is only for reading showed at first.
-    bound: Option<(Span, Access, Option<Vec<u8>>)>,
+    /// What it shows, and what a memory window that is only for reading showed at first.
+    bound: Option<(Sge, Access, Option<Vec<u8>>)>,
 }
 
-/// A window's key is its place in the list, and then a byte of generation.
+/// A memory window's key is its place in the list, and then a byte of generation.
 #[derive(Default)]
 pub(super) struct MemoryWindows(Vec<Slot>);
 
@@ -73,45 +73,45 @@ impl MemoryWindows {
         assert!(binding.len > 0, "a type 2 window cannot be empty");
         assert_eq!(slot.key, binding.window.key);
         let start = ptr::with_exposed_provenance_mut(binding.address as usize);
-        let span = (binding.registration.at(start)).part(0, binding.len as usize);
-        regions.check(span);
-        let shown = (binding.access == Access::READ).then(|| read(span));
+        let sge = (binding.registration.at(start)).part(0, binding.len as usize);
+        regions.check(sge);
+        let shown = (binding.access == Access::READ).then(|| read(sge));
         slot.key = binding.key;
-        slot.bound = Some((span, binding.access, shown));
+        slot.bound = Some((sge, binding.access, shown));
     }
 
     pub(super) fn invalidate(&mut self, key: u32, regions: &Regions) {
         let slot = &mut self.0[key as usize >> 8];
         assert_eq!(slot.key, key);
-        let (span, _, shown) = slot.bound.take().expect("the window is not bound");
-        regions.check(span);
-        let same = shown.is_none_or(|shown| shown == read(span));
+        let (sge, _, shown) = slot.bound.take().expect("the window is not bound");
+        regions.check(sge);
+        let same = shown.is_none_or(|shown| shown == read(sge));
         assert!(same, "a buffer changed while it was lent");
     }
 
     /// The memory that the peer has asked for, if it may have it.
-    pub(super) fn reach(&self, remote: RemoteAddr, len: usize, needed: Access) -> Option<Span> {
+    pub(super) fn reach(&self, remote: RemoteAddr, len: usize, needed: Access) -> Option<Sge> {
         let slot = self.0.get(remote.key as usize >> 8)?;
-        let &(span, access, _) = slot.bound.as_ref()?;
-        let offset = (remote.address as usize).checked_sub(span.start.addr())?;
-        let fits = offset.checked_add(len)? <= span.len as usize;
-        (slot.key == remote.key && fits && access.contains(needed)).then(|| span.part(offset, len))
+        let &(sge, access, _) = slot.bound.as_ref()?;
+        let offset = (remote.address as usize).checked_sub(sge.start.addr())?;
+        let fits = offset.checked_add(len)? <= sge.len as usize;
+        (slot.key == remote.key && fits && access.contains(needed)).then(|| sge.part(offset, len))
     }
 }
 
-pub(super) fn read(span: Span) -> Vec<u8> {
-    // SAFETY: the span is one that posted work names, and its NIC has not been dropped.
-    unsafe { slice::from_raw_parts(span.start, span.len as usize) }.to_vec()
+pub(super) fn read(sge: Sge) -> Vec<u8> {
+    // SAFETY: the SGE is one that posted work names, and its NIC has not been dropped.
+    unsafe { slice::from_raw_parts(sge.start, sge.len as usize) }.to_vec()
 }
 
-pub(super) fn write(span: Span, bytes: &[u8]) {
-    assert!(bytes.len() <= span.len as usize, "the buffer is too short");
+pub(super) fn write(sge: Sge, bytes: &[u8]) {
+    assert!(bytes.len() <= sge.len as usize, "the buffer is too short");
     // SAFETY: as in `read`, and the work lets the NIC write there.
-    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), span.start, bytes.len()) };
+    unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), sge.start, bytes.len()) };
 }
 
 /// Spoils a buffer that the NIC has been given to write, in case it is still in use.
-pub(super) fn spoil(span: Span) {
+pub(super) fn spoil(sge: Sge) {
     // SAFETY: as in `write`.
-    unsafe { span.start.write_bytes(0xdb, span.len as usize) };
+    unsafe { sge.start.write_bytes(0xdb, sge.len as usize) };
 }

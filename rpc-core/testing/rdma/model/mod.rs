@@ -17,7 +17,7 @@ use fastrand::Rng;
 use self::memory::Regions;
 use self::side::Side;
 use super::nic::{
-    Limits, MemoryWindow, Nic, Receive, Registration, Span, WorkCompletion, WorkRequest,
+    Limits, MemoryWindow, Nic, Receive, Registration, Sge, WorkCompletion, WorkRequest,
 };
 use crate::memory::{Pool, Slab};
 use crate::sys::lock;
@@ -41,8 +41,8 @@ pub(super) struct Device {
     pub(super) limits: Limits,
     /// With this many READs and atomics in flight, another holds up the send queue.
     pub(super) reads: u8,
-    /// How many windows it has.
-    pub(super) windows: usize,
+    /// How many memory windows it has.
+    pub(super) memory_windows: usize,
     pub(super) atomics: Atomics,
     /// The bytes of slabs that it registers.
     pub(super) lockable: usize,
@@ -56,7 +56,7 @@ impl Default for Device {
                 ..RdmaOptions::new().limits(u32::MAX)
             },
             reads: 16,
-            windows: 1000,
+            memory_windows: 1000,
             atomics: Atomics::Global,
             lockable: 64 << 20,
         }
@@ -125,7 +125,7 @@ pub(super) struct ModelNic {
     name: usize,
     device: Device,
     pool: Pool,
-    memory: Span,
+    memory: Sge,
     _region: Arc<Range<usize>>,
 }
 
@@ -145,7 +145,7 @@ impl ModelNic {
             name,
             device,
             pool: Pool::private(1 << 30, None, register),
-            memory: Span {
+            memory: Sge {
                 start,
                 len: len as u32,
                 key,
@@ -155,14 +155,14 @@ impl ModelNic {
     }
 }
 
-// SAFETY: the memory is zeroed words of the right size, and `drop` forgets all work and windows
-// before it is freed.
+// SAFETY: the memory is zeroed words of the right size, and `drop` forgets all work and memory
+// windows before it is freed.
 unsafe impl Nic for ModelNic {
     fn limits(&self) -> Limits {
         self.device.limits
     }
 
-    fn memory(&self) -> Span {
+    fn memory(&self) -> Sge {
         self.memory
     }
 
@@ -178,10 +178,10 @@ unsafe impl Nic for ModelNic {
         self.fabric.lock().regions[self.side].register(self.name, slab)
     }
 
-    fn create_window(&mut self) -> Option<MemoryWindow> {
+    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
         self.fabric.lock().sides[self.side]
-            .windows
-            .create(self.device.windows)
+            .memory_windows
+            .create(self.device.memory_windows)
     }
 
     unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {

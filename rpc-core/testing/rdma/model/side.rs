@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 use super::memory::{MemoryWindows, Regions, read, spoil, write};
 use super::{Atomics, Device};
 use crate::memory::Access;
-use crate::transport::rdma::data_path::nic::{Opcode, Receive, Span, WorkCompletion, WorkRequest};
+use crate::transport::rdma::data_path::nic::{Opcode, Receive, Sge, WorkCompletion, WorkRequest};
 use crate::types::Status;
 
 struct Posted {
@@ -34,7 +34,7 @@ pub(super) enum Entry {
 #[derive(Default)]
 pub(super) struct Side {
     pub(super) device: Device,
-    pub(super) windows: MemoryWindows,
+    pub(super) memory_windows: MemoryWindows,
     /// Posted, and not yet on the wire.
     unsent: VecDeque<Posted>,
     /// Delivered, and not yet acknowledged. The NIC may read these buffers again.
@@ -42,7 +42,7 @@ pub(super) struct Side {
     /// Acknowledged since the last signalled request.
     silent: usize,
     /// What an atomic has yet to write back to the peer's word.
-    write_back: Option<(Span, u64)>,
+    write_back: Option<(Sge, u64)>,
     send_places_taken: usize,
     /// How many more requests the driver accepts before it fails, if it will.
     pub(super) send_allowance: Option<usize>,
@@ -71,7 +71,7 @@ impl Side {
     pub(super) fn post(&mut self, work: &[WorkRequest], regions: &Regions) -> Result<(), Status> {
         assert!(!work.is_empty(), "a doorbell for nothing");
         let limits = self.device.limits;
-        let free = (limits.send_depth + limits.task_depth) as usize - self.send_places_taken;
+        let free = (limits.send_depth + limits.rma_depth) as usize - self.send_places_taken;
         let room = free.min(self.send_allowance.unwrap_or(free));
         // `ibv_post_send` takes the front of a list that it cannot take whole.
         let accepted = work.len().min(room);
@@ -85,14 +85,14 @@ impl Side {
             if let Opcode::Write { data, .. } = work.operation {
                 assert!(data.len <= limits.max_write, "too long for one WRITE");
             }
-            if let Some(span) = work.operation.local() {
+            if let Some(sge) = work.operation.local() {
                 match work.operation.is_inline() {
-                    true => assert!(span.len <= limits.max_inline, "too long to be inline"),
-                    false => regions.check(span),
+                    true => assert!(sge.len <= limits.max_inline, "too long to be inline"),
+                    false => regions.check(sge),
                 }
                 match posted.is_answered() {
-                    true => spoil(span),
-                    false => posted.bytes = read(span),
+                    true => spoil(sge),
+                    false => posted.bytes = read(sge),
                 }
             }
             self.unsent.extend((!self.failed).then_some(posted));
@@ -130,7 +130,7 @@ impl Side {
 
     fn complete(&mut self, entry: Entry) {
         let limits = self.device.limits;
-        let depth = limits.send_depth + limits.task_depth + limits.receive_depth;
+        let depth = limits.send_depth + limits.rma_depth + limits.receive_depth;
         assert!(
             self.completions.len() < depth as usize,
             "the completion queue overran"
@@ -184,7 +184,7 @@ impl Side {
         let mut atomic = |remote, change: &dyn Fn(u64) -> u64| {
             let both = [self.device.atomics, peer.device.atomics];
             assert!(!both.contains(&Atomics::None), "no atomics");
-            let word = peer.windows.reach(remote, 8, Access::ATOMIC)?;
+            let word = peer.memory_windows.reach(remote, 8, Access::ATOMIC)?;
             assert!(word.start.cast::<u64>().is_aligned());
             let old = read(word);
             let new = change(u64::from_ne_bytes(old[..].try_into().unwrap()));
@@ -200,7 +200,7 @@ impl Side {
                 remote, immediate, ..
             } => {
                 write(
-                    peer.windows
+                    peer.memory_windows
                         .reach(remote, next.bytes.len(), Access::WRITE)?,
                     &next.bytes,
                 );
@@ -219,7 +219,7 @@ impl Side {
             Opcode::FetchAdd { remote, amount, .. } => {
                 next.bytes = atomic(remote, &|old| old.wrapping_add(amount))?;
             }
-            Opcode::Bind(binding) => self.windows.bind(binding, regions),
+            Opcode::Bind(binding) => self.memory_windows.bind(binding, regions),
             Opcode::Read { .. } | Opcode::Invalidate { .. } => {}
         }
         Some(())
@@ -245,14 +245,17 @@ impl Side {
             .operation
             .local()
             .filter(|_| !work.operation.is_inline());
-        local.inspect(|span| regions.check(*span));
+        local.inspect(|sge| regions.check(*sge));
         match work.operation {
             Opcode::Send { .. } | Opcode::Write { .. } => assert!(
-                local.is_none_or(|span| read(span) == bytes),
+                local.is_none_or(|sge| read(sge) == bytes),
                 "a buffer changed before its send completed"
             ),
             Opcode::Read { into, remote } => {
-                let Some(from) = peer.windows.reach(remote, into.len as usize, Access::READ) else {
+                let Some(from) = peer
+                    .memory_windows
+                    .reach(remote, into.len as usize, Access::READ)
+                else {
                     self.fail(if peer.dropped { GONE } else { FORBIDDEN });
                     return true;
                 };
@@ -261,7 +264,7 @@ impl Side {
             Opcode::CompareSwap { into, .. } | Opcode::FetchAdd { into, .. } => {
                 write(into, &bytes);
             }
-            Opcode::Invalidate { key } => self.windows.invalidate(key, regions),
+            Opcode::Invalidate { key } => self.memory_windows.invalidate(key, regions),
             Opcode::Bind(_) => {}
         }
         self.silent += 1;

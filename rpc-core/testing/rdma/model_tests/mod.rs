@@ -28,13 +28,13 @@ fn random_devices(rng: &mut Rng) -> [Device; 2] {
     [(); 2].map(|()| Device {
         limits: Limits {
             send_depth: rng.choice([4, 5, 8, 13, 32]).unwrap(),
-            task_depth: rng.choice([4, 7, 96]).unwrap(),
+            rma_depth: rng.choice([4, 7, 96]).unwrap(),
             receive_depth: rng.choice([4, 5, 7, 8, 32]).unwrap(),
             max_inline: rng.choice([0, 16, 48, 220]).unwrap(),
             max_write: rng.choice([16 << 10, u32::MAX]).unwrap(),
         },
         reads: rng.choice([1, 2, 16]).unwrap(),
-        windows: rng.choice([0, 3, 1000, 1000]).unwrap(),
+        memory_windows: rng.choice([0, 3, 1000, 1000]).unwrap(),
         atomics: match rng.u8(..8) {
             0 => Atomics::None,
             1 => Atomics::Device,
@@ -52,7 +52,7 @@ fn connect(seed: u64, devices: [Device; 2]) -> (Fabric, [ModelLink; 2]) {
         link.start(Agreement {
             peer_depth: peer.limits.receive_depth,
             reads: this.reads,
-            windows: this.windows > 0 && peer.reads > 0,
+            memory_windows: this.memory_windows > 0 && peer.reads > 0,
             atomics: [this.atomics, peer.atomics] == [Atomics::Global; 2],
         });
     }

@@ -34,7 +34,7 @@ impl End {
             match link.receive().unwrap() {
                 LinkEvent::Idle => break,
                 LinkEvent::Packet(packet) => _ = protocol.receive(packet, Instant::now).unwrap(),
-                LinkEvent::Completed(token, outcome) => protocol.completed(token, outcome),
+                LinkEvent::Completed(token, completion) => protocol.completed(token, completion),
                 LinkEvent::Notified(value) => protocol.notified(value),
                 LinkEvent::Busy | LinkEvent::Fetched(..) => {}
             }
@@ -112,8 +112,8 @@ impl Rig {
             .unwrap()
     }
 
-    /// The outcomes of a batch, unless it is still waiting once all is still.
-    fn outcomes(&mut self, batch: Key) -> Option<Vec<Completion>> {
+    /// The completions of a batch, unless it is still waiting once all is still.
+    fn completions(&mut self, batch: Key) -> Option<Vec<Completion>> {
         self.settle();
         self.user
             .protocol
@@ -141,7 +141,7 @@ fn lost_updates(mut rig: Rig) -> u64 {
         memory.word(0).unwrap().fetch_add(1, SeqCst);
         sum += 1;
     });
-    rig.outcomes(batch).unwrap();
+    rig.completions(batch).unwrap();
     sum - rig.memory.word(0).unwrap().load(SeqCst)
 }
 
@@ -183,11 +183,14 @@ fn large_reads_and_writes_stay_one_sided_and_in_order_among_the_owners_atomics()
                     }
                 }
             };
-            let (actions, outcomes): (Vec<_>, Vec<_>) = (0..4).map(step).unzip();
-            batches.push((rig.submit(actions), outcomes));
+            let (actions, completions): (Vec<_>, Vec<_>) = (0..4).map(step).unzip();
+            batches.push((rig.submit(actions), completions));
         }
-        for (batch, outcomes) in batches {
-            assert!(rig.outcomes(batch).unwrap() == outcomes, "seed {seed}");
+        for (batch, completions) in batches {
+            assert!(
+                rig.completions(batch).unwrap() == completions,
+                "seed {seed}"
+            );
         }
         assert!(rig.owner.protocol.bytes_copied <= 40 * 8, "seed {seed}");
     }
@@ -199,13 +202,13 @@ fn notifications_wait_for_room_until_some_are_taken_or_the_region_is_revoked() {
     let notify = |value: u32| write(Bytes::new(), Some(value & 0xffff));
     let fitting = rig.submit((0..1 << 16).map(notify));
     let [next, last] = [0..1024, 0..1].map(|values| rig.submit(values.map(notify)));
-    assert!(rig.outcomes(fitting).is_some() && rig.outcomes(next).is_none());
+    assert!(rig.completions(fitting).is_some() && rig.completions(next).is_none());
 
     assert!((0..1024).all(|value| rig.notice() == Some(value)));
-    assert!(rig.outcomes(next).is_some() && rig.outcomes(last).is_none());
+    assert!(rig.completions(next).is_some() && rig.completions(last).is_none());
 
     rig.owner.protocol.revoke(rig.number);
-    assert!(rig.outcomes(last).is_some());
+    assert!(rig.completions(last).is_some());
     assert_eq!(Arc::strong_count(&rig.memory), 1);
 }
 

@@ -137,7 +137,10 @@ fn a_side_that_can_register_nothing_refuses_to_lend_and_still_fetches() {
 fn what_a_device_lacks_is_left_to_frames() {
     let memory = zeroed_region(&users_pool(), 64);
     let bytes = Bytes::from(vec![1; MIB]);
-    let lacks: [fn(&mut Device); 2] = [|device| device.windows = 0, |device| device.reads = 0];
+    let lacks: [fn(&mut Device); 2] = [
+        |device| device.memory_windows = 0,
+        |device| device.reads = 0,
+    ];
     for lack in lacks {
         let (_fabric, [mut link, _]) = with(lack);
         assert_eq!(link.lend_threshold(), usize::MAX);
@@ -145,7 +148,7 @@ fn what_a_device_lacks_is_left_to_frames() {
         assert_eq!(link.expose(&memory, Access::READ), None);
     }
     let (_fabric, [mut link, _]) =
-        with(|device| (device.atomics, device.windows) = (Atomics::None, 1));
+        with(|device| (device.atomics, device.memory_windows) = (Atomics::None, 1));
     assert_eq!(link.expose(&memory, ALL_RIGHTS), None);
     assert!(link.expose(&memory, Access::READ | Access::WRITE).is_some());
     assert!(matches!(link.lend(&bytes), Lend::Refused));
@@ -194,7 +197,7 @@ fn a_false_or_stale_ticket_ends_the_link() {
     let stale = lent(&mut links[0], &bytes);
     links[1].fetch(stale, MIB, None).unwrap();
     finish(&fabric, &mut links, &mut Default::default());
-    // The same window now shows the same address.
+    // The same memory window now shows the same address.
     assert_eq!(lent(&mut links[0], &bytes)[0], stale[0]);
     finish(&fabric, &mut links, &mut Default::default());
     links[1].fetch(stale, MIB, Some(1)).unwrap();
@@ -203,7 +206,7 @@ fn a_false_or_stale_ticket_ends_the_link() {
 
 #[test]
 fn a_release_of_what_is_not_on_loan_ends_the_link_and_frees_nothing() {
-    // Window 0 is a region, and window 1 a loan.
+    // Memory window 0 is a region, and 1 a loan.
     for numbers in [&[0][..], &[2], &[u16::MAX], &[1, 1]] {
         let (fabric, [mut link, _peer]) = with(|_| {});
         let pool = users_pool();

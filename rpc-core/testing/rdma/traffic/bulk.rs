@@ -54,7 +54,7 @@ pub(crate) struct Bulk {
     /// What to do to the peer's region, and what must come of it there and here.
     actions: Vec<(usize, Action)>,
     notices: VecDeque<u32>,
-    outcomes: VecDeque<Completion>,
+    completions: VecDeque<Completion>,
     pub(super) commands: VecDeque<Command>,
 }
 
@@ -97,7 +97,7 @@ impl Bulk {
         for _ in 0..count {
             // The actions crowd the first words, so that any that passes another is noticed.
             let (mut offset, len) = (rng.usize(..24), mixed_len(rng, memory.len() - 24));
-            let (action, outcome) = match rng.u8(..kinds) {
+            let (action, completion) = match rng.u8(..kinds) {
                 0..2 => {
                     let found = Bytes::copy_from_slice(&memory[offset..][..len]);
                     (Action::Read { len }, Completion::Read(found))
@@ -119,14 +119,14 @@ impl Bulk {
                     atomic(rng, memory[offset..].first_chunk_mut().unwrap())
                 }
             };
-            peer.plan(offset, action, outcome);
+            peer.plan(offset, action, completion);
         }
     }
 
     /// Adds to the batch of actions on the peer's region.
-    fn plan(&mut self, offset: usize, action: Action, outcome: Completion) {
+    fn plan(&mut self, offset: usize, action: Action, completion: Completion) {
         self.actions.push((offset, action));
-        self.outcomes.push_back(outcome);
+        self.completions.push_back(completion);
     }
 
     fn submit(&mut self, link: &mut dyn Link, key: [u64; 2]) {
@@ -143,7 +143,7 @@ impl Bulk {
 
     pub(super) fn is_done(&self) -> bool {
         let left = self.unlent.len() + self.unannounced.len() + self.fetching.len();
-        left + self.notices.len() + self.outcomes.len() + self.commands.len() == 0
+        left + self.notices.len() + self.completions.len() + self.commands.len() == 0
     }
 
     /// Opens the next region or buffer, unless a note is waiting or the link says to wait.
@@ -184,7 +184,7 @@ impl Bulk {
             }
             REFUSED => _ = self.unannounced.pop_front(),
             EXPOSED => self.submit(link, [a, b]),
-            _ => (self.actions, self.outcomes) = Default::default(),
+            _ => (self.actions, self.completions) = Default::default(),
         }
         Ok(())
     }
@@ -198,11 +198,15 @@ impl Bulk {
                 );
                 self.kept.push(bytes);
             }
-            LinkEvent::Completed(token, outcome) => {
-                assert_eq!(token, self.outcomes.len() as u64, "work ended out of order");
-                let expected = self.outcomes.pop_front().unwrap();
+            LinkEvent::Completed(token, completion) => {
+                assert_eq!(
+                    token,
+                    self.completions.len() as u64,
+                    "work ended out of order"
+                );
+                let expected = self.completions.pop_front().unwrap();
                 assert!(
-                    outcome.unwrap() == expected,
+                    completion.unwrap() == expected,
                     "work took effect out of order"
                 );
             }

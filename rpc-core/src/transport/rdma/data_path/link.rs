@@ -125,7 +125,9 @@ impl<N: Nic> RdmaLink<N> {
 
     #[inline]
     fn can_open(&self) -> bool {
-        self.credits.can_send() && self.send_queue.has_room() && !self.remote.windows.has_unbound()
+        self.credits.can_send()
+            && self.send_queue.has_room()
+            && !self.remote.memory_windows.has_unbound()
     }
 
     #[inline]
@@ -168,12 +170,12 @@ impl<N: Nic> RdmaLink<N> {
         count as u16
     }
 
-    /// Sees to it that a new window is bound before any later frame is sent. If the bind has to
-    /// wait for a place, so do those frames.
+    /// Sees to it that a new memory window is bound before any later frame is sent. If the bind has
+    /// to wait for a place, so do those frames.
     fn bind(&mut self) {
         self.changed = true;
-        self.remote.windows.push_binds(&mut self.send_queue);
-        if self.remote.windows.has_unbound() && self.written > 0 {
+        self.remote.memory_windows.push_binds(&mut self.send_queue);
+        if self.remote.memory_windows.has_unbound() && self.written > 0 {
             self.seal();
         }
     }
@@ -215,7 +217,7 @@ impl<N: Nic> RdmaLink<N> {
                 any = true;
                 match completion.id {
                     RECEIVE => self.arrived.push_back(completion),
-                    id => (self.send_queue).complete(id, |task| self.remote.on_completed(task)),
+                    id => (self.send_queue).complete(id, |rma| self.remote.on_completed(rma)),
                 }
             }
             Err(status) => {
@@ -226,8 +228,8 @@ impl<N: Nic> RdmaLink<N> {
         });
         self.drained = any && emptied && self.fault.is_none();
         self.changed |= any;
-        if any && self.remote.windows.has_unbound() {
-            self.remote.windows.push_binds(&mut self.send_queue);
+        if any && self.remote.memory_windows.has_unbound() {
+            self.remote.memory_windows.push_binds(&mut self.send_queue);
         }
         any
     }
@@ -327,7 +329,7 @@ impl<N: Nic> RdmaLink<N> {
             };
             self.credits.gain(grant)?;
             for number in releases {
-                self.remote.windows.release(number.get())?;
+                self.remote.memory_windows.release(number.get())?;
             }
             if !frames.is_empty() {
                 return Ok(LinkEvent::Packet(frames));
@@ -472,7 +474,7 @@ impl<N: Nic> Link for RdmaLink<N> {
             ("send queue depth", limits.send_depth.to_string()),
             ("receive queue depth", limits.receive_depth.to_string()),
             ("reads in flight", agreed.reads.to_string()),
-            ("memory windows", word(agreed.windows)),
+            ("memory windows", word(agreed.memory_windows)),
             ("atomics", word(agreed.atomics)),
         ]);
         rows

@@ -1,7 +1,8 @@
-//! The memory that is open to the peer: lent buffers and exposed regions, each behind a window.
+//! The memory that is open to the peer: lent buffers and exposed regions, each behind a memory
+//! window.
 //!
-//! A window is bound, and later invalidated, through the send queue. Its memory is held until the
-//! invalidation has completed, so nothing depends on the peer having really stopped.
+//! A memory window is bound, and later invalidated, through the send queue. Its memory is held
+//! until the invalidation has completed, so nothing depends on the peer having really stopped.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -10,20 +11,21 @@ use std::sync::Arc;
 use bytes::Bytes;
 
 use super::nic::{Backing, BindInfo, MemoryWindow, Nic, Opcode, Registration, RemoteAddr};
-use super::send_queue::{SendQueue, Task};
+use super::send_queue::{Rma, SendQueue};
 use crate::memory::{Access, Exposed};
 use crate::types::Status;
 
 /// The most buffers that one side has lent and not had back. More is a breach of the protocol.
 pub(super) const MAX_LOANS: usize = 64;
 
-/// No more is lent while the peer has this much to fetch, which bounds what it makes this side hold.
+/// No more is lent while the peer has this much to fetch, which bounds what it makes this side
+/// hold.
 const MAX_LENT_BYTES: usize = 8 << 20;
 
 /// The most that mlx5 binds.
-pub(super) const MAX_WINDOW: usize = 1 << 31;
+pub(super) const MAX_BIND: usize = 1 << 31;
 
-/// What a window shows.
+/// What a memory window shows.
 pub(super) enum Content {
     Loan(Bytes),
     Region(Arc<Exposed>, Access),
@@ -38,14 +40,14 @@ struct Slot {
     open: bool,
 }
 
-/// How the peer finds a window, and names it in its release.
+/// How the peer finds a memory window, and names it in its release.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Opening {
+pub(super) struct BoundAddr {
     pub(super) remote: RemoteAddr,
     pub(super) number: u16,
 }
 
-impl Opening {
+impl BoundAddr {
     pub(super) fn to_words(self) -> [u64; 2] {
         let name = u64::from(self.number) << 32 | u64::from(self.remote.key);
         [self.remote.address, name]
@@ -77,12 +79,12 @@ impl MemoryWindows {
         self.loans < MAX_LOANS && self.lent_bytes < MAX_LENT_BYTES
     }
 
-    /// Makes sure that a window is free, unless the device has no more.
+    /// Makes sure that a memory window is free, unless the device has no more.
     pub(super) fn reserve(&mut self, nic: &mut impl Nic) -> Option<()> {
         if self.free.is_empty() {
             let number = self.slots.len().try_into().ok()?;
             self.slots.push(Slot {
-                window: nic.create_window()?,
+                window: nic.create_memory_window()?,
                 backing: None,
                 content: None,
                 open: false,
@@ -92,14 +94,15 @@ impl MemoryWindows {
         Some(())
     }
 
-    /// Opens the reserved window onto `content`, which is not empty and lies in `registration`.
-    /// It fails only if the device needs a memory region for the window, and cannot have one.
+    /// Opens the reserved memory window onto `content`, which is not empty and lies in
+    /// `registration`. It fails only if the device needs a memory region for the memory window, and
+    /// cannot have one.
     pub(super) fn open(
         &mut self,
         nic: &impl Nic,
         content: Content,
         registration: Registration,
-    ) -> Option<Opening> {
+    ) -> Option<BoundAddr> {
         let (start, len, access) = match &content {
             Content::Loan(bytes) => (bytes.as_ptr(), bytes.len(), Access::READ),
             Content::Region(memory, access) => {
@@ -128,7 +131,7 @@ impl MemoryWindows {
         });
         slot.window.key = remote.key;
         (slot.backing, slot.content, slot.open) = (Some(backing), Some(content), true);
-        Some(Opening { remote, number })
+        Some(BoundAddr { remote, number })
     }
 
     /// Takes the peer's word that it is done with a loan.
@@ -158,7 +161,7 @@ impl MemoryWindows {
         closes
     }
 
-    /// Lets go of the memory behind a window whose invalidation has completed.
+    /// Lets go of the memory behind a memory window whose invalidation has completed.
     pub(super) fn on_invalidated(&mut self, number: u16) {
         let slot = &mut self.slots[usize::from(number)];
         slot.backing = None;
@@ -169,7 +172,7 @@ impl MemoryWindows {
         self.free.push_back(number);
     }
 
-    /// Whether a packet that was sent now could name a window before its bind.
+    /// Whether a packet that was sent now could name a memory window before its bind.
     #[inline]
     pub(super) fn has_unbound(&self) -> bool {
         !self.unbound.is_empty()
@@ -182,21 +185,21 @@ impl MemoryWindows {
 
     #[inline(never)]
     pub(super) fn push_binds(&mut self, queue: &mut SendQueue) {
-        while queue.has_room_for_task()
+        while queue.has_room_for_rma()
             && let Some(binding) = self.unbound.pop_front()
         {
-            queue.push_task(Opcode::Bind(binding), Task::Bind);
+            queue.push_rma(Opcode::Bind(binding), Rma::Bind);
         }
     }
 
     pub(super) fn push_invalidations(&mut self, queue: &mut SendQueue) {
-        // A window may be closed before its bind has found a place.
+        // A memory window may be closed before its bind has found a place.
         self.push_binds(queue);
-        while queue.has_room_for_task()
+        while queue.has_room_for_rma()
             && let Some(number) = self.closing.pop_front()
         {
             let key = self.slots[usize::from(number)].window.key;
-            queue.push_task(Opcode::Invalidate { key }, Task::Invalidate(number));
+            queue.push_rma(Opcode::Invalidate { key }, Rma::Invalidate(number));
             queue.signal_last();
         }
     }

@@ -18,7 +18,7 @@ mod tests;
 
 pub(super) use link::RdmaLink;
 pub(super) use nic::{
-    Agreement, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, Span, WorkCompletion,
+    Agreement, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, Sge, WorkCompletion,
     WorkRequest,
 };
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]

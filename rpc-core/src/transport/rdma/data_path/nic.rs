@@ -15,7 +15,7 @@ pub(crate) const PACKET: usize = 8192 + 64;
 pub(crate) const SCRATCH: usize = 32 << 10;
 
 /// The places in the send queue for work other than packets.
-const TASK_DEPTH: u32 = 96;
+const RMA_DEPTH: u32 = 96;
 
 /// What a queue pair can hold.
 #[derive(Clone, Copy, Debug)]
@@ -23,7 +23,7 @@ pub(crate) struct Limits {
     /// The places in the send queue for packets.
     pub(crate) send_depth: u32,
     /// Its further places, for all other work.
-    pub(crate) task_depth: u32,
+    pub(crate) rma_depth: u32,
     pub(crate) receive_depth: u32,
     /// The most bytes that fit inside a work request.
     pub(crate) max_inline: u32,
@@ -34,10 +34,10 @@ pub(crate) struct Limits {
 impl RdmaOptions {
     /// The depths that these ask for, cut to what a device allows.
     pub(crate) fn limits(&self, max_depth: u32) -> Limits {
-        let task_depth = TASK_DEPTH.min(max_depth / 2);
+        let rma_depth = RMA_DEPTH.min(max_depth / 2);
         Limits {
-            send_depth: self.send_depth.min(max_depth - task_depth),
-            task_depth,
+            send_depth: self.send_depth.min(max_depth - rma_depth),
+            rma_depth,
             receive_depth: self.receive_depth.min(max_depth),
             max_inline: 0,
             max_write: u32::MAX,
@@ -48,7 +48,7 @@ impl RdmaOptions {
 impl Limits {
     /// The places in both queues. When a queue pair fails, each yields a completion.
     pub(crate) fn places(&self) -> u32 {
-        self.send_depth + self.task_depth + self.receive_depth
+        self.send_depth + self.rma_depth + self.receive_depth
     }
 
     /// Every place for a packet, in either queue, has a buffer.
@@ -69,25 +69,25 @@ pub(crate) struct Agreement {
     pub(crate) peer_depth: u32,
     /// How many READs and atomics this side may have in flight.
     pub(crate) reads: u8,
-    /// This side has windows, and the peer can read through them.
-    pub(crate) windows: bool,
+    /// This side has memory windows, and the peer can read through them.
+    pub(crate) memory_windows: bool,
     /// Both devices have atomics, which are atomic against their hosts' CPUs too.
     pub(crate) atomics: bool,
 }
 
-/// A piece of registered memory.
+/// A scatter/gather element (SGE): a range of registered memory.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Span {
+pub(crate) struct Sge {
     pub(crate) start: *mut u8,
     pub(crate) len: u32,
     /// The local key of its region.
     pub(crate) key: u32,
 }
 
-// SAFETY: a span only names memory, which belongs to no thread. Every access to it is unsafe.
-unsafe impl Send for Span {}
+// SAFETY: an SGE only names memory, which belongs to no thread. Every access to it is unsafe.
+unsafe impl Send for Sge {}
 
-impl Span {
+impl Sge {
     /// The start of memory that will go inline, and so needs no key.
     pub(crate) fn unregistered(start: *mut u8) -> Self {
         Self {
@@ -117,19 +117,19 @@ pub(crate) struct Registration {
 }
 
 impl Registration {
-    /// An empty span, to take [parts](Span::part) from.
-    pub(crate) fn at(self, start: *mut u8) -> Span {
-        Span {
+    /// An empty SGE, to take [parts](Sge::part) from.
+    pub(crate) fn at(self, start: *mut u8) -> Sge {
+        Sge {
             key: self.key,
-            ..Span::unregistered(start)
+            ..Sge::unregistered(start)
         }
     }
 }
 
-/// The memory region that a window is bound to.
+/// The memory region that a memory window is bound to.
 pub(crate) struct Backing {
     pub(crate) registration: Registration,
-    /// What keeps it, if it was made for this window alone.
+    /// What keeps it, if it was made for this memory window alone.
     pub(crate) _held: Option<Box<dyn Any + Send>>,
 }
 
@@ -157,7 +157,7 @@ impl MemoryWindow {
     }
 }
 
-/// What a window is to show.
+/// What a memory window is to show.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct BindInfo {
     pub(crate) window: MemoryWindow,
@@ -189,33 +189,33 @@ impl RemoteAddr {
 pub(crate) enum Opcode {
     /// Sends a packet.
     Send {
-        data: Span,
+        data: Sge,
         inline: bool,
     },
     Read {
-        into: Span,
+        into: Sge,
         remote: RemoteAddr,
     },
     /// With an immediate value it takes one of the peer's receives.
     Write {
-        data: Span,
+        data: Sge,
         inline: bool,
         remote: RemoteAddr,
         immediate: Option<u32>,
     },
     CompareSwap {
-        into: Span,
+        into: Sge,
         remote: RemoteAddr,
         expected: u64,
         new: u64,
     },
     FetchAdd {
-        into: Span,
+        into: Sge,
         remote: RemoteAddr,
         amount: u64,
     },
     Bind(BindInfo),
-    /// Closes the window that has this key.
+    /// Closes the memory window that has this key.
     Invalidate {
         key: u32,
     },
@@ -223,9 +223,9 @@ pub(crate) enum Opcode {
 
 impl Opcode {
     /// The local memory that it reads or writes, unless that is none. Some devices take a length
-    /// of zero for 2 GiB, so an empty span must not be posted.
+    /// of zero for 2 GiB, so an empty SGE must not be posted.
     #[inline]
-    pub(crate) fn local(&self) -> Option<Span> {
+    pub(crate) fn local(&self) -> Option<Sge> {
         match *self {
             Self::Send { data, .. } | Self::Write { data, .. } => Some(data),
             Self::Read { into, .. }
@@ -233,7 +233,7 @@ impl Opcode {
             | Self::FetchAdd { into, .. } => Some(into),
             Self::Bind(_) | Self::Invalidate { .. } => None,
         }
-        .filter(|span| span.len > 0)
+        .filter(|sge| sge.len > 0)
     }
 
     #[inline]
@@ -258,7 +258,7 @@ pub(crate) struct WorkRequest {
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receive {
     pub(crate) id: u64,
-    pub(crate) buffer: Span,
+    pub(crate) buffer: Sge,
 }
 
 /// A request that has succeeded.
@@ -279,7 +279,8 @@ pub(crate) struct WorkCompletion {
 ///
 /// [`Nic::memory`] is initialised, at least [`Limits::memory`] long, aligned to 8, and valid until
 /// the NIC is dropped. The NIC touches only memory that posted requests name, and none after their
-/// completion or its own drop. A bind counts as such a request until its window is invalidated.
+/// completion or its own drop. A bind counts as such a request until its memory window is
+/// invalidated.
 pub(crate) unsafe trait Nic: Send {
     fn limits(&self) -> Limits;
 
@@ -289,7 +290,7 @@ pub(crate) unsafe trait Nic: Send {
     }
 
     /// All that is registered for this queue pair alone.
-    fn memory(&self) -> Span;
+    fn memory(&self) -> Sge;
 
     /// The device's pool, whose slabs are all registered.
     fn pool(&self) -> &Pool;
@@ -300,7 +301,8 @@ pub(crate) unsafe trait Nic: Send {
     /// Registers a slab of any pool, closed to remote access, unless that has been done.
     fn register(&self, slab: &Slab) -> Result<Registration, Status>;
 
-    /// What to bind a window onto `bytes` to, so that it shows no others. They lie in `slab`.
+    /// What to bind a memory window onto `bytes` to, so that it shows no others. They lie in
+    /// `slab`.
     ///
     /// # Safety
     ///
@@ -309,8 +311,8 @@ pub(crate) unsafe trait Nic: Send {
         Some(slab.into())
     }
 
-    /// An unbound window that lives as long as the NIC, if the device has another.
-    fn create_window(&mut self) -> Option<MemoryWindow>;
+    /// An unbound memory window that lives as long as the NIC, if the device has another.
+    fn create_memory_window(&mut self) -> Option<MemoryWindow>;
 
     /// Posts the work under one doorbell. After an error any part of it may have been accepted.
     ///

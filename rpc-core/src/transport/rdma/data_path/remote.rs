@@ -5,11 +5,11 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use super::memory_windows::{Content, MAX_LOANS, MAX_WINDOW, MemoryWindows, Opening};
+use super::memory_windows::{BoundAddr, Content, MAX_BIND, MAX_LOANS, MemoryWindows};
 use super::nic::{Agreement, Nic, SCRATCH};
 use super::pooled;
 use super::rma_queue::RmaQueue;
-use super::send_queue::{SendQueue, Task};
+use super::send_queue::{Rma, SendQueue};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Action, Completion, Lend, RemoteKey, Ticket, Work};
 use crate::transport::LinkEvent;
@@ -26,12 +26,12 @@ const REGION_PIECES: usize = 64;
 /// It holds all that the NIC may touch beyond the packet memory, so it must outlive the NIC.
 pub(super) struct RemoteMemory {
     pub(super) agreement: Agreement,
-    pub(super) windows: MemoryWindows,
-    /// Each has the protocol's token and the number of the peer's window.
+    pub(super) memory_windows: MemoryWindows,
+    /// Each has the protocol's token and the number of the peer's memory window.
     fetches: RmaQueue<(u64, u16)>,
-    /// A RMA queue of its own, so that it does not wait for large messages.
+    /// An RMA queue of its own, so that it does not wait for large messages.
     regions: RmaQueue<u64>,
-    /// The peer's windows that this side is done with, for the next packet.
+    /// The peer's memory windows that this side is done with, for the next packet.
     pub(super) releases: VecDeque<u16>,
     pub(super) finished: VecDeque<LinkEvent<'static>>,
     bytes_copied: u64,
@@ -43,9 +43,9 @@ impl RemoteMemory {
         let scratch = |queue| nic.memory().part(first + queue * SCRATCH, SCRATCH);
         Self {
             agreement: Agreement::default(),
-            windows: MemoryWindows::default(),
-            fetches: RmaQueue::new(Task::Fetch, FETCH_PIECES, scratch(0)),
-            regions: RmaQueue::new(Task::Region, REGION_PIECES, scratch(1)),
+            memory_windows: MemoryWindows::default(),
+            fetches: RmaQueue::new(Rma::Fetch, FETCH_PIECES, scratch(0)),
+            regions: RmaQueue::new(Rma::Region, REGION_PIECES, scratch(1)),
             releases: VecDeque::new(),
             finished: VecDeque::new(),
             bytes_copied: 0,
@@ -63,31 +63,31 @@ impl RemoteMemory {
     }
 
     pub(super) fn lend_threshold(&self) -> usize {
-        match self.agreement.windows {
+        match self.agreement.memory_windows {
             true => LEND_THRESHOLD,
             false => usize::MAX,
         }
     }
 
-    fn can_show(&self, len: usize) -> bool {
-        self.agreement.windows && (1..=MAX_WINDOW).contains(&len)
+    fn can_bind(&self, len: usize) -> bool {
+        self.agreement.memory_windows && (1..=MAX_BIND).contains(&len)
     }
 
     pub(super) fn lend(&mut self, nic: &mut impl Nic, bytes: &Bytes) -> Lend {
-        if !self.can_show(bytes.len()) {
+        if !self.can_bind(bytes.len()) {
             return Lend::Refused;
         }
-        if !self.windows.takes_loans() {
+        if !self.memory_windows.takes_loans() {
             return Lend::Later;
         }
-        self.try_lend(nic, bytes).map_or(Lend::Refused, |opening| {
-            let [address, name] = opening.to_words();
+        self.try_lend(nic, bytes).map_or(Lend::Refused, |bound| {
+            let [address, name] = bound.to_words();
             Lend::Lent([address, name, 0])
         })
     }
 
-    fn try_lend(&mut self, nic: &mut impl Nic, bytes: &Bytes) -> Option<Opening> {
-        self.windows.reserve(nic)?;
+    fn try_lend(&mut self, nic: &mut impl Nic, bytes: &Bytes) -> Option<BoundAddr> {
+        self.memory_windows.reserve(nic)?;
         let (bytes, registration) = match pooled::locate(nic, &**bytes) {
             Some(registration) => (bytes.clone(), registration),
             None => {
@@ -96,7 +96,8 @@ impl RemoteMemory {
                 (copy.freeze(), registration)
             }
         };
-        self.windows.open(nic, Content::Loan(bytes), registration)
+        self.memory_windows
+            .open(nic, Content::Loan(bytes), registration)
     }
 
     /// The peer's NIC checks the ticket, and ends the connection over a false one.
@@ -111,7 +112,7 @@ impl RemoteMemory {
                 "the RDMA peer lent more buffers than it may",
             ));
         }
-        let Opening { remote, number } = Opening::from_words([address, name]);
+        let BoundAddr { remote, number } = BoundAddr::from_words([address, name]);
         match token {
             Some(token) => (self.fetches).add((token, number), remote, Action::Read { len }),
             None => self.releases.push_back(number),
@@ -126,18 +127,23 @@ impl RemoteMemory {
         access: Access,
     ) -> Option<RemoteKey> {
         let lacks_atomics = access.contains(Access::ATOMIC) && !self.agreement.atomics;
-        if lacks_atomics || !self.can_show(memory.len()) {
+        if lacks_atomics || !self.can_bind(memory.len()) {
             return None;
         }
         let bytes = std::ptr::slice_from_raw_parts(memory.as_ptr(), memory.len());
         let registration = pooled::locate(nic, bytes)?;
-        self.windows.reserve(nic)?;
+        self.memory_windows.reserve(nic)?;
         let content = Content::Region(memory.clone(), access);
-        Some(self.windows.open(nic, content, registration)?.to_words())
+        Some(
+            self.memory_windows
+                .open(nic, content, registration)?
+                .to_words(),
+        )
     }
 
     pub(super) fn unexpose(&mut self, key: RemoteKey) {
-        self.windows.unexpose(Opening::from_words(key).number);
+        self.memory_windows
+            .unexpose(BoundAddr::from_words(key).number);
     }
 
     pub(super) fn submit(&mut self, work: Work) {
@@ -147,7 +153,7 @@ impl RemoteMemory {
             _ => self.agreement.reads > 0 && self.agreement.atomics,
         };
         if possible {
-            let remote = Opening::from_words(work.key).remote.offset(work.offset);
+            let remote = BoundAddr::from_words(work.key).remote.offset(work.offset);
             self.regions.add(work.token, remote, work.action);
         } else {
             let status = Status::internal("the RDMA peer offered what this connection cannot do");
@@ -158,7 +164,9 @@ impl RemoteMemory {
     /// Whether [`RemoteMemory::push`] has anything left to do.
     #[inline]
     pub(super) fn has_unpushed(&self) -> bool {
-        self.fetches.has_unpushed() || self.regions.has_unpushed() || self.windows.has_closing()
+        self.fetches.has_unpushed()
+            || self.regions.has_unpushed()
+            || self.memory_windows.has_closing()
     }
 
     /// Adds to the backlog all that there is room for. No packet may be open.
@@ -171,16 +179,16 @@ impl RemoteMemory {
         self.regions.push(nic, queue, credits)?;
         self.fetches.push(nic, queue, credits)?;
         // These come last, because a device may finish all earlier work before it invalidates.
-        self.windows.push_invalidations(queue);
+        self.memory_windows.push_invalidations(queue);
         Ok(())
     }
 
     #[inline(never)]
-    pub(super) fn on_completed(&mut self, task: Task) {
-        match task {
-            Task::Bind => {}
-            Task::Invalidate(number) => self.windows.on_invalidated(number),
-            Task::Fetch => {
+    pub(super) fn on_completed(&mut self, rma: Rma) {
+        match rma {
+            Rma::Bind => {}
+            Rma::Invalidate(number) => self.memory_windows.on_invalidated(number),
+            Rma::Fetch => {
                 if let Some(((token, number), Completion::Read(bytes))) =
                     self.fetches.on_completed()
                 {
@@ -188,9 +196,9 @@ impl RemoteMemory {
                     self.finished.push_back(LinkEvent::Fetched(token, bytes));
                 }
             }
-            Task::Region => {
-                if let Some((token, outcome)) = self.regions.on_completed() {
-                    (self.finished).push_back(LinkEvent::Completed(token, Ok(outcome)));
+            Rma::Region => {
+                if let Some((token, completion)) = self.regions.on_completed() {
+                    (self.finished).push_back(LinkEvent::Completed(token, Ok(completion)));
                 }
             }
         }

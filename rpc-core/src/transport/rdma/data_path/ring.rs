@@ -1,14 +1,14 @@
 //! Packet buffers, and the layout of a packet.
 //!
-//! A packet is a [`Header`], any number of frames, and then the numbers of the peer's windows that
-//! it releases. Packet memory is two rings of buffers: first one for each place in the receive
-//! queue, then one for each packet that the send queue can hold. Both queues complete in order, so
-//! each ring is used in order too.
+//! A packet is a [`Header`], any number of frames, and then the numbers of the peer's memory
+//! windows that it releases. Packet memory is two rings of buffers: first one for each place in the
+//! receive queue, then one for each packet that the send queue can hold. Both queues complete in
+//! order, so each ring is used in order too.
 
 use zerocopy::little_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::nic::{PACKET, Span};
+use super::nic::{PACKET, Sge};
 use crate::protocol::MIN_FRAME;
 
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -36,14 +36,14 @@ pub(super) fn parse(packet: &[u8]) -> Option<(u32, &[u8], &[U16])> {
 /// A place in a ring of packet buffers.
 #[derive(Debug)]
 pub(super) struct Cursor {
-    memory: Span,
+    memory: Sge,
     first: u32,
     end: u32,
     at: u32,
 }
 
 impl Cursor {
-    pub(super) fn new(memory: Span, first: u32, buffers: u32) -> Self {
+    pub(super) fn new(memory: Sge, first: u32, buffers: u32) -> Self {
         Self {
             memory,
             first,
@@ -53,13 +53,13 @@ impl Cursor {
     }
 
     #[inline]
-    pub(super) fn buffer(&self) -> Span {
+    pub(super) fn buffer(&self) -> Sge {
         self.memory.part(self.at as usize * PACKET, PACKET)
     }
 
     /// Returns the buffer that it leaves.
     #[inline]
-    pub(super) fn advance(&mut self) -> Span {
+    pub(super) fn advance(&mut self) -> Sge {
         let buffer = self.buffer();
         self.at += 1;
         if self.at == self.end {

@@ -7,9 +7,9 @@
 use std::collections::VecDeque;
 use std::slice;
 
-use super::nic::{Nic, Opcode, RemoteAddr, SCRATCH, Span};
+use super::nic::{Nic, Opcode, RemoteAddr, SCRATCH, Sge};
 use super::pooled;
-use super::send_queue::{SendQueue, Task};
+use super::send_queue::{Rma, SendQueue};
 use crate::memory::Buffer;
 use crate::protocol::{Action, Completion};
 use crate::transport::bulk::credits::Credits;
@@ -34,13 +34,13 @@ struct Job<T> {
     /// The bytes that pieces have covered.
     covered: usize,
     /// The start of the job's own buffer, if the NIC can use that.
-    direct: Option<Span>,
+    direct: Option<Sge>,
     /// Where a read ends up.
     landing: Option<Landing>,
 }
 
 struct Piece {
-    span: Span,
+    sge: Sge,
     stage: Stage,
     last: bool,
 }
@@ -53,7 +53,7 @@ enum Stage {
 
 /// Jobs that end in the order in which they were added. `T` tells the caller which one has.
 pub(super) struct RmaQueue<T> {
-    task: Task,
+    rma: Rma,
     max_pieces: usize,
     jobs: VecDeque<Job<T>>,
     /// How many jobs, from the front, have had their last piece pushed.
@@ -62,7 +62,7 @@ pub(super) struct RmaQueue<T> {
     bytes_in_flight: usize,
     /// The pieces in flight that are READs or atomics, which later work could overtake.
     unanswered: usize,
-    scratch: Span,
+    scratch: Sge,
     /// Scratch memory is handed out from the front, and comes back whole with its last piece.
     scratch_used: usize,
     scratch_pieces: usize,
@@ -70,10 +70,11 @@ pub(super) struct RmaQueue<T> {
 }
 
 impl<T> RmaQueue<T> {
-    /// `scratch` is [`SCRATCH`] bytes of the NIC's memory, aligned for atomics and for this RMA queue alone.
-    pub(super) fn new(task: Task, max_pieces: usize, scratch: Span) -> Self {
+    /// `scratch` is [`SCRATCH`] bytes of the NIC's memory, aligned for atomics and for this queue
+    /// alone.
+    pub(super) fn new(rma: Rma, max_pieces: usize, scratch: Sge) -> Self {
         Self {
-            task,
+            rma,
             max_pieces,
             jobs: VecDeque::new(),
             pushed: 0,
@@ -140,7 +141,7 @@ impl<T> RmaQueue<T> {
             _ => true,
         };
         self.jobs.get(self.pushed).is_some_and(may_start)
-            && queue.has_room_for_task()
+            && queue.has_room_for_rma()
             && self.pieces.len() < self.max_pieces
             && self.bytes_in_flight < IN_FLIGHT
             && self.scratch_used + SMALL <= SCRATCH
@@ -162,27 +163,27 @@ impl<T> RmaQueue<T> {
             Action::Write { .. } => PIECE.min(nic.limits().max_write as usize),
             _ => PIECE,
         };
-        let (mut span, stage) = match job.direct {
+        let (mut sge, stage) = match job.direct {
             Some(start) => (start.part(offset, left.min(most)), Stage::None),
             None => self.stage(nic, left.min(most)),
         };
-        let last = span.len as usize == left;
+        let last = sge.len as usize == left;
         if !last {
             let (action, position) = (&self.jobs[self.pushed].action, remote.address as usize);
-            span.len = action.piece_len(offset, position, span.len as usize) as u32;
+            sge.len = action.piece_len(offset, position, sge.len as usize) as u32;
         }
-        let len = span.len as usize;
+        let len = sge.len as usize;
         let job = &mut self.jobs[self.pushed];
         job.covered += len;
         let operation = match job.action {
-            Action::Read { .. } => Opcode::Read { into: span, remote },
+            Action::Read { .. } => Opcode::Read { into: sge, remote },
             Action::Write {
                 ref data,
                 immediate,
             } => {
                 if job.direct.is_none() {
                     // SAFETY: the stage is this piece's alone, and is `len` bytes long.
-                    let stage = unsafe { slice::from_raw_parts_mut(span.start, len) };
+                    let stage = unsafe { slice::from_raw_parts_mut(sge.start, len) };
                     stage.copy_from_slice(&data[offset..][..len]);
                     self.bytes_copied += len as u64;
                 }
@@ -191,55 +192,55 @@ impl<T> RmaQueue<T> {
                     credits.spend_on_notification();
                 }
                 Opcode::Write {
-                    data: span,
+                    data: sge,
                     inline: fits_inline(nic, len),
                     remote,
                     immediate,
                 }
             }
             Action::CompareSwap { expected, new } => Opcode::CompareSwap {
-                into: span,
+                into: sge,
                 remote,
                 expected,
                 new,
             },
             Action::FetchAdd { amount } => Opcode::FetchAdd {
-                into: span,
+                into: sge,
                 remote,
                 amount,
             },
         };
-        queue.push_task(operation, self.task);
+        queue.push_rma(operation, self.rma);
         if len > SMALL {
             queue.signal_last();
         }
         self.unanswered += usize::from(job.is_answered());
         self.bytes_in_flight += len;
         self.pushed += usize::from(last);
-        self.pieces.push_back(Piece { span, stage, last });
+        self.pieces.push_back(Piece { sge, stage, last });
         Ok(())
     }
 
     /// Registered memory for `len` bytes, or for as many as there is room for.
-    fn stage(&mut self, nic: &impl Nic, len: usize) -> (Span, Stage) {
+    fn stage(&mut self, nic: &impl Nic, len: usize) -> (Sge, Stage) {
         if len > SMALL
             && let Some((buffer, registration)) = pooled::alloc(nic, len)
         {
-            let span = registration.at(buffer.start()).part(0, len);
-            return (span, Stage::Pool { _held: buffer });
+            let sge = registration.at(buffer.start()).part(0, len);
+            return (sge, Stage::Pool { _held: buffer });
         }
         let len = len.min(SCRATCH - self.scratch_used);
-        let span = self.scratch.part(self.scratch_used, len);
+        let sge = self.scratch.part(self.scratch_used, len);
         self.scratch_used += len.next_multiple_of(WORD);
         self.scratch_pieces += 1;
-        (span, Stage::Scratch)
+        (sge, Stage::Scratch)
     }
 
     /// Takes the completion of the oldest piece, and returns its job if that has now ended.
     pub(super) fn on_completed(&mut self) -> Option<(T, Completion)> {
-        let Piece { span, stage, last } = self.pieces.pop_front()?;
+        let Piece { sge, stage, last } = self.pieces.pop_front()?;
         let job = self.jobs.front_mut()?;
-        let len = span.len as usize;
+        let len = sge.len as usize;
         self.bytes_in_flight -= len;
         self.unanswered -= usize::from(job.is_answered());
         if matches!(stage, Stage::Scratch) {
@@ -250,7 +251,7 @@ impl<T> RmaQueue<T> {
         }
         if let Some(Landing::Heap(heap, _)) = &mut job.landing {
             // SAFETY: the NIC has filled the stage, and nothing is staged again during this call.
-            let staged = unsafe { slice::from_raw_parts(span.start, len) };
+            let staged = unsafe { slice::from_raw_parts(sge.start, len) };
             heap.extend_from_slice(staged);
             self.bytes_copied += len as u64;
         }
@@ -259,14 +260,14 @@ impl<T> RmaQueue<T> {
         }
         let job = self.jobs.pop_front()?;
         self.pushed -= 1;
-        let outcome = match (job.action, job.landing) {
+        let completion = match (job.action, job.landing) {
             // SAFETY: its pieces cover it, and each has completed.
             (_, Some(landing)) => Completion::Read(unsafe { landing.finish() }),
             (Action::Write { .. }, _) => Completion::Written,
             // SAFETY: as above, and an atomic's stage is one aligned word of scratch memory.
-            _ => Completion::Word(unsafe { span.start.cast::<u64>().read() }),
+            _ => Completion::Word(unsafe { sge.start.cast::<u64>().read() }),
         };
-        Some((job.tag, outcome))
+        Some((job.tag, completion))
     }
 }
 
@@ -290,7 +291,7 @@ impl<T> Job<T> {
             Action::Write { ref data, .. } => {
                 let start = data.as_ptr().cast_mut();
                 self.direct = match fits_inline(nic, data.len()) {
-                    true => Some(Span::unregistered(start)),
+                    true => Some(Sge::unregistered(start)),
                     false => pooled::locate(nic, &**data).map(|found| found.at(start)),
                 };
             }

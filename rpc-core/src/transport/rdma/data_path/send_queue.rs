@@ -3,14 +3,14 @@
 use std::collections::VecDeque;
 use std::iter;
 
-use super::nic::{Limits, Nic, Opcode, Span, WorkRequest};
+use super::nic::{Limits, Nic, Opcode, Sge, WorkRequest};
 use crate::types::{Counters, Status};
 
-/// Whom the completion of work other than a packet concerns.
+/// The purpose of a request for remote memory access (RMA), which is any but a packet.
 #[derive(Clone, Copy, Debug)]
-pub(super) enum Task {
+pub(super) enum Rma {
     Bind,
-    /// It has the number of the window.
+    /// It has the number of the memory window.
     Invalidate(u16),
     Fetch,
     Region,
@@ -18,15 +18,15 @@ pub(super) enum Task {
 
 /// Work is numbered in order. A completion frees its own place and all those before it.
 ///
-/// Packets and tasks have separate places, so neither can crowd the other out. If either has no
+/// Packets and RMA work have separate places, so neither can crowd the other out. If either has no
 /// room, a completion is sure to come once the backlog is posted.
 #[derive(Debug)]
 pub(super) struct SendQueue {
     packet_depth: u64,
-    task_depth: usize,
+    rma_depth: usize,
     backlog: Vec<WorkRequest>,
-    /// The tasks that hold a place, with their numbers.
-    tasks: VecDeque<(u64, Task)>,
+    /// The RMA requests that hold a place, with their numbers.
+    rmas: VecDeque<(u64, Rma)>,
     /// The number of the next request.
     next: u64,
     /// Every request below this number has completed.
@@ -40,23 +40,23 @@ impl SendQueue {
     pub(super) fn new(limits: Limits) -> Self {
         Self {
             packet_depth: limits.send_depth.into(),
-            task_depth: limits.task_depth as usize,
+            rma_depth: limits.rma_depth as usize,
             backlog: Vec::with_capacity(limits.send_depth as usize),
-            tasks: VecDeque::new(),
+            rmas: VecDeque::new(),
             next: 0,
             completed: 0,
             unsignalled: 0,
-            signal_interval: (limits.send_depth / 4).min(limits.task_depth),
+            signal_interval: (limits.send_depth / 4).min(limits.rma_depth),
         }
     }
 
     #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.next - self.completed < self.packet_depth + self.tasks.len() as u64
+        self.next - self.completed < self.packet_depth + self.rmas.len() as u64
     }
 
-    pub(super) fn has_room_for_task(&self) -> bool {
-        self.tasks.len() < self.task_depth
+    pub(super) fn has_room_for_rma(&self) -> bool {
+        self.rmas.len() < self.rma_depth
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -64,7 +64,7 @@ impl SendQueue {
     }
 
     #[inline]
-    pub(super) fn push_packet(&mut self, data: Span, inline: bool, counters: &mut Counters) {
+    pub(super) fn push_packet(&mut self, data: Sge, inline: bool, counters: &mut Counters) {
         debug_assert!(self.has_room());
         let signalled = self.push(Opcode::Send { data, inline });
         counters.packets += 1;
@@ -72,9 +72,9 @@ impl SendQueue {
         counters.signalled_sends += u64::from(signalled);
     }
 
-    pub(super) fn push_task(&mut self, operation: Opcode, task: Task) {
-        debug_assert!(self.has_room_for_task());
-        self.tasks.push_back((self.next, task));
+    pub(super) fn push_rma(&mut self, operation: Opcode, rma: Rma) {
+        debug_assert!(self.has_room_for_rma());
+        self.rmas.push_back((self.next, rma));
         self.push(operation);
     }
 
@@ -125,15 +125,15 @@ impl SendQueue {
         posted
     }
 
-    /// Frees the places up to `id`, and hands over the tasks among them.
+    /// Frees the places up to `id`, and hands over the RMA requests among them.
     #[inline]
-    pub(super) fn complete(&mut self, id: u64, mut each: impl FnMut(Task)) {
+    pub(super) fn complete(&mut self, id: u64, mut each: impl FnMut(Rma)) {
         self.completed = id + 1;
-        while let Some(&(number, task)) = self.tasks.front()
+        while let Some(&(number, rma)) = self.rmas.front()
             && number <= id
         {
-            self.tasks.pop_front();
-            each(task);
+            self.rmas.pop_front();
+            each(rma);
         }
     }
 }

@@ -6,9 +6,9 @@
 //!
 //! A bind is safe if nothing before it is still on the wire. The fence flag waits only for READs
 //! and atomics, but the driver holds an invalidation until all earlier work has completed. So each
-//! follows the invalidation of a spare window, which is then bound again for the next time.
+//! follows the invalidation of a spare memory window, which is then bound again for the next time.
 
-use super::{BindInfo, Limits, MemoryWindow, Opcode, Registration, Span, WorkRequest};
+use super::{BindInfo, Limits, MemoryWindow, Opcode, Registration, Sge, WorkRequest};
 use crate::memory::Access;
 
 pub(super) struct Barrier {
@@ -20,7 +20,7 @@ pub(super) struct Barrier {
 
 impl Barrier {
     /// `memory` lies in `registration`, and both last as long as the unbound `window`.
-    pub(super) fn new(window: MemoryWindow, registration: Registration, memory: Span) -> Self {
+    pub(super) fn new(window: MemoryWindow, registration: Registration, memory: Sge) -> Self {
         let spare = BindInfo {
             window,
             key: window.key,
@@ -38,15 +38,15 @@ impl Barrier {
 
     /// What the queues must hold if every task must wait.
     pub(super) fn widen(limits: Limits) -> Limits {
-        let task_depth = 3 * limits.task_depth + 1;
+        let rma_depth = 3 * limits.rma_depth + 1;
         Limits {
-            task_depth,
+            rma_depth,
             ..limits
         }
     }
 
     /// What to post in place of `work`. All of a queue pair's work must pass through here, since
-    /// the spare window's own first bind has to lead it.
+    /// the spare memory window's own first bind has to lead it.
     #[inline]
     pub(super) fn guard<'a>(&'a mut self, work: &'a [WorkRequest]) -> &'a [WorkRequest] {
         match self.bound && !work.iter().any(must_wait) {

@@ -51,9 +51,9 @@ pub(super) struct Features {
     pub(super) max_depth: u32,
     pub(super) reads: Reads,
     /// Whether memory can be opened to the peer of one queue pair, and then closed.
-    pub(super) windows: bool,
-    /// Whether a window keeps the peer inside its memory region only, and not inside itself.
-    pub(super) loose_windows: bool,
+    pub(super) memory_windows: bool,
+    /// Whether a memory window keeps the peer inside its memory region only, and not inside itself.
+    pub(super) loose_memory_windows: bool,
     /// Whether it has atomics that are atomic against the CPU, and not only against each other.
     pub(super) atomics: bool,
     /// Whether binds need a [`Barrier`](super::barrier::Barrier).
@@ -80,11 +80,11 @@ impl Features {
         let attributes = &extended.orig_attr;
         // 255 would ask librdmacm to choose.
         let reads = |most: i32| most.clamp(0, 254) as u8;
-        // A bound window of type 2A would keep its queue pair from being destroyed.
+        // A bound memory window of type 2A would keep its queue pair from being destroyed.
         let type_2b = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
         // iWARP wants the target of a READ to be open to the peer's writes.
         let iwarp = transport == sys::ibv_transport_type::IBV_TRANSPORT_IWARP;
-        let windows = attributes.device_cap_flags & type_2b != 0 && !iwarp;
+        let memory_windows = attributes.device_cap_flags & type_2b != 0 && !iwarp;
         let soft_roce = attributes.vendor_id == SOFT_ROCE;
         let features = Self {
             name,
@@ -93,9 +93,9 @@ impl Features {
                 outgoing: reads(attributes.max_qp_init_rd_atom),
                 incoming: reads(attributes.max_qp_rd_atom),
             },
-            windows,
-            loose_windows: soft_roce,
-            needs_barrier: windows && soft_roce,
+            memory_windows,
+            loose_memory_windows: soft_roce,
+            needs_barrier: memory_windows && soft_roce,
             max_write: if soft_roce { SOFT_ROCE_WRITE } else { u32::MAX },
             atomics: attributes.atomic_cap == sys::ibv_atomic_cap::IBV_ATOMIC_GLOB,
         };

@@ -9,7 +9,7 @@ use rustix::thread::{CapabilitySet, capabilities};
 
 use super::device::Device;
 use super::sys::{self, Handle, created, ibv_access_flags as access};
-use super::{Registration, Span, cannot};
+use super::{Registration, Sge, cannot};
 use crate::memory::Pages;
 use crate::sys::fork::PerProcess;
 use crate::types::Status;
@@ -51,7 +51,7 @@ impl Drop for Share {
     }
 }
 
-/// A memory region, closed to remote access but through a window.
+/// A memory region, closed to remote access but through a memory window.
 pub(super) struct Registered {
     raw: Handle<sys::ibv_mr>,
     _share: Share,
@@ -97,7 +97,7 @@ impl Registered {
     ///
     /// The bytes of `share`, from `start`, stay mapped until the result is dropped.
     unsafe fn new(device: &Arc<Device>, start: *mut u8, share: Share) -> io::Result<Self> {
-        let rights = match device.features.windows {
+        let rights = match device.features.memory_windows {
             true => access::IBV_ACCESS_LOCAL_WRITE | access::IBV_ACCESS_MW_BIND,
             false => access::IBV_ACCESS_LOCAL_WRITE,
         };
@@ -122,8 +122,8 @@ impl Registered {
 impl Drop for Registered {
     fn drop(&mut self) {
         let Some(raw) = self.raw.own() else { return };
-        // SAFETY: the region is live. A link holds the memory that its work and windows name, and
-        // with it the region, so none of them is left.
+        // SAFETY: the region is live. A link holds the memory that its work and memory windows
+        // name, and with it the region, so none of them is left.
         unsafe { sys::ibv_dereg_mr(raw) };
     }
 }
@@ -151,7 +151,7 @@ impl Region {
         self.registered.registration()
     }
 
-    pub(super) fn span(&self) -> Span {
+    pub(super) fn sge(&self) -> Sge {
         let start = self.registration().at(self.pages.as_ptr());
         start.part(0, self.pages.len())
     }

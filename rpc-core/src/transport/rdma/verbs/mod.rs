@@ -23,7 +23,7 @@ pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Span,
+    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Sge,
     WorkCompletion, WorkRequest,
 };
 use crate::types::Status;

@@ -6,7 +6,7 @@
 use std::{io, mem, ptr};
 
 use super::sys::{self, ibv_access_flags as rights, ibv_send_flags as flags, returned};
-use super::{BindInfo, Opcode, Receive, RemoteAddr, Span, WorkRequest};
+use super::{BindInfo, Opcode, Receive, RemoteAddr, Sge, WorkRequest};
 use crate::memory::Access;
 
 fn send_flags(work: &WorkRequest) -> u32 {
@@ -15,15 +15,15 @@ fn send_flags(work: &WorkRequest) -> u32 {
         | flag(work.operation.is_inline(), flags::IBV_SEND_INLINE)
 }
 
-/// Drivers read a window's present key from its structure, and leave it to the user to keep that
-/// up to date for a type 2 window. So this does.
+/// Drivers read a memory window's present key from its structure, and leave it to the user to keep
+/// that up to date for a type 2 memory window. So this does.
 ///
 /// # Safety
 ///
-/// The window is live.
+/// The memory window is live.
 unsafe fn prepare_bind(binding: BindInfo) -> sys::bind_mw_t {
     let window: *mut sys::ibv_mw = ptr::with_exposed_provenance_mut(binding.window.handle);
-    // SAFETY: the caller's promise. Only its queue pair's owner uses a window.
+    // SAFETY: the caller's promise. Only its queue pair's owner uses a memory window.
     unsafe { (*window).rkey = binding.window.key };
     let right = |access, right: rights| {
         if binding.access.contains(access) {
@@ -46,12 +46,12 @@ unsafe fn prepare_bind(binding: BindInfo) -> sys::bind_mw_t {
     }
 }
 
-fn piece(span: Option<Span>) -> sys::ibv_sge {
-    let span = span.unwrap_or(Span::unregistered(ptr::null_mut()));
+fn piece(sge: Option<Sge>) -> sys::ibv_sge {
+    let sge = sge.unwrap_or(Sge::unregistered(ptr::null_mut()));
     sys::ibv_sge {
-        addr: span.start as u64,
-        length: span.len,
-        lkey: span.key,
+        addr: sge.start as u64,
+        length: sge.len,
+        lkey: sge.key,
     }
 }
 
@@ -59,7 +59,7 @@ fn piece(span: Option<Span>) -> sys::ibv_sge {
 ///
 /// # Safety
 ///
-/// The window of a bind is live.
+/// The memory window of a bind is live.
 unsafe fn request(work: &WorkRequest) -> sys::ibv_send_wr {
     use sys::ibv_wr_opcode as opcode;
     let mut request = sys::ibv_send_wr {
@@ -137,11 +137,11 @@ impl<R> Chain<R> {
     /// first.
     fn build(
         &mut self,
-        requests: impl Iterator<Item = (R, Option<Span>)>,
+        requests: impl Iterator<Item = (R, Option<Sge>)>,
         link: impl Fn(&mut R, *mut sys::ibv_sge, *mut R),
     ) -> *mut R {
         self.0.clear();
-        (self.0).extend(requests.map(|(request, span)| (request, piece(span))));
+        (self.0).extend(requests.map(|(request, sge)| (request, piece(sge))));
         let mut next = ptr::null_mut();
         for (request, piece) in self.0.iter_mut().rev() {
             link(request, piece, next);
@@ -224,21 +224,21 @@ mod tests {
     #[test]
     fn a_batch_reaches_a_driver_that_has_only_ibv_post_send_whole_and_in_order() {
         use sys::ibv_wr_opcode::{IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND};
-        let span = |len| Span::unregistered(ptr::null_mut()).part(0, len);
+        let sge = |len| Sge::unregistered(ptr::null_mut()).part(0, len);
         let remote = RemoteAddr { address: 8, key: 9 };
         let operations = [
             Opcode::Send {
-                data: span(40),
+                data: sge(40),
                 inline: true,
             },
             Opcode::Write {
-                data: span(0),
+                data: sge(0),
                 inline: false,
                 remote,
                 immediate: Some(1),
             },
             Opcode::Read {
-                into: span(5000),
+                into: sge(5000),
                 remote,
             },
         ];

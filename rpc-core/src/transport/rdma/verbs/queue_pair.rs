@@ -13,7 +13,7 @@ use super::pool::{self, DevicePool};
 use super::poster::Chain;
 use super::sys::{self, Handle, ibv_qp_init_attr_mask as mask};
 use super::{
-    Backing, Limits, MemoryWindow, Nic, RdmaOptions, Receive, Registration, Span, WorkCompletion,
+    Backing, Limits, MemoryWindow, Nic, RdmaOptions, Receive, Registration, Sge, WorkCompletion,
     WorkRequest, cannot, path,
 };
 use crate::memory::{Pool, Slab};
@@ -23,7 +23,7 @@ use crate::types::Status;
 /// No attribute tells how much a device can send inline, so these are tried in turn, and then none.
 const INLINE_SIZES: [u32; 3] = [220, 96, 48];
 
-/// The windows and the queue pair are destroyed first, and then the fields in their order.
+/// The memory windows and the queue pair are destroyed first, and then the fields in their order.
 pub(crate) struct QueuePair {
     limits: Limits,
     sends: Chain<sys::ibv_send_wr>,
@@ -31,7 +31,7 @@ pub(crate) struct QueuePair {
     receives: Chain<sys::ibv_recv_wr>,
     completions: CompletionQueue,
     memory: Region,
-    windows: Vec<Handle<sys::ibv_mw>>,
+    memory_windows: Vec<Handle<sys::ibv_mw>>,
     pool: Arc<DevicePool>,
     device: Arc<Device>,
     id: Id,
@@ -103,16 +103,16 @@ impl QueuePair {
             receives: Chain::new(),
             completions,
             memory,
-            windows: Vec::new(),
+            memory_windows: Vec::new(),
             pool: device.pool(),
             device,
             id,
         };
         if needs_barrier {
-            let window = queue_pair.create_window();
+            let window = queue_pair.create_memory_window();
             let window = window.ok_or_else(|| cannot(&what)(io::Error::last_os_error()))?;
             let memory = &queue_pair.memory;
-            queue_pair.barrier = Some(Barrier::new(window, memory.registration(), memory.span()));
+            queue_pair.barrier = Some(Barrier::new(window, memory.registration(), memory.sge()));
         }
         Ok(queue_pair)
     }
@@ -126,8 +126,8 @@ impl QueuePair {
         self.device.features.reads
     }
 
-    pub(crate) fn has_windows(&self) -> bool {
-        self.device.features.windows
+    pub(crate) fn has_memory_windows(&self) -> bool {
+        self.device.features.memory_windows
     }
 
     pub(crate) fn has_atomics(&self) -> bool {
@@ -176,7 +176,7 @@ pub(super) fn initial_attributes(
         send_cq: completions,
         recv_cq: completions,
         cap: sys::ibv_qp_cap {
-            max_send_wr: limits.send_depth + limits.task_depth,
+            max_send_wr: limits.send_depth + limits.rma_depth,
             max_recv_wr: limits.receive_depth,
             max_send_sge: 1,
             max_recv_sge: 1,
@@ -203,8 +203,8 @@ unsafe impl Nic for QueuePair {
         rows
     }
 
-    fn memory(&self) -> Span {
-        self.memory.span()
+    fn memory(&self) -> Sge {
+        self.memory.sge()
     }
 
     fn pool(&self) -> &Pool {
@@ -220,7 +220,7 @@ unsafe impl Nic for QueuePair {
     }
 
     unsafe fn back(&self, bytes: *const [u8], slab: Registration) -> Option<Backing> {
-        if !self.device.features.loose_windows {
+        if !self.device.features.loose_memory_windows {
             return Some(slab.into());
         }
         let start = bytes.cast::<u8>().cast_mut();
@@ -232,22 +232,23 @@ unsafe impl Nic for QueuePair {
         })
     }
 
-    fn create_window(&mut self) -> Option<MemoryWindow> {
-        // SAFETY: the device is live, and outlives the window.
-        let raw = unsafe { sys::alloc_window(self.device.domain()) }.ok()?;
+    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
+        // SAFETY: the device is live, and outlives the memory window.
+        let raw = unsafe { sys::alloc_memory_window(self.device.domain()) }.ok()?;
         let window = MemoryWindow {
             handle: raw.get().expose_provenance(),
-            // SAFETY: the window is live.
+            // SAFETY: the memory window is live.
             key: unsafe { (*raw.get()).rkey },
         };
-        self.windows.push(raw);
+        self.memory_windows.push(raw);
         Some(window)
     }
 
     unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
         let raw = self.raw();
         let work = self.barrier.as_mut().map_or(work, |b| b.guard(work));
-        // SAFETY: the caller's promise. A barrier names only the queue pair's own window and memory.
+        // SAFETY: the caller's promise. A barrier names only the queue pair's own memory window and
+        // memory.
         unsafe { self.sends.post(raw, work) }.map_err(cannot("post an RDMA send"))
     }
 
@@ -289,10 +290,11 @@ impl Drop for QueuePair {
         let Some(id) = self.id.own() else { return };
         // SAFETY: the id is live and has a queue pair. Disconnecting puts that in the error state
         // and tells the peer; once it is destroyed, the device touches none of its memory. The
-        // windows are live, and go first because Soft-RoCE has a bound one hold its queue pair.
+        // memory windows are live, and go first because Soft-RoCE has a bound one hold its queue
+        // pair.
         unsafe {
             sys::rdma_disconnect(id);
-            for window in &self.windows {
+            for window in &self.memory_windows {
                 sys::ibv_dealloc_mw(window.get());
             }
             sys::rdma_destroy_qp(id);

@@ -159,7 +159,7 @@ fn describe(features: &Features, extended: &sys::ibv_device_attr_ex) -> RdmaAttr
         max_reads_outgoing: count(plain.max_qp_init_rd_atom),
         max_reads_incoming: count(plain.max_qp_rd_atom),
         atomics: plain.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
-        windows: features.windows,
+        windows: features.memory_windows,
         on_demand_paging: named(&PAGED_OPERATIONS, |bit| paged & bit != 0),
         completion_timestamps: extended.completion_timestamp_mask != 0,
         device_memory_bytes: extended.max_dm_size,

@@ -31,12 +31,12 @@ pub(super) fn libraries_are_missing(error: &io::Error) -> bool {
     cfg!(feature = "rdma-dlopen") && error.raw_os_error() == Some(libc::EOPNOTSUPP)
 }
 
-/// `ibv_alloc_mw`, for a type 2 window. Only rdma-sys wraps its result in an `Option`.
+/// `ibv_alloc_mw`, for a type 2 memory window. Only rdma-sys wraps its result in an `Option`.
 ///
 /// # Safety
 ///
 /// The domain is live.
-pub(super) unsafe fn alloc_window(domain: *mut ibv_pd) -> io::Result<Handle<ibv_mw>> {
+pub(super) unsafe fn alloc_memory_window(domain: *mut ibv_pd) -> io::Result<Handle<ibv_mw>> {
     // SAFETY: the caller's promise.
     let window = unsafe { ibv_alloc_mw(domain, ibv_mw_type::IBV_MW_TYPE_2) };
     #[cfg(not(feature = "rdma-dlopen"))]

@@ -66,7 +66,7 @@ impl Worker {
         };
         worker.listen::<{ Kind::Token as u32 }>()?;
         worker.listen::<{ Kind::Packet as u32 }>()?;
-        worker.listen::<{ Kind::Piece as u32 }>()?;
+        worker.listen::<{ Kind::Slice as u32 }>()?;
         Ok(worker)
     }
 
@@ -310,8 +310,8 @@ impl Drop for Worker {
             return;
         }
         self.inbox().admitted = false;
-        for piece in std::mem::take(&mut self.inbox().pieces) {
-            self.decline(piece);
+        for slice in std::mem::take(&mut self.inbox().slices) {
+            self.release_data(slice);
         }
         // SAFETY: keys must end before their endpoint. An operation reads its key only as it is
         // posted, and closing cancels those that wait before there is any more progress.
@@ -377,9 +377,9 @@ unsafe extern "C" fn on_message<const KIND: u32>(
     match NonNull::new(data).filter(|_| rendezvous) {
         None if KIND == Kind::Packet as u32 => inbox.put_packet(bytes(data, len)),
         None if KIND == Kind::Token as u32 => inbox.put_token(bytes(data, len)),
-        Some(descriptor) if KIND == Kind::Piece as u32 => {
+        Some(descriptor) if KIND == Kind::Slice as u32 => {
             let label = bytes(header, header_len);
-            if inbox.put_piece(label, len, descriptor) {
+            if inbox.put_slice(label, len, descriptor) {
                 return sys::UCS_INPROGRESS;
             }
         }

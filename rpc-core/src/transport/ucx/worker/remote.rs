@@ -12,7 +12,7 @@ const MAX_KEYS: usize = 1 << 16;
 
 /// A place in one of the peer's regions.
 #[derive(Clone, Copy)]
-pub(in crate::transport::ucx) struct Remote {
+pub(in crate::transport::ucx) struct RemoteAddr {
     key: sys::ucp_rkey_h,
     address: u64,
 }
@@ -28,7 +28,7 @@ impl Worker {
     /// # Safety
     ///
     /// `packed` is a key that UCX packed. It is read with no check.
-    pub(in crate::transport::ucx) unsafe fn learn_key(
+    pub(in crate::transport::ucx) unsafe fn unpack_rkey(
         &mut self,
         region: u64,
         packed: &[u8],
@@ -48,22 +48,22 @@ impl Worker {
     /// # Safety
     ///
     /// No operation on the region is under way.
-    pub(in crate::transport::ucx) unsafe fn forget_key(&mut self, region: u64) {
+    pub(in crate::transport::ucx) unsafe fn destroy_rkey(&mut self, region: u64) {
         if let Some(key) = self.keys.remove(&region) {
             // SAFETY: the caller's promise.
             unsafe { sys::ucp_rkey_destroy(key) }
         }
     }
 
-    /// It is good until the region's key is forgotten.
+    /// It is good until the region's key is destroyed.
     pub(in crate::transport::ucx) fn locate(
         &self,
         region: u64,
         address: u64,
-    ) -> Result<Remote, Status> {
+    ) -> Result<RemoteAddr, Status> {
         let key = self.keys.get(&region);
         let key = *key.ok_or_else(|| violation("a region with no key"))?;
-        Ok(Remote { key, address })
+        Ok(RemoteAddr { key, address })
     }
 
     /// # Safety
@@ -71,7 +71,7 @@ impl Worker {
     /// `into` is UCX's alone, and `from` good, until the request, if there is one, has ended.
     pub(in crate::transport::ucx) unsafe fn get(
         &mut self,
-        from: Remote,
+        from: RemoteAddr,
         into: *mut [u8],
     ) -> Option<Request> {
         let (endpoint, params) = (self.endpoint(), self.params_for(into));
@@ -95,7 +95,7 @@ impl Worker {
     /// `data` stays as it is, and `to` good, until the request, if there is one, has ended.
     pub(in crate::transport::ucx) unsafe fn put(
         &mut self,
-        to: Remote,
+        to: RemoteAddr,
         data: &[u8],
     ) -> Option<Request> {
         let (endpoint, params) = (self.endpoint(), self.params_for(data));
@@ -107,7 +107,7 @@ impl Worker {
     }
 
     /// Ends once every earlier put has taken place, and every earlier packet has arrived.
-    pub(in crate::transport::ucx) fn settle(&mut self) -> Option<Request> {
+    pub(in crate::transport::ucx) fn flush(&mut self) -> Option<Request> {
         // SAFETY: the endpoint is live.
         self.track(unsafe { sys::ucp_ep_flush_nbx(self.endpoint(), &Default::default()) })
     }
@@ -117,7 +117,7 @@ impl Worker {
     /// `operands` are UCX's alone, and `at` good, until the request, if there is one, has ended.
     pub(in crate::transport::ucx) unsafe fn atomic(
         &mut self,
-        at: Remote,
+        at: RemoteAddr,
         operation: sys::ucp_atomic_op_t,
         operands: &mut Operands,
     ) -> Option<Request> {

@@ -4,7 +4,7 @@ use std::ptr;
 
 use super::{Request, Worker};
 use crate::transport::ucx::context::Registration;
-use crate::transport::ucx::inbox::{Kind, Piece};
+use crate::transport::ucx::inbox::{Kind, Slice};
 use crate::transport::ucx::sys;
 
 impl Worker {
@@ -13,7 +13,7 @@ impl Worker {
     /// # Safety
     ///
     /// `label` and `data` stay as they are until the request, if there is one, has ended.
-    pub(in crate::transport::ucx) unsafe fn offer(
+    pub(in crate::transport::ucx) unsafe fn send_rendezvous(
         &mut self,
         label: &[u8],
         data: &[u8],
@@ -23,35 +23,36 @@ impl Worker {
         params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
         params.flags = sys::UCP_AM_SEND_FLAG_RNDV;
         // SAFETY: the caller's promise.
-        let started = unsafe { self.send_with(Kind::Piece, label, data, &params) };
+        let started = unsafe { self.send_with(Kind::Slice, label, data, &params) };
         self.track_with(started, registration)
     }
 
-    /// Has a piece from this worker's inbox written to `start`.
+    /// Has a slice from this worker's inbox written to `start`.
     ///
     /// # Safety
     ///
-    /// The piece's length from `start` is UCX's alone until the request, if there is one, has ended.
-    pub(in crate::transport::ucx) unsafe fn accept(
+    /// The slice's length from `start` is UCX's alone until the request, if there is one, has
+    /// ended.
+    pub(in crate::transport::ucx) unsafe fn receive_data(
         &mut self,
-        piece: Piece,
+        slice: Slice,
         start: *mut u8,
     ) -> Option<Request> {
-        let memory = ptr::slice_from_raw_parts(start, piece.len);
+        let memory = ptr::slice_from_raw_parts(start, slice.len);
         // SAFETY: the caller's promise, and the registration ends with the request.
         let (params, registration) = unsafe { self.rendezvous_params(memory) };
-        let descriptor = piece.descriptor.as_ptr();
+        let descriptor = slice.descriptor.as_ptr();
         // SAFETY: the caller's promise, and the descriptor is used once.
         let started = unsafe {
-            sys::ucp_am_recv_data_nbx(self.worker, descriptor, start.cast(), piece.len, &params)
+            sys::ucp_am_recv_data_nbx(self.worker, descriptor, start.cast(), slice.len, &params)
         };
         self.track_with(started, registration)
     }
 
     /// Ends a rendezvous from this worker's inbox without its data.
-    pub(in crate::transport::ucx) fn decline(&mut self, piece: Piece) {
+    pub(in crate::transport::ucx) fn release_data(&mut self, slice: Slice) {
         // SAFETY: the descriptor is used once.
-        unsafe { sys::ucp_am_data_release(self.worker, piece.descriptor.as_ptr()) }
+        unsafe { sys::ucp_am_data_release(self.worker, slice.descriptor.as_ptr()) }
     }
 
     /// Names a registration of any memory, and returns it if it is new. Without its cache, UCX 1.18
