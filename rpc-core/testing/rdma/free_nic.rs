@@ -90,7 +90,7 @@ impl RdmaModel {
             operation: Opcode::Send { data, inline: true },
         };
         for _ in 0..2 * u64::from(calls) {
-            // SAFETY: both spans are the NIC's own memory, which nothing else touches.
+            // SAFETY: both SGEs are the NIC's own memory, which nothing else touches.
             let _ = unsafe {
                 (nic.post_receives([Receive { id: 0, buffer }].into_iter())).and(nic.post(&[send]))
             };
