@@ -4,18 +4,15 @@
 //! waited for, flushed and failed as a call is.
 //!
 //! A region's actions start in order. Frames keep that order, and so does the link, but nothing
-//! orders one against the other. So an action waits for those before it that went the other way.
+//! orders one against the other. So an action waits for those before it that took the other path.
 
 use std::collections::{BTreeMap, VecDeque};
 
-use zerocopy::IntoBytes;
-
-use super::{
-    Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, PIECE, Piece, TAKEN, Verb, check,
-};
+use super::framer::Framer;
+use super::{Announcement, Command, MAX_NOTICES, MAX_REGIONS, PIECE, TAKEN, check};
 use crate::memory::Access;
-use crate::protocol::frame::{Frame, Header, Kind, MAX_PREFIX, violation};
-use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Wire, Work};
+use crate::protocol::frame::{Frame, Kind, violation};
+use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Work};
 use crate::types::Status;
 
 struct Remote {
@@ -24,26 +21,26 @@ struct Remote {
     access: Access,
     key: RemoteKey,
     key_access: Access,
-    /// Actions that have not started, and the way that each is to go.
-    waiting: VecDeque<(Way, Work)>,
-    /// Actions that have started and not ended, and the way that they all went.
+    /// Actions that have not started, and the path that each is to take.
+    waiting: VecDeque<(Path, Work)>,
+    /// Actions that have started and not ended, and the path that they all took.
     running: usize,
-    way: Way,
+    path: Path,
     /// Notifications that have been sent, and not reported as taken.
     notices: usize,
     revoked: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-enum Way {
+enum Path {
     Frames,
     Link,
 }
 
 impl Remote {
     /// Takes the oldest waiting action, if it may start now.
-    fn start_next(&mut self) -> Option<(Way, Work)> {
-        let (way, work) = self.waiting.front()?;
+    fn start_next(&mut self) -> Option<(Path, Work)> {
+        let (path, work) = self.waiting.front()?;
         let notifies = matches!(
             work.action,
             Action::Write {
@@ -53,10 +50,10 @@ impl Remote {
         );
         // Nobody takes the notifications of a revoked region, and nobody misses them.
         let full = notifies && self.notices >= MAX_NOTICES && !self.revoked;
-        if full || (self.running > 0 && *way != self.way) {
+        if full || (self.running > 0 && *path != self.path) {
             return None;
         }
-        self.way = *way;
+        self.path = *path;
         self.running += 1;
         self.notices += usize::from(notifies);
         self.waiting.pop_front()
@@ -76,25 +73,6 @@ struct Pending {
     place: usize,
 }
 
-/// An action that travels in frames.
-struct Framed {
-    token: u64,
-    number: u16,
-    offset: usize,
-    action: Action,
-    /// The bytes that frames have covered.
-    done: usize,
-}
-
-/// What the answer to a frame holds.
-struct Awaited {
-    token: u64,
-    verb: Verb,
-    len: usize,
-    /// It ends its action.
-    last: bool,
-}
-
 #[derive(Default)]
 pub(super) struct User {
     /// By handle.
@@ -102,80 +80,16 @@ pub(super) struct User {
     handles: BTreeMap<u16, u64>,
     /// By token.
     pending: BTreeMap<u64, Pending>,
-    unsent: VecDeque<Framed>,
-    awaited: VecDeque<Awaited>,
-    /// The bytes so far of the oldest read.
-    read: Vec<u8>,
+    pub(super) framer: Framer,
 }
 
 impl Action {
-    /// The right that it needs, and the bytes that it touches.
-    fn reach(&self) -> (Access, usize) {
+    fn needs(&self) -> Access {
         match self {
-            Self::Read { len } => (Access::READ, *len),
-            Self::Write { data, .. } => (Access::WRITE, data.len()),
-            Self::CompareSwap { .. } | Self::FetchAdd { .. } => (Access::ATOMIC, 8),
+            Self::Read { .. } => Access::READ,
+            Self::Write { .. } => Access::WRITE,
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => Access::ATOMIC,
         }
-    }
-}
-
-impl User {
-    #[inline]
-    pub(super) fn has_backlog(&self) -> bool {
-        !self.unsent.is_empty() && self.awaited.len() < MAX_PIECES
-    }
-
-    /// Writes the next frame of the oldest action, and says whether the link had room.
-    pub(super) fn transmit(&mut self, wire: &mut dyn Wire) -> bool {
-        let Some(next) = self.unsent.front_mut() else {
-            return true;
-        };
-        let (offset, left) = (next.offset + next.done, next.action.reach().1 - next.done);
-        // Cuts fall between words, so that no word is read or written in halves.
-        let len = left.min(PIECE - offset % 8);
-        let last = len == left;
-        let (verb, notice, operands, data) = match &next.action {
-            Action::Read { .. } => (Verb::Read, 0, [len as u64, 0], &[][..]),
-            Action::Write { data, immediate } => {
-                let data = &data[next.done..][..len];
-                match immediate.filter(|_| last) {
-                    Some(value) => (Verb::WriteAndNotify, value as u16, [0; 2], data),
-                    None => (Verb::Write, 0, [0; 2], data),
-                }
-            }
-            Action::CompareSwap { expected, new } => {
-                (Verb::CompareSwap, 0, [*expected, *new], &[][..])
-            }
-            Action::FetchAdd { amount } => (Verb::FetchAdd, 0, [*amount, 0], &[][..]),
-        };
-        let piece = Piece {
-            verb,
-            notice: notice.into(),
-            offset: (offset as u64).into(),
-            operands: operands.map(Into::into),
-        };
-        let header = Header::new(Kind::Action, 0, next.number.into());
-        let written = header.prefix(None, size_of::<Piece>() + data.len(), |prefix| {
-            let mut start = [0; MAX_PREFIX + size_of::<Piece>()];
-            let start = &mut start[..prefix.len() + size_of::<Piece>()];
-            start[..prefix.len()].copy_from_slice(prefix);
-            start[prefix.len()..].copy_from_slice(piece.as_bytes());
-            wire.append(start, data)
-        });
-        if written {
-            next.done += len;
-            let (token, len) = (next.token, len - data.len());
-            self.awaited.push_back(Awaited {
-                token,
-                verb,
-                len,
-                last,
-            });
-            if last {
-                self.unsent.pop_front();
-            }
-        }
-        written
     }
 }
 
@@ -192,7 +106,7 @@ impl Protocol {
             key_access: Access(announcement.key_access),
             waiting: VecDeque::new(),
             running: 0,
-            way: Way::Frames,
+            path: Path::Frames,
             notices: 0,
             revoked: false,
         };
@@ -232,16 +146,10 @@ impl Protocol {
         };
         change(remote);
         let number = remote.number;
-        while let Some((way, work)) = remote.start_next() {
-            match way {
-                Way::Link => self.regions.commands.push_back(Command::Submit(work)),
-                Way::Frames => user.unsent.push_back(Framed {
-                    token: work.token,
-                    number,
-                    offset: work.offset,
-                    action: work.action,
-                    done: 0,
-                }),
+        while let Some((path, work)) = remote.start_next() {
+            match path {
+                Path::Link => self.regions.commands.push_back(Command::Submit(work)),
+                Path::Frames => user.framer.push(number, work),
             }
         }
         if remote.revoked && remote.running == 0 {
@@ -280,7 +188,7 @@ impl Protocol {
         } = self.remote(handle)?;
         let mut needs_frames = false;
         for (offset, action) in &actions {
-            let (needed, reach) = action.reach();
+            let (needed, reach) = (action.needs(), action.len());
             check(len, access, needed, *offset, reach)?;
             self.check_message(reach)?;
             needs_frames |= !key_access.contains(needed);
@@ -311,11 +219,11 @@ impl Protocol {
             {
                 *value |= u32::from(number) << 16;
             }
-            // Each change of way costs a round trip, so small actions go along with a framed one.
-            let (needed, reach) = action.reach();
-            let way = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
-                true => Way::Link,
-                false => Way::Frames,
+            // Each change of path costs a round trip, so small actions go along with a framed one.
+            let (needed, reach) = (action.needs(), action.len());
+            let path = match key_access.contains(needed) && !(needs_frames && reach <= PIECE) {
+                true => Path::Link,
+                false => Path::Frames,
             };
             let work = Work {
                 token,
@@ -323,35 +231,9 @@ impl Protocol {
                 offset,
                 action,
             };
-            self.update_remote(handle, |remote| remote.waiting.push_back((way, work)));
+            self.update_remote(handle, |remote| remote.waiting.push_back((path, work)));
         }
         Ok(batch)
-    }
-
-    pub(super) fn on_completion(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
-        let user = &mut self.regions.user;
-        let awaited = user
-            .awaited
-            .pop_front()
-            .filter(|a| a.len == frame.body.len());
-        let awaited = awaited.ok_or_else(|| violation("an completion that fits no action"))?;
-        let completion = match awaited.verb {
-            Verb::Read => {
-                user.read.extend_from_slice(frame.body);
-                self.bytes_copied += frame.body.len() as u64;
-                awaited
-                    .last
-                    .then(|| Completion::Read(std::mem::take(&mut user.read).into()))
-            }
-            Verb::Write | Verb::WriteAndNotify => awaited.last.then_some(Completion::Written),
-            Verb::CompareSwap | Verb::FetchAdd => {
-                Some(Completion::Word(u64::from_le_bytes(frame.fixed()?)))
-            }
-        };
-        if let Some(completion) = completion {
-            self.completed(awaited.token, Ok(completion));
-        }
-        Ok(())
     }
 
     /// Takes in the end of one action.
