@@ -1,13 +1,7 @@
 //! Moves packets. Each transport is one [`Link`], and a pair of functions that set it up.
 
-#[cfg(any(
-    feature = "rdma",
-    feature = "rdma-dlopen",
-    feature = "rdma-model",
-    feature = "ucx"
-))]
 #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
-mod credits;
+mod bulk;
 #[cfg(any(fuzzing, test))]
 #[path = "../../testing/fuzz/mod.rs"]
 pub mod fuzz;
@@ -67,8 +61,10 @@ impl Options {
 }
 
 /// Turns an error of the system into the status that says what it stopped.
-fn failed<E: std::fmt::Display>(what: &'static str) -> impl Fn(E) -> Status {
-    move |error| Status::unavailable(format!("cannot {what}: {error}"))
+fn failed<E: std::error::Error + Send + Sync + 'static>(
+    what: &'static str,
+) -> impl Fn(E) -> Status {
+    move |error| Status::unavailable(format!("cannot {what}: {error}")).with_source(error)
 }
 
 fn peer_closed() -> Status {

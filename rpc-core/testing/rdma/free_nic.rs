@@ -16,7 +16,7 @@ use futures_util::task::AtomicWaker;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Span,
+    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Sge,
     WorkCompletion, WorkRequest,
 };
 use crate::connection::Settings;
@@ -90,7 +90,7 @@ impl RdmaModel {
             operation: Opcode::Send { data, inline: true },
         };
         for _ in 0..2 * u64::from(calls) {
-            // SAFETY: both spans are the NIC's own memory, which nothing else touches.
+            // SAFETY: both SGEs are the NIC's own memory, which nothing else touches.
             let _ = unsafe {
                 (nic.post_receives([Receive { id: 0, buffer }].into_iter())).and(nic.post(&[send]))
             };
@@ -226,8 +226,8 @@ unsafe impl Nic for FreeNic {
         self.limits
     }
 
-    fn memory(&self) -> Span {
-        Span::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
+    fn memory(&self) -> Sge {
+        Sge::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
     }
 
     fn pool(&self) -> &Pool {
@@ -242,7 +242,7 @@ unsafe impl Nic for FreeNic {
         Err(Status::unimplemented("the NIC model carries only packets"))
     }
 
-    fn create_window(&mut self) -> Option<MemoryWindow> {
+    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
         None
     }
 

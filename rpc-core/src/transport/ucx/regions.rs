@@ -12,16 +12,16 @@ use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::context::Registration;
-use super::loans::Landing;
 use super::sys;
 use super::worker::{Operands, Request, Worker};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Action, Completion, RemoteKey, Work, violation};
 use crate::transport::LinkEvent;
+use crate::transport::bulk::landing::Landing;
 use crate::types::Status;
 
 /// The most that one operation moves, and so about the most that a packet waits behind.
-const STEP: usize = 256 << 10;
+const PIECE: usize = 256 << 10;
 
 /// The reads in a row that may overlap. Anything else runs alone, since UCX orders nothing.
 const MAX_READS: usize = 16;
@@ -108,7 +108,7 @@ impl Regions {
     }
 
     /// Acts on a notice from the peer.
-    pub(super) fn hear(
+    pub(super) fn on_notice(
         &mut self,
         worker: &mut Worker,
         notice: &[u8],
@@ -118,10 +118,10 @@ impl Regions {
         let value = notice.value.get();
         match notice.kind {
             // SAFETY: nothing can check a key, and UCX trusts the peer with far more.
-            OPENED if !key.is_empty() => unsafe { worker.learn_key(value, key) }?,
+            OPENED if !key.is_empty() => unsafe { worker.unpack_rkey(value, key) }?,
             CLOSED if self.running.iter().all(|job| job.work.key[0] != value) => {
                 // SAFETY: no job is using it.
-                unsafe { worker.forget_key(value) }
+                unsafe { worker.destroy_rkey(value) }
             }
             WRITTEN => return Ok(LinkEvent::Notified(value as u32)),
             _ => return Err(malformed()),
@@ -134,14 +134,15 @@ impl Regions {
         !self.waiting.is_empty() || !self.running.is_empty()
     }
 
-    /// Moves the work on. It gives the next piece that has ended, or says that an operation began.
+    /// Moves the work on. It gives the next job that has ended, or says that an operation began.
     pub(super) fn advance(
         &mut self,
         worker: &mut Worker,
     ) -> Result<Option<LinkEvent<'static>>, Status> {
         while let Some(work) = self.next_work() {
+            let pool = &worker.context.pool;
             let landing = match work.action {
-                Action::Read { len } => Some(Landing::new(&worker.context.pool, len)).transpose(),
+                Action::Read { len } => Landing::new(pool, pool.limit(), len).map(Some),
                 _ => Ok(None),
             };
             match landing {
@@ -183,7 +184,7 @@ impl Regions {
         Ok(Some(LinkEvent::Completed(job.work.token, Ok(completion))))
     }
 
-    /// The next piece of work, if it may start. None does while notices could pile up.
+    /// The next work, if it may start. None does while notices could pile up.
     fn next_work(&mut self) -> Option<Work> {
         let reads = |work: &Work| matches!(work.action, Action::Read { .. });
         let next = self.waiting.front()?;
@@ -194,17 +195,17 @@ impl Regions {
 }
 
 impl Job {
-    /// Begins its next operation. A write that notifies settles twice: its bytes before the notice
+    /// Begins its next operation. A write that notifies flushes twice: its bytes before the notice
     /// is sent, and the notice before it ends, since the caller may then close the connection.
     fn step(&mut self, worker: &mut Worker, notices: &mut VecDeque<Vec<u8>>) -> Result<(), Status> {
         let (covered, [region, start]) = (self.covered, self.work.key);
         let offset = self.work.offset + covered;
         let remote = worker.locate(region, start.wrapping_add(offset as u64))?;
         // UCX cuts an operation up from its start, so a long one starts at a word.
-        let most = match offset % WORD {
-            0 => STEP,
-            skew => WORD - skew,
-        };
+        let aligned = offset.is_multiple_of(WORD);
+        let count =
+            (self.work.action).piece_len(covered, offset, if aligned { PIECE } else { WORD });
+        self.covered += count;
         let mut atomic = |operation, first, word| {
             *self.operands = Operands { first, word };
             self.ending = true;
@@ -217,16 +218,13 @@ impl Job {
             (&mut Action::CompareSwap { expected, new }, _) => {
                 atomic(sys::UCP_ATOMIC_OP_CSWAP, expected, new)
             }
-            (&mut Action::Read { len }, Some(landing)) if covered < len => {
-                let count = most.min(len - covered);
-                self.covered += count;
+            (Action::Read { .. }, Some(landing)) if count > 0 => {
                 let into =
                     ptr::slice_from_raw_parts_mut(landing.start().wrapping_add(covered), count);
                 // SAFETY: as above, and this part of the landing is no other operation's.
                 unsafe { worker.get(remote, into) }
             }
-            (Action::Write { data, .. }, _) if covered < data.len() => {
-                self.covered = data.len().min(covered + most);
+            (Action::Write { data, .. }, _) if count > 0 => {
                 // SAFETY: as above.
                 unsafe { worker.put(remote, &data[covered..self.covered]) }
             }
@@ -236,13 +234,13 @@ impl Job {
                     notices.extend(value.map(|value| notice(WRITTEN, value.into(), &[])));
                     None
                 } else {
-                    worker.settle()
+                    worker.flush()
                 }
             }
             (action, _) => {
                 self.ending = true;
                 matches!(action, Action::Write { .. })
-                    .then(|| worker.settle())
+                    .then(|| worker.flush())
                     .flatten()
             }
         };

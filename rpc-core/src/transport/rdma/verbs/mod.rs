@@ -23,12 +23,12 @@ pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Span,
+    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Sge,
     WorkCompletion, WorkRequest,
 };
 use crate::types::Status;
 
 /// Says what was being done when a call to the libraries failed.
 fn cannot(what: &str) -> impl Fn(io::Error) -> Status {
-    move |error| Status::unavailable(format!("cannot {what}: {error}"))
+    move |error| Status::unavailable(format!("cannot {what}: {error}")).with_source(error)
 }
