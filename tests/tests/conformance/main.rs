@@ -38,6 +38,7 @@ mod outside;
 mod owners;
 mod panics;
 mod parts;
+mod pollers;
 mod producers;
 mod proxies;
 mod reconnection;

@@ -8,6 +8,8 @@ mod mailbox;
 mod member;
 mod sockets;
 mod task;
+#[cfg(test)]
+mod tests;
 
 use std::collections::HashMap;
 use std::future::poll_fn;
