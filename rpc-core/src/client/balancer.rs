@@ -245,10 +245,8 @@ impl super::Channel {
     pub(crate) fn over(link: crate::transport::Established) -> Self {
         let channel = Self::lazy("rdma://127.0.0.1:0");
         let balancer = &channel.balancer;
-        let (number, address) = (
-            lock(&balancer.endpoints).serial,
-            balancer.list().remove(0).0,
-        );
+        let number = lock(&balancer.endpoints).serial;
+        let (address, _) = balancer.list().remove(0);
         let carried = super::subchannel::carry(link, address, balancer.config.settings.spin);
         let (subchannel, driver) = Subchannel::new(carried, balancer.progress.clone());
         tokio::spawn(driver);

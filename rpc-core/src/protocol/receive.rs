@@ -11,7 +11,7 @@ use super::{
     Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, WINDOW, batch, call_over, fields, register,
     wake,
 };
-use crate::memory::Payload;
+use crate::memory::{self, Payload};
 use crate::types::{MetadataMap, Status};
 
 /// Nothing smaller is lent, which bounds the parts of a message by its size.
@@ -242,10 +242,12 @@ impl Protocol {
                 item.lacking = frame
                     .length()
                     .and_then(|len| item.cover(len).map(|()| len))?;
-                if item.run.try_reserve_exact(item.lacking).is_err() {
-                    let problem = format!("no memory for a message of {} bytes", item.lacking);
-                    self.fail(key, Status::resource_exhausted(problem));
-                    return Ok(());
+                match memory::reserve(item.lacking) {
+                    Ok(run) => item.run = run,
+                    Err(status) => {
+                        self.fail(key, status);
+                        return Ok(());
+                    }
                 }
             }
             Kind::Chunk if (1..=item.lacking).contains(&frame.body.len()) => {

@@ -2,7 +2,7 @@
 
 use bytes::Bytes;
 
-use crate::memory::{Buffer, Pool};
+use crate::memory::{self, Buffer, Pool};
 use crate::types::Status;
 
 /// Memory that a transport fills, and then gives to the application.
@@ -24,7 +24,7 @@ impl Landing {
     }
 
     pub(crate) fn heap(len: usize) -> Result<Self, Status> {
-        Ok(Self::Heap(super::reserve(len)?, len))
+        Ok(Self::Heap(memory::reserve(len)?, len))
     }
 
     pub(crate) fn start(&mut self) -> *mut u8 {

@@ -5,8 +5,9 @@ use std::collections::HashMap;
 use super::socket::Socket;
 use super::writer::MAX_LOANS;
 use super::{MAX_PACKET, PREFIX, SLICE};
+use crate::memory;
 use crate::protocol::violation;
-use crate::transport::{LinkEvent, bulk};
+use crate::transport::LinkEvent;
 use crate::types::Status;
 
 /// The buffer starts small, for the sake of idle connections, and grows when reads fill it.
@@ -47,7 +48,7 @@ impl Reader {
         if self.loans.len() > MAX_LOANS || self.loans.contains_key(&number) {
             return Err(violation("too many loans, or one twice"));
         }
-        let wanted = token.map(|token| bulk::reserve(len).map(|data| (token, data)));
+        let wanted = token.map(|token| memory::reserve(len).map(|data| (token, data)));
         let wanted = wanted.transpose()?;
         self.loans.insert(number, Loan { wanted, left: len });
         Ok(())

@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::control_block::{ControlBlock, SLABS, SLOTS};
 use super::view::{Borrowed, View, Views};
 use super::{COPY, LoanDescriptor, RETURNED, STAGED};
+use crate::memory;
 use crate::protocol::violation;
 use crate::transport::LinkEvent;
 use crate::types::Status;
@@ -18,45 +19,7 @@ use crate::types::Status;
 struct Wanted {
     token: u64,
     loan: Borrowed,
-    /// Room for a copy, if it is not to be used in place.
-    copy: Option<Vec<u8>>,
-}
-
-enum Source {
-    Peer(Borrowed),
-    /// This side's own bytes, which the peer sent back.
-    Own(Bytes),
-}
-
-pub(super) struct Borrower {
-    control_block: ControlBlock,
-    trusted: bool,
-    /// It is made from the pipe that comes with the first slab.
-    mapped: Option<Views>,
-    /// The peer's slabs, by number.
-    views: Vec<Option<Arc<View>>>,
-    /// By slot, the addresses of the loans that were handed over in place.
-    in_place: Vec<(Range<usize>, Weak<Borrowed>)>,
-    /// Loans that the lender is still filling, each with the count at which it is done.
-    filling: VecDeque<(u64, Wanted)>,
-    /// The control block's count of filled bytes, as last seen.
-    filled: u64,
-    copying: VecDeque<(u64, Source, Vec<u8>)>,
-    ready: VecDeque<(u64, Bytes)>,
-    /// A piece has been copied since the link last received.
-    moved: bool,
-    pub(super) bytes_copied: u64,
-}
-
-/// Room for a copy of `len` bytes.
-fn room(len: usize) -> Result<Vec<u8>, Status> {
-    let mut copy = Vec::new();
-    let lacking = |_| Status::resource_exhausted(format!("no memory for a message of {len} bytes"));
-    copy.try_reserve_exact(len).map_err(lacking)?;
-    Ok(copy)
-}
-
-impl Borrower {
+    impl Borrower {
     pub(super) fn new(control_block: ControlBlock, trusted: bool) -> Self {
         Self {
             control_block,
@@ -119,7 +82,7 @@ impl Borrower {
         }
         let Some(token) = token else { return Ok(()) };
         let copied = !self.trusted || descriptor.flags & COPY != 0;
-        let copy = copied.then(|| room(len)).transpose()?;
+        let copy = copied.then(|| memory::reserve(len)).transpose()?;
         let wanted = Wanted { token, loan, copy };
         match descriptor.filled {
             0 => self.accept(wanted),
@@ -149,7 +112,7 @@ impl Borrower {
         copy: bool,
     ) -> Result<(), Status> {
         if copy {
-            let copy = room(bytes.len())?;
+            let copy = memory::reserve(bytes.len())?;
             self.copying.push_back((token, Source::Own(bytes), copy));
         } else {
             self.ready.push_back((token, bytes));
