@@ -15,16 +15,23 @@ fn bench(arguments: &[&str]) -> Vec<u8> {
 #[test]
 fn single_cells_run_and_their_saved_runs_combine() {
     let cells = [
+        "service",
         "nested",
         "download",
         "upload",
         "chat",
         "plain-main",
         "unordered",
+        "one-core-main",
+        "actor",
+        "parallel",
+        "blocked",
+        "block-in-place-other",
         "neighbours",
         "rate-10k",
         "connect",
         "busy-64",
+        "in-turn-workers",
         "metadata",
         "tls",
     ];

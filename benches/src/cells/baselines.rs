@@ -31,7 +31,7 @@ pub(crate) fn peers(load: Load, transport: Transport) -> &'static [&'static str]
 
 /// The measures of the one cost that no framework can avoid under this load. The lowest counts.
 pub(crate) fn floors(load: Load, transport: Transport, stub: Stub) -> &'static [&'static str] {
-    let sleeps = load.placement == Placement::OneCore
+    let sleeps = matches!(load.placement, Placement::OneCore | Placement::OneCoreMain)
         || load.extra == Extra::NoSpin
         || load.scenario == Scenario::Connect
         || load.scenario == Scenario::OpenLoop;

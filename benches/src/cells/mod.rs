@@ -7,11 +7,13 @@ use indexmap::IndexSet;
 
 use crate::contenders::ringcall_name;
 use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
+use crate::job::handler::Handler;
 use crate::job::load::Scenario::{
-    BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, Kill, Neighbours, Nested,
-    OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store, Upload, WriteAndRead,
+    BesideBlocked, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, InTurn,
+    Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store,
+    Upload, WriteAndRead,
 };
-use crate::job::load::{BASE, CallerKind, Extra, Handler, Load, Placement, Stub};
+use crate::job::load::{BASE, Blocking, CallerKind, Extra, Load, Placement, Stub};
 
 const KIB: usize = 1 << 10;
 const MIB: usize = 1 << 20;
@@ -31,6 +33,8 @@ pub(crate) struct Cell {
     pub(crate) load: Load,
     pub(crate) rounds: usize,
     pub(crate) millis: u64,
+    /// Whether instructions are counted too, in the rows that allow it.
+    pub(crate) instructions: bool,
     /// Those that a target compares stand close together, and so take their turns close in time.
     pub(crate) contenders: IndexSet<String>,
 }
@@ -51,9 +55,12 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
     let at = |rate| Load { scenario: OpenLoop, rate, ..BASE };
     let unpinned = Load { placement: Placement::Unpinned, ..BASE };
     let grpc = or(&["tonic-into-ringcall", "tonic-tcp-stock", "ringcall-into-tonic"], &[]);
-    let pooled = or(&["ringcall-shm-32-bytes", "ringcall-shm-pooled"], &[]);
+    let pooled = or(&["ringcall-shm-bare", "ringcall-shm-pooled"], &[]);
     let tonic = or(&["tonic-tcp"], &[]);
     let floating = Load { placement: Placement::Floating, ..BASE };
+    let workers = |workers, load| Load { placement: Placement::Workers(workers), ..load };
+    let in_turn = Load { scenario: InTurn, connections: 128, ..BASE };
+    let blocked = |how, connections| workers(4, Load { scenario: BesideBlocked(how), connections, ..BASE });
     let stores = or(&[
         "ringcall-shm-store", "tonic-unix-store-streamed", "tonic-unix-store",
         "ringcall-tcp-store", "tonic-tcp-store-streamed", "tonic-tcp-store",
@@ -61,6 +68,8 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
 
     let suites = [
         ("small", vec![
+            cell("service", with(Extra::Service), 11, 40).beside(or(&["floor-shm", "iceoryx2-shm"], &["ib_send_lat"]))
+                .beside_bare(plain).beside(or(&["floor-tcp"], &[])),
             cell("lone", BASE, 11, 40).beside(or(&["iceoryx2-shm"], &["ib_send_lat"])).compare(plain, codecs).compare(every, proto)
                 .beside(or(&["ucp_am_lat-shm", "ucp_am_lat-tcp"], &[])),
             cell("many", MANY, 7, 40).beside(or(&["iceoryx2-shm"], &["ib_send_bw"])).compare(plain, both).compare(every, proto),
@@ -87,15 +96,22 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
         ]),
         ("runtimes", vec![
             cell("plain-main", Load { caller: CallerKind::Main, ..unpinned }, 5, 60)
-                .rows(plain, "-trait-pinned").compare(every, &[Stub::Trait]),
+                .rows(plain, "-trait-pinned").compare(every, &[Stub::Trait]).beside(or(&[], &["ib_send_lat"])),
             cell("unpinned", unpinned, 3, 40).compare(every, proto),
             cell("unpinned-many", Load { in_flight: 64, ..unpinned }, 3, 40).compare(every, proto),
             cell("main", Load { caller: CallerKind::Main, ..BASE }, 3, 30).compare(every, proto),
             cell("unordered", Load { caller: CallerKind::Unordered, ..MANY }, 3, 30).compare(every, proto),
             cell("one-core", Load { placement: Placement::OneCore, ..BASE }, 3, 60).compare(every, proto),
+            cell("one-core-main", Load { placement: Placement::OneCoreMain, caller: CallerKind::Main, ..BASE }, 5, 60).compare(plain, proto),
             cell("no-spin", with(Extra::NoSpin), 5, 30).compare(every, proto),
             cell("awaits", Load { handler: Handler::Awaits, ..BASE }, 3, 30).compare(every, proto),
             cell("awaits-many", Load { handler: Handler::Awaits, ..MANY }, 3, 30).compare(every, proto),
+            cell("actor", Load { handler: Handler::AsksActor, ..BASE }, 11, 30).beside_bare(plain),
+            cell("parallel", workers(2, Load { handler: Handler::Overlaps, ..MANY }), 3, 100).rows(plain, ""),
+            cell("blocked", blocked(Blocking::Sleep, 1), 3, 200).rows(plain, ""),
+            cell("blocked-other", blocked(Blocking::Sleep, 2), 3, 200).rows(plain, ""),
+            cell("block-in-place", blocked(Blocking::InPlace, 1), 3, 200).rows(plain, ""),
+            cell("block-in-place-other", blocked(Blocking::InPlace, 2), 3, 200).rows(plain, ""),
             cell("computes", Load { handler: Handler::Computes, ..BASE }, 3, 40).compare(every, proto),
             cell("neighbours", of(Neighbours, BASE), 5, 400).rows(every, ""),
         ]),
@@ -109,10 +125,14 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("connect", of(Connect, BASE), 3, 30).compare(every, proto),
             cell("connect-tls", of(Connect, with(Extra::Tls)), 3, 30).compare(tcp, proto),
             cell("busy-64", Load { connections: 64, ..MANY }, 3, 40).rows(every, "-one-connection").compare(every, proto),
+            cell("in-turn", in_turn, 5, 60).beside_bare(plain),
+            cell("in-turn-workers", workers(4, in_turn), 5, 60).beside_bare(plain),
             cell("busy-1000", Load { connections: 1000, in_flight: 1000, ..BASE }, 1, 300).compare(plain, proto),
             cell("idle-1000", Load { connections: 1001, ..BASE }, 5, 40).rows(plain, "-one-connection").rows(plain, ""),
         ]),
         ("services", vec![
+            cell("ingredients", BASE, 11, 20).rows(shm, "-token").rows(shm, "-deadline").rows(shm, "").rows(shm, "-logger")
+                .rows(shm, "-balanced").rows(shm, "-reconnected"),
             cell("metadata", with(Extra::Metadata), 3, 30).compare(every, proto),
             cell("interceptor", with(Extra::Interceptor), 3, 30).compare(every, proto),
             cell("metrics", with(Extra::Metrics), 3, 30).compare(every, proto),
@@ -158,6 +178,7 @@ fn cell(name: &str, load: Load, rounds: usize, millis: u64) -> Cell {
         load,
         rounds,
         millis,
+        instructions: false,
         contenders: IndexSet::new(),
     }
 }
@@ -176,6 +197,12 @@ impl Cell {
             .map(|&transport| ringcall_name(transport, variant));
         self.contenders.extend(names);
         self
+    }
+
+    /// Adds ringcall on each of these transports, and then its bare call there.
+    fn beside_bare(self, transports: &[Transport]) -> Self {
+        let pair = |cell: Self, &one| cell.rows(&[one], "").rows(&[one], "-bare");
+        transports.iter().fold(self, pair)
     }
 
     /// Adds these stubs of ringcall on each of these transports, with their floors and peers.

@@ -48,6 +48,10 @@ pub(crate) struct Options {
     /// The cores to pin to [default: the last two that this process may use]
     #[arg(long, value_name = "CLIENT,SERVER", value_delimiter = ',')]
     cores: Vec<usize>,
+    /// Also count each side's instructions per call, for ringcall's rows of one echo at a time.
+    /// They run under callgrind with spinning off, so the count includes sleeping and waking
+    #[arg(long)]
+    pub(crate) instructions: bool,
     /// Also print every round's figure
     #[arg(long)]
     pub(crate) each_round: bool,

@@ -34,7 +34,7 @@ pub(crate) fn list(options: &Options, out: &mut dyn Write) -> Result<()> {
     for suite in available(options).chunk_by(|a, b| a.suite == b.suite) {
         writeln!(out, "{}", suite[0].suite)?;
         for Cell { name, load, .. } in suite {
-            writeln!(out, "  {name:16}{load}")?;
+            writeln!(out, "  {name:24}{load}")?;
         }
     }
     Ok(())
@@ -60,6 +60,7 @@ pub(crate) fn choose(options: &Options) -> Result<Vec<Cell>> {
     for mut cell in cells.iter().flat_map(|cell| reshape(cell, options)) {
         cell.rounds = options.rounds.unwrap_or(cell.rounds);
         cell.millis = options.millis.unwrap_or(cell.millis);
+        cell.instructions = options.instructions;
         let rows = &mut cell.contenders;
         rows.retain(|name| only.is_empty() || only.iter().any(|part| selects(part, name)));
         let repeats = |other: &Cell| other.load == cell.load && other.contenders == *rows;

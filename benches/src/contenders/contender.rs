@@ -3,7 +3,7 @@
 use anyhow::Result;
 
 use crate::figures::Round;
-use crate::job::load::Load;
+use crate::job::load::{Load, Scenario};
 use crate::job::{Job, Transport};
 
 pub(crate) struct Contender {
@@ -15,6 +15,7 @@ pub(crate) struct Contender {
     /// The client process: starts the server, and measures one round.
     pub(crate) run: fn(&Job) -> Result<Round>,
     vary: fn(&mut Load),
+    countable: bool,
 }
 
 impl Contender {
@@ -30,12 +31,27 @@ impl Contender {
             serve,
             run,
             vary: |_| {},
+            countable: false,
         }
     }
 
     /// Makes it a variant that departs from the load of whichever cell it is in.
     pub(super) fn varied(self, vary: fn(&mut Load)) -> Self {
         Self { vary, ..self }
+    }
+
+    /// Says that it can run [`Scenario::Counted`], with no spinning.
+    pub(super) fn countable(self) -> Self {
+        Self {
+            countable: true,
+            ..self
+        }
+    }
+
+    /// Whether its instructions per call are steady in a cell that has this load.
+    pub(crate) fn can_be_counted(&self, load: Load) -> bool {
+        let load = self.load(load);
+        self.countable && load.scenario == Scenario::Echo && load.in_flight == 1
     }
 
     /// What it does in a cell that has this load.

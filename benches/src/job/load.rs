@@ -1,15 +1,22 @@
 //! What a round asks of a contender: a scenario, and the ways in which it can be varied.
 
 use std::fmt;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::handler::Handler;
 use crate::figures::show;
 
 /// How long a silent peer lives in [`Scenario::Stop`] and [`Scenario::Cut`]. The other scenarios
 /// leave each contender's default.
 pub(crate) const KEEPALIVE: Duration = Duration::from_millis(500);
+
+/// The time from a reply to the next call in [`Scenario::InTurn`].
+pub(crate) const GAP: Duration = Duration::from_micros(5);
+
+/// How long the slow handler of [`Scenario::BesideBlocked`] keeps its thread.
+pub(crate) const BLOCK: Duration = Duration::from_millis(20);
 
 /// The load that every other is a variation of.
 pub(crate) const BASE: Load = Load {
@@ -46,6 +53,12 @@ pub(crate) struct Load {
 pub(crate) enum Scenario {
     /// Each caller makes one call after another.
     Echo,
+    /// This many echoes under callgrind, with spinning off.
+    Counted(u32),
+    /// One caller takes the connections in turn, and computes for [`GAP`] between calls.
+    InTurn,
+    /// Quick calls on the last connection, while a handler of the first keeps its thread.
+    BesideBlocked(Blocking),
     /// Calls begin when they are due, whether or not earlier ones have ended.
     OpenLoop,
     /// An echo of a message with some 30 fields of mixed types.
@@ -110,14 +123,12 @@ pub(crate) enum CallerKind {
     Unordered,
 }
 
-/// What the echo does before it replies.
+/// How the slow handler of [`Scenario::BesideBlocked`] keeps its thread.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-pub(crate) enum Handler {
-    Returns,
-    /// Yields to the runtime once.
-    Awaits,
-    /// Keeps its core for 1 ms.
-    Computes,
+pub(crate) enum Blocking {
+    Sleep,
+    /// The same sleep, inside `block_in_place`.
+    InPlace,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
@@ -126,6 +137,10 @@ pub(crate) enum Placement {
     Pinned,
     /// The same, but both processes have the same core.
     OneCore,
+    /// What a plain `#[tokio::main]` gives when both processes have the same one core.
+    OneCoreMain,
+    /// This many worker threads in each process, and no pinning.
+    Workers(usize),
     /// What a plain `#[tokio::main]` gives: a worker thread for each core, and no pinning.
     Unpinned,
     /// A current-thread runtime for each process, and no pinning: for more processes than cores.
@@ -145,6 +160,14 @@ pub(crate) enum Extra {
     Tls,
     /// One channel to two servers, which share a process.
     Balanced,
+    /// The same, after each server has stopped once and the channel has connected to it again.
+    Reconnected,
+    /// A client's interceptor sets a bearer token, and a server's checks it.
+    Token,
+    /// `tracing_subscriber::fmt()` at its default level, on both sides.
+    Logger,
+    /// A service's call: `Token`, `Deadline`, `Reconnected` and `Logger` together.
+    Service,
     /// ringcall counts and times the calls on both sides. No recorder is installed, since it
     /// would hear of them only once a second. The peers have no such thing built in.
     Metrics,
@@ -156,27 +179,16 @@ pub(crate) enum Extra {
     StreamedAppends,
 }
 
-impl Handler {
-    /// Does the part of the handler's work that needs no runtime.
-    #[inline]
-    pub(crate) fn compute(self) {
-        if self == Self::Computes {
-            compute(Duration::from_millis(1));
+impl Extra {
+    /// Whether it is `part`, or a service's call of which that is a part.
+    pub(crate) fn has(self, part: Self) -> bool {
+        use Extra::{Balanced, Deadline, Logger, Reconnected, Service, Token};
+        match (self, part) {
+            (Service, Token | Deadline | Logger | Balanced | Reconnected) => true,
+            (Reconnected, Balanced) => true,
+            _ => self == part,
         }
     }
-
-    #[inline]
-    pub(crate) async fn work(self) {
-        match self {
-            Self::Awaits => tokio::task::yield_now().await,
-            _ => self.compute(),
-        }
-    }
-}
-
-pub(crate) fn compute(time: Duration) {
-    let start = Instant::now();
-    while start.elapsed() < time {}
 }
 
 impl Load {
@@ -216,6 +228,18 @@ impl fmt::Display for Load {
         let rate = show("per_s", self.rate.into());
         match self.scenario {
             Scenario::Echo => write!(f, "{size} echo, {calls} in flight"),
+            Scenario::Counted(calls) => write!(f, "{calls} echoes of {size} under callgrind"),
+            Scenario::InTurn => write!(f, "{size} echo on each connection in turn, {GAP:?} apart"),
+            Scenario::BesideBlocked(how) => {
+                let how = match how {
+                    Blocking::Sleep => "blocks",
+                    Blocking::InPlace => "is in block_in_place",
+                };
+                write!(
+                    f,
+                    "the slowest {size} echo while a handler {how} for {BLOCK:?}"
+                )
+            }
             Scenario::OpenLoop => write!(f, "{size} echo, {rate} calls due each second"),
             Scenario::Nested => write!(f, "echo of 32 nested fields"),
             Scenario::Repeated => write!(f, "echo of 1,000 small entries"),
@@ -240,6 +264,9 @@ impl fmt::Display for Load {
         if self.connections > 1 {
             write!(f, ", {} connections", self.connections)?;
         }
+        if let Placement::Workers(workers) = self.placement {
+            write!(f, ", {workers} unpinned workers")?;
+        }
         let departures = [
             match self.caller {
                 CallerKind::Spawned => None,
@@ -249,10 +276,13 @@ impl fmt::Display for Load {
             match self.handler {
                 Handler::Returns => None,
                 Handler::Awaits => Some("a handler that awaits"),
+                Handler::AsksActor => Some("a handler that asks an actor task"),
+                Handler::Overlaps => Some("a handler that computes for 10 us"),
                 Handler::Computes => Some("a handler that computes for 1 ms"),
             },
             match self.placement {
-                Placement::Pinned => None,
+                Placement::Pinned | Placement::Workers(_) => None,
+                Placement::OneCoreMain => Some("multi-thread runtimes, both on one core"),
                 Placement::OneCore => Some("both processes on one core"),
                 Placement::Unpinned => Some("unpinned multi-thread runtimes"),
                 Placement::Floating => Some("unpinned current-thread runtimes"),
@@ -265,6 +295,12 @@ impl fmt::Display for Load {
                 Extra::Interceptor => Some("with interceptors"),
                 Extra::Tls => Some("inside TLS"),
                 Extra::Balanced => Some("balanced over two servers"),
+                Extra::Reconnected => Some("balanced over two servers, after reconnecting"),
+                Extra::Token => Some("with a token"),
+                Extra::Logger => Some("with a logger"),
+                Extra::Service => {
+                    Some("with a token, a deadline, a logger and a reconnected balanced channel")
+                }
                 Extra::Metrics => Some("with ringcall's metrics on"),
                 Extra::Subscriber => Some("with a subscriber to other spans"),
             },

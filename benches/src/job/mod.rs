@@ -1,5 +1,6 @@
 //! One round of one row, as it is handed to the client and server processes.
 
+pub(crate) mod handler;
 pub(crate) mod load;
 mod transport;
 
@@ -25,6 +26,15 @@ pub(crate) struct Cores {
 pub(crate) enum Side {
     Client,
     Server,
+}
+
+impl Side {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::Client => "client",
+            Self::Server => "server",
+        }
+    }
 }
 
 #[derive(Clone, Serialize, Deserialize)]
@@ -54,7 +64,11 @@ impl Job {
     /// is fastest on the current-thread runtime, so every contender gets that.
     pub(crate) fn block_on<T>(&self, main: impl Future<Output = Result<T>>) -> Result<T> {
         let runtime = match self.load.placement {
-            Placement::Unpinned => Runtime::new()?,
+            Placement::Unpinned | Placement::OneCoreMain => Runtime::new()?,
+            Placement::Workers(workers) => Builder::new_multi_thread()
+                .worker_threads(workers)
+                .enable_all()
+                .build()?,
             _ => Builder::new_current_thread().enable_all().build()?,
         };
         runtime.block_on(main)

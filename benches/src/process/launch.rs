@@ -6,7 +6,7 @@ use anyhow::Result;
 use rustix::process::{Resource, Signal, getrlimit, set_parent_process_death_signal, setrlimit};
 use rustix::thread::{CpuSet, sched_setaffinity};
 
-use super::network;
+use super::{callgrind, network};
 use crate::job::load::Placement;
 use crate::job::{Job, Side};
 
@@ -24,11 +24,8 @@ pub(crate) fn tunables() -> String {
 
 /// The command that plays one side of `job`.
 pub(crate) fn command(job: &Job, side: Side) -> Result<Command> {
-    let mut command = network::command(job, side)?;
-    command.arg(match side {
-        Side::Client => "client",
-        Side::Server => "server",
-    });
+    let mut command = network::command(job, side, &callgrind::program(job, side)?)?;
+    command.arg(side.name());
     command.arg(serde_json::to_string(job)?);
     command.env(TUNABLES, tunables());
     Ok(command)
@@ -42,7 +39,7 @@ pub(crate) fn enter(job: &Job, side: Side) -> Result<()> {
     files.current = files.maximum;
     setrlimit(Resource::Nofile, files)?;
     match (job.load.placement, side) {
-        (Placement::Unpinned | Placement::Floating, _) => Ok(()),
+        (Placement::Unpinned | Placement::Floating | Placement::Workers(_), _) => Ok(()),
         (Placement::Pinned, Side::Server) => pin(job.cores.server),
         _ => pin(job.cores.client),
     }

@@ -1,5 +1,6 @@
 //! The addresses of a round, and the networks that some rows are given.
 
+use std::ffi::OsString;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::process::Command;
 
@@ -16,11 +17,10 @@ fn cuts(job: &Job, transport: Transport) -> bool {
     job.load.scenario == Scenario::Cut && job.transport == transport
 }
 
-/// The command that starts this program as one side of `job`.
+/// The command that starts `program`, with its arguments, as one side of `job`.
 ///
 /// UCX gets a network namespace because `ucx_perftest` listens on every address.
-pub(super) fn command(job: &Job, side: Side) -> Result<Command> {
-    let program = std::env::current_exe()?;
+pub(super) fn command(job: &Job, side: Side, program: &[OsString]) -> Result<Command> {
     let lanes = job.transport.ucx_lanes();
     let (namespaces, set_up) = match side {
         Side::Client if lanes.is_some() || cuts(job, Transport::Tcp) => {
@@ -31,12 +31,16 @@ pub(super) fn command(job: &Job, side: Side) -> Result<Command> {
             let up = format!("ip address add {FAR}/24 dev far; ip link set far up");
             ("-n", format!("{pair}; {up}"))
         }
-        _ => return Ok(Command::new(program)),
+        _ => {
+            let mut command = Command::new(&program[0]);
+            command.args(&program[1..]);
+            return Ok(command);
+        }
     };
     let mut command = Command::new("unshare");
     command.args([namespaces, "sh", "-ec"]);
     command.arg(format!("{SBIN}; {set_up}; exec \"$0\" \"$@\""));
-    command.arg(program);
+    command.args(program);
     if let Some(lanes) = lanes {
         command.envs([("UCX_TLS", lanes), ("UCX_NET_DEVICES", "lo")]);
     }

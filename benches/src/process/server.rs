@@ -107,6 +107,13 @@ impl Server {
         Ok(kill_process(Pid::from_child(&self.process), signal)?)
     }
 
+    /// Ends the server in a way that lets callgrind write its profile.
+    pub(crate) fn terminate(&mut self) -> Result<()> {
+        self.signal(Signal::TERM)?;
+        self.process.wait()?;
+        Ok(())
+    }
+
     pub(crate) fn id(&self) -> u32 {
         self.process.id()
     }

@@ -14,16 +14,37 @@ use tempfile::TempDir;
 pub(crate) use self::measured::{Measured, Row};
 use crate::cells::Cell;
 use crate::contenders;
-use crate::figures::Round;
+use crate::figures::{Figures, Round};
+use crate::job::load::Scenario;
 use crate::job::{Cores, Job, Side};
-use crate::process::launch;
+use crate::process::{callgrind, launch};
 
 const SHARED_MEMORY: &str = "/dev/shm";
 
 /// How far a round may overrun before it is taken to hang.
 const MAX_OVERRUN: Duration = Duration::from_secs(20);
 
+/// The calls of the two runs under callgrind. Their difference leaves out starting and stopping.
+const COUNTED_CALLS: [u32; 2] = [1000, 5000];
+
+/// What stands for a round's length under callgrind, in the limit on its time.
+const COUNTED_LENGTH: Duration = Duration::from_secs(60);
+
 pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Result<Measured> {
+    let prepare = |name: &str| {
+        let (contender, scratch) = (contenders::find(name)?, Scratch::new()?);
+        let job = Job {
+            contender: contender.name.clone(),
+            transport: contender.transport,
+            load: contender.load(cell.load),
+            length: Duration::from_millis(cell.millis),
+            cores,
+            replica: 0,
+            rdma,
+            scratch: scratch.0.path().to_owned(),
+        };
+        anyhow::Ok((job, scratch))
+    };
     eprintln!("measuring {}: {}", cell.name, cell.load);
     let names = cell.contenders.iter();
     let mut rows: Vec<_> = names.map(|name| (name, Ok(Vec::new()))).collect();
@@ -35,20 +56,19 @@ pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Resul
         }
         for (name, row) in turns {
             let Ok(rounds) = row else { continue };
-            let (contender, scratch) = (contenders::find(name)?, Scratch::new()?);
-            let job = Job {
-                contender: contender.name.clone(),
-                transport: contender.transport,
-                load: contender.load(cell.load),
-                length: Duration::from_millis(cell.millis),
-                cores,
-                replica: 0,
-                rdma,
-                scratch: scratch.0.path().to_owned(),
-            };
+            let (job, _scratch) = prepare(name)?;
             match turn(&job).await {
                 Ok(round) => rounds.push(round),
                 Err(error) => *row = Err(error),
+            }
+        }
+    }
+    for (name, row) in &mut rows {
+        if cell.instructions && contenders::find(name)?.can_be_counted(cell.load) {
+            let Ok(rounds) = row else { continue };
+            match instructions(|| prepare(name)).await {
+                Ok(figures) => rounds[0].figures.extend(figures),
+                Err(error) => *row = Err(error.context("cannot count instructions with valgrind")),
             }
         }
     }
@@ -61,6 +81,23 @@ pub(crate) async fn run(cell: Cell, cores: Cores, rdma: Option<IpAddr>) -> Resul
         rounds: cell.rounds,
         round_millis: cell.millis,
     })
+}
+
+/// The instructions that one more call costs each side.
+async fn instructions(prepare: impl Fn() -> Result<(Job, Scratch)>) -> Result<Figures> {
+    let [few, many] = COUNTED_CALLS;
+    let mut figures = Figures::new();
+    for (calls, sign) in [(few, -1.0), (many, 1.0)] {
+        let (mut job, _scratch) = prepare()?;
+        (job.load.scenario, job.length) = (Scenario::Counted(calls), COUNTED_LENGTH);
+        turn(&job).await?;
+        for side in [Side::Client, Side::Server] {
+            let figure = figures.entry(format!("{}_instructions_per_call", side.name()));
+            let total = callgrind::instructions(&job, side)?;
+            *figure.or_default() += sign * total / f64::from(many - few);
+        }
+    }
+    Ok(figures)
 }
 
 async fn turn(job: &Job) -> Result<Round> {

@@ -11,10 +11,9 @@ use crate::job::Job;
 use crate::pb::{Document, Payload};
 
 /// The metadata of a call, for [`Extra::Metadata`](crate::job::load::Extra). Handlers look up the first.
-pub(crate) const METADATA: [(&str, &str); 2] = [
-    ("tenant", "tenant-0042"),
-    ("authorization", "Bearer 6f1d2c3b4a5968778695a4b3c2d1e0f0"),
-];
+pub(crate) const METADATA: [(&str, &str); 2] = [("tenant", "tenant-0042"), TOKEN];
+
+pub(crate) const TOKEN: (&str, &str) = ("authorization", "Bearer 6f1d2c3b4a5968778695a4b3c2d1e0f0");
 
 /// An asynchronous stub for the methods of `proto/bench.proto`. Clones share one connection.
 pub(crate) trait Client: Clone + Send + 'static {
@@ -52,7 +51,8 @@ pub(crate) trait Client: Clone + Send + 'static {
         lacking().await
     }
 
-    /// The connection's counters, with names that begin with `client_` or `server_`.
+    /// The connection's counters, with names that begin with `client_` or `server_`, and those of
+    /// the server's handlers.
     async fn counters(&mut self) -> Result<Figures> {
         Ok(Figures::new())
     }

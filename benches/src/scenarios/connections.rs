@@ -1,13 +1,16 @@
-//! Opening connections: how long one takes, and how much memory many need.
+//! Connections: how long one takes to open, how much memory many need, and calls on each in turn.
 
 use std::time::Instant;
 
 use anyhow::Result;
 
+use super::caller::Caller;
 use super::clients::Client;
 use super::payload::{check, message};
 use crate::figures::{Figures, Round};
 use crate::job::Job;
+use crate::job::handler::compute;
+use crate::job::load::GAP;
 use crate::process::server::Server;
 
 /// A connection that has carried one call, so that nothing is left to be set up later.
@@ -34,6 +37,21 @@ pub(super) async fn open<C: Client>(job: &Job, server: &Server) -> Result<(Vec<C
         figures.insert("resident_per_connection_bytes".into(), added / more as f64);
     }
     Ok((clients, figures))
+}
+
+/// Calls on one connection after another, so that each is quiet though the server is busy.
+pub(super) async fn in_turn(job: Job, mut clients: Vec<impl Client>) -> Result<Round> {
+    let (mut turns, mut round) = ((0..clients.len()).cycle(), Round::default());
+    for length in [job.warm_up(), job.length] {
+        let mut caller = Caller::all(job.load, length).remove(0);
+        while let (Some(turn), Some(request)) = (turns.next(), caller.begin()) {
+            let reply = clients[turn].echo(request.clone()).await?;
+            caller.end(&reply)?;
+            compute(GAP);
+        }
+        round = Round::timed(&caller.latencies);
+    }
+    Ok(round)
 }
 
 /// Opens, uses and closes one connection after another.

@@ -10,6 +10,7 @@ use tokio::task::JoinSet;
 
 use super::caller::Caller;
 use super::clients::{Client, PollingClient};
+use super::payload::{check, message};
 use crate::figures::Round;
 use crate::job::Job;
 use crate::job::load::{CallerKind, Load, Scenario};
@@ -68,14 +69,36 @@ pub(super) async fn busy(
     let calls = first_connection.map(|caller| caller.calls).sum::<u64>() as f64;
     let mut round = summarise(&callers, &usage);
     for (name, after) in clients[0].counters().await? {
-        // A count of bytes held is a level. The others are running totals.
-        round = if name.ends_with("_bytes") {
+        // Bytes held and handlers at once are levels. The others are running totals.
+        round = if name.ends_with("_bytes") || name.ends_with("_at_once") {
             round.with(name, after)
         } else {
             round.with(format!("{name}_per_call"), (after - before[&name]) / calls)
         };
     }
     Ok(round)
+}
+
+/// Makes exactly this many calls and ends the server. The figures are callgrind's to give.
+pub(super) async fn counted(
+    job: &Job,
+    server: &mut Server,
+    mut client: impl Client,
+    calls: u32,
+) -> Result<Round> {
+    let request = message(job.load.size);
+    let echoes = async move {
+        for _ in 0..calls {
+            check(&request, &client.echo(request.clone()).await?)?;
+        }
+        anyhow::Ok(())
+    };
+    match job.load.caller {
+        CallerKind::Spawned => tokio::spawn(echoes).await??,
+        CallerKind::Main | CallerKind::Unordered => echoes.await?,
+    }
+    server.terminate()?;
+    Ok(Round::default())
 }
 
 /// Begins right after the warm-up, so any spinning that follows a call is counted.

@@ -1,5 +1,6 @@
 //! What a client does in a round. Each scenario is written once, for every contender.
 
+mod beside_blocked;
 mod beside_stream;
 mod caller;
 pub(crate) mod clients;
@@ -42,10 +43,17 @@ pub(crate) fn run<C: Client>(job: &Job) -> Result<Round> {
             return connections::time::<C>(job, server).await;
         }
         let (mut clients, memory) = connections::open::<C>(job, server).await?;
+        if let Scenario::Counted(calls) = job.load.scenario {
+            return echo::counted(job, server, clients[0].clone(), calls).await;
+        }
         echo::closed_loop(&clients, job.load, job.warm_up()).await?;
         let client = clients[0].clone();
         let mut round = match job.load.scenario {
             Scenario::Echo => echo::busy(job, server, &mut clients).await,
+            Scenario::InTurn => tokio::spawn(connections::in_turn(job.clone(), clients)).await?,
+            Scenario::BesideBlocked(_) => {
+                tokio::spawn(beside_blocked::run(job.clone(), clients)).await?
+            }
             Scenario::Idle => echo::idle(job, server).await,
             Scenario::OpenLoop => open_loop::run(job, server, client).await,
             Scenario::Nested | Scenario::Repeated => {

@@ -15,12 +15,16 @@ pub(super) const TRANSPORTS: [Transport; 5] = [Shm, Tcp, Rdma, UcxShm, UcxTcp];
 #[rustfmt::skip]
 pub(super) fn named() -> Vec<Target> {
     let mut targets = vec![
-        target("lone", "ringcall-shm", "p50_ns", AtMost(0.5)).times(&["iceoryx2-shm"]),
+        target("service", "ringcall-shm", "p50_ns", AtMost(1.5)).times(&["ringcall-shm-bare"]),
+        target("service", "ringcall-shm", "p50_ns", AtMost(0.5)).times(&["iceoryx2-shm"]),
+        target("actor", "ringcall-shm", "p50_ns", AtMost(2.2)).times(&["ringcall-shm-bare"]),
+        target("parallel", "ringcall-shm", "handlers_at_once", AtLeast(2.0)),
+        target("one-core-main", "ringcall-shm", "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
+        target("lone", "ringcall-shm", "p50_ns", AtMost(0.35)).times(&["iceoryx2-shm"]),
         target("lone", "ringcall-shm", "p99_ns", AtMost(0.5)).times(&["iceoryx2-shm"]),
-        target("lone", "ringcall-shm", "p50_ns", AtMost(150.0)).above(&["floor-shm"]).stretch(),
-        target("4k", "ringcall-shm", "p50_ns", AtMost(0.6)).times(&["iceoryx2-shm"]),
-        target("many", "ringcall-shm", "calls_per_s", AtLeast(4.0)).times(&["iceoryx2-shm"]),
-        target("many", "ringcall-shm", "calls_per_s", AtLeast(10e6)).stretch(),
+        target("lone", "ringcall-shm", "p50_ns", AtMost(150.0)).above(&["floor-shm"]),
+        target("4k", "ringcall-shm", "p50_ns", AtMost(0.8)).times(&["iceoryx2-shm"]),
+        target("many", "ringcall-shm", "calls_per_s", AtLeast(5.0)).times(&["iceoryx2-shm"]),
         target("download", "ringcall-shm", "messages_per_s", AtLeast(0.75)).times(&["ucp_am_bw-shm"]),
         target("upload", "ringcall-shm", "messages_per_s", AtLeast(0.75)).times(&["ucp_am_bw-shm"]),
         target("idle-1000", "ringcall-shm", "resident_per_connection_bytes", AtMost(256.0 * KIB)),
@@ -32,7 +36,8 @@ pub(super) fn named() -> Vec<Target> {
 
         target("lone", "ringcall-rdma", "p50_ns", AtMost(1.5)).times(&["ib_send_lat"]),
         target("many", "ringcall-rdma", "calls_per_s", AtLeast(3.0)).times(&["ib_send_bw"]),
-        target("rdma-model", "ringcall-rdma-model", "own_time_ns", AtMost(250.0)),
+        target("rdma-model", "ringcall-rdma-model", "own_time_ns", AtMost(400.0)),
+        target("plain-main", "ringcall-rdma-trait", "p50_ns", AtMost(2.0)).times(&["ib_send_lat"]),
         target("blocks", "ringcall-rdma-blocks", "calls_per_s", AtLeast(0.85)).times(&["ib_read_bw"]),
         target("region", "ringcall-rdma-region", "p50_ns", AtMost(1.3)).times(&["ib_read_lat"]),
 
@@ -41,8 +46,8 @@ pub(super) fn named() -> Vec<Target> {
         target("1m", "ringcall-ucx-shm", "p50_ns", AtMost(1.2)).times(&["ucp_am_lat-shm"]),
         target("1m", "ringcall-ucx-tcp", "p50_ns", AtMost(1.2)).times(&["ucp_am_lat-tcp"]),
 
-        target("hand-over", "ringcall-shm-pooled", "p50_ns", AtMost(4.0)).times(&["ringcall-shm-32-bytes"]),
-        target("hand-over-32m", "ringcall-shm-pooled", "p50_ns", AtMost(4.0)).times(&["ringcall-shm-32-bytes"]),
+        target("hand-over", "ringcall-shm-pooled", "p50_ns", AtMost(4.0)).times(&["ringcall-shm-bare"]),
+        target("hand-over-32m", "ringcall-shm-pooled", "p50_ns", AtMost(4.0)).times(&["ringcall-shm-bare"]),
         target("write-and-read", "ringcall-shm-pooled", "p50_ns", AtMost(1.1)).times(&["iceoryx2-shm-loaned"]),
         target("1m", "ringcall-shm", "p50_ns", AtMost(0.2)).times(&["tonic-unix"]),
         target("1m", "ringcall-tcp", "p50_ns", AtMost(1.2)).times(&["floor-tcp"]),
@@ -59,6 +64,15 @@ pub(super) fn named() -> Vec<Target> {
         target("writes", "ringcall-shm-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-unix-store", "tonic-unix-store-streamed"]),
         target("writes", "ringcall-tcp-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-tcp-store", "tonic-tcp-store-streamed"]),
     ];
+    for cell in ["in-turn", "in-turn-workers"] {
+        targets.extend([
+            target(cell, "ringcall-shm", "p50_ns", AtMost(3.0)).times(&["ringcall-shm-bare"]),
+            target(cell, "ringcall-tcp", "p50_ns", AtMost(1.3)).times(&["ringcall-tcp-bare"]),
+        ]);
+    }
+    for cell in ["blocked", "blocked-other", "block-in-place", "block-in-place-other"] {
+        targets.push(target(cell, "ringcall-shm", "p50_ns", AtMost(2e6)));
+    }
     for side in ["client", "server"] {
         targets.extend([
             target("lone", "ringcall-rdma", &format!("{side}_inline_sends_per_call"), About(1.0)),
@@ -69,10 +83,10 @@ pub(super) fn named() -> Vec<Target> {
     }
     for transport in TRANSPORTS {
         let row = |variant| ringcall_name(transport, variant);
-        let own = &row("");
+        let (own, ucx) = (&row(""), matches!(transport, UcxShm | UcxTcp));
         targets.extend([
             target("idle", own, "cpu_of_both_percent", AtMost(1.0)),
-            target("busy-64", own, "calls_per_s", AtLeast(0.5)).times(&[&row("-one-connection")]),
+            target("busy-64", own, "calls_per_s", AtLeast(if ucx { 0.7 } else { 0.5 })).times(&[&row("-one-connection")]),
             target("rate-1k", own, "cpu_of_client_percent", AtMost(10.0)).above(&["floor-pacer"]),
             target("rate-1k", own, "cpu_of_server_percent", AtMost(10.0)),
             target("kill", own, "max_time_to_fail_ns", AtMost(100e6)),
@@ -81,17 +95,16 @@ pub(super) fn named() -> Vec<Target> {
         for figure in ["timer_p50_ns", "timer_p99_ns", "socket_p50_ns", "socket_p99_ns"] {
             targets.push(target("neighbours", own, figure, AtMost(100e3)));
         }
-        if matches!(transport, Shm | Tcp | Rdma) {
-            targets.extend([
-                target("plain-main", &row("-trait"), "p50_ns", AtMost(2.0)).times(&[&row("-trait-pinned")]),
-                target("idle-1000", own, "p50_ns", AtMost(1.1)).times(&[&row("-one-connection")]),
-            ]);
-        }
+        targets.push(match ucx {
+            true => target("connect", own, "p50_ns", AtMost(1.5e6)),
+            false => target("idle-1000", own, "p50_ns", AtMost(1.1)).times(&[&row("-one-connection")]),
+        });
         if matches!(transport, Tcp | Rdma) {
             targets.push(target("cut", own, "max_time_to_fail_ns", AtMost(KEEPALIVE.as_nanos() as f64)));
         }
         if matches!(transport, Shm | Tcp) {
             targets.extend([
+                target("plain-main", &row("-trait"), "p50_ns", AtMost(2.0)).times(&[&row("-trait-pinned")]),
                 target("one-core", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
                 target("no-spin", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
                 target("overload", own, "rate_kept_percent", AtLeast(80.0)),

@@ -14,8 +14,6 @@ pub(super) struct Target {
     relation: Relation,
     /// The figure is compared with the best of these.
     pub(super) baselines: Vec<String>,
-    /// Whether it is something to push toward, once the others are met.
-    stretch: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +39,6 @@ pub(super) fn target(cell: &str, contender: &str, figure: &str, bound: Bound) ->
         bound,
         relation: Relation::Alone,
         baselines: Vec::new(),
-        stretch: false,
     }
 }
 
@@ -95,11 +92,6 @@ impl Target {
     /// Makes the bound one on the figure less the baseline's.
     pub(super) fn above(self, baselines: &[&str]) -> Self {
         self.against(Relation::Difference, baselines)
-    }
-
-    pub(super) fn stretch(mut self) -> Self {
-        self.stretch = true;
-        self
     }
 
     fn against(mut self, relation: Relation, baselines: &[&str]) -> Self {
@@ -188,8 +180,7 @@ impl Target {
             Relation::Ratio => format!(" {baselines}"),
             Relation::Difference => format!(" above {baselines}"),
         };
-        let stretch = if self.stretch { " (stretch)" } else { "" };
         let (contender, figure) = (&self.contender, heading(&self.figure));
-        format!("{contender} {figure}: {bound}{against}{stretch}")
+        format!("{contender} {figure}: {bound}{against}")
     }
 }

@@ -79,7 +79,7 @@ mod tests {
         let comparison = first("lone", vec![own, baseline]).unwrap();
         assert_eq!((comparison.by_round, comparison.overall), (0.6, 0.3));
         assert_eq!((comparison.met, comparison.rounds_met), (false, 1));
-        assert_eq!(comparison.gap, 1.2);
+        assert_eq!(comparison.gap, 360.0 / (0.35 * 600.0));
     }
 
     #[test]

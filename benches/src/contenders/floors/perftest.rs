@@ -13,6 +13,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::contenders::contender::Contender;
 use crate::figures::Round;
+use crate::job::load::Placement;
 use crate::job::{Job, Transport};
 use crate::process::network::{self, emulated};
 use crate::process::server::{self, Server};
@@ -20,7 +21,8 @@ use crate::process::server::{self, Server};
 #[rustfmt::skip]
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
-        Contender::new("ib_send_lat", Transport::Rdma, serve, |job| latency(job, 2.0)),
+        Contender::new("ib_send_lat", Transport::Rdma, serve, |job| latency(job, 2.0))
+            .varied(|load| load.placement = Placement::Pinned),
         Contender::new("ib_read_lat", Transport::Rdma, serve, |job| latency(job, 1.0)),
         Contender::new("ib_send_bw", Transport::Rdma, serve, rate),
         Contender::new("ib_read_bw", Transport::Rdma, serve, rate),

@@ -13,7 +13,7 @@ use tarpc::tokio_util::codec::LengthDelimitedCodec;
 
 use crate::contenders::contender::Contender;
 use crate::contenders::sockets::{self, Socket};
-use crate::job::{Job, Transport, load};
+use crate::job::{Job, Transport, handler};
 use crate::pb::Document;
 use crate::scenarios;
 use crate::scenarios::clients::Client;
@@ -35,7 +35,7 @@ trait Bench {
 }
 
 #[derive(Clone)]
-struct Handler(load::Handler);
+struct Handler(handler::Handler);
 
 impl Bench for Handler {
     async fn echo(self, _: Context, data: Bytes) -> Bytes {
@@ -72,7 +72,7 @@ fn serve(job: &Job) -> Result<()> {
         // Running a handler in place is faster than spawning it, or than polling many together,
         // but one that waits would hold up the others.
         match handler {
-            load::Handler::Awaits => calls.for_each(async |call| drop(tokio::spawn(call))).await,
+            handler::Handler::Awaits => calls.for_each(async |call| drop(tokio::spawn(call))).await,
             _ => calls.for_each(|call| call).await,
         }
     })

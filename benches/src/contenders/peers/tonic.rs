@@ -19,7 +19,8 @@ use self::stubs::bench_client::BenchClient;
 use self::stubs::bench_server::{Bench, BenchServer};
 use crate::contenders::contender::Contender;
 use crate::contenders::{ringcall, tls};
-use crate::job::load::{self, Extra, Load, Scenario};
+use crate::job::handler::compute;
+use crate::job::load::{Extra, Load, Scenario};
 use crate::job::{Job, Transport};
 use crate::pb::{Digest, Document, Payload};
 use crate::process::{network, server};
@@ -76,7 +77,7 @@ impl Bench for Handler {
     }
 
     async fn work(&self, request: Request<Payload>) -> Reply<Payload> {
-        load::compute(WORK);
+        compute(WORK);
         Ok(Response::new(request.into_inner()))
     }
 

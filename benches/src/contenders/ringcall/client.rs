@@ -5,28 +5,41 @@ use std::time::Duration;
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
+use ringcall::metadata::AsciiMetadataValue;
 use ringcall::{Certificate, Channel, ClientTlsConfig, Code, RdmaOptions, Response, Streaming};
 
+use super::restart;
 use super::server::{ArchivesClient, PlainClient, figures};
 use super::settings::configure;
 use crate::contenders::tls;
 use crate::figures::Figures;
 use crate::job::Job;
-use crate::job::load::{Extra, Stub};
+use crate::job::load::{Extra, Scenario, Stub};
 use crate::pb::bench_client::BenchClient;
 use crate::pb::sink_client::SinkClient;
 use crate::pb::{Document, Payload};
 use crate::process::network;
-use crate::scenarios::clients::{Client, METADATA, Replies, Requests, ZeroCopyClient, payloads};
+use crate::scenarios::clients::{
+    Client, METADATA, Replies, Requests, TOKEN, ZeroCopyClient, payloads,
+};
 
 const DEADLINE: Duration = Duration::from_secs(5);
 
 async fn connect(job: &Job, address: &str) -> Result<Channel> {
-    let builder = match job.load.extra {
-        Extra::Balanced => Channel::balanced(address.split(' ')),
-        _ => Channel::builder(address),
+    let balanced = job.load.extra.has(Extra::Balanced);
+    let builder = match balanced {
+        true => Channel::balanced(address.split(' ')),
+        false => Channel::builder(address),
     };
     let mut builder = configure!(builder, job.load);
+    if job.load.extra.has(Extra::Token) {
+        // A real token is read at run time, so it is not a static string.
+        let token: AsciiMetadataValue = TOKEN.1.parse()?;
+        builder = builder.interceptor(move |mut request| {
+            request.metadata_mut().insert(TOKEN.0, token.clone());
+            Ok(request)
+        });
+    }
     if job.load.extra == Extra::Tls {
         let trusted = Certificate::from_pem(tls::certificate(job)?);
         let config = ClientTlsConfig::new().ca_certificate(trusted);
@@ -36,8 +49,11 @@ async fn connect(job: &Job, address: &str) -> Result<Channel> {
         builder = builder.rdma(RdmaOptions::new().local_address(device)?);
     }
     let channel = builder.connect().await?;
-    while job.load.extra == Extra::Balanced && channel.peers().len() < 2 {
+    while balanced && channel.peers().len() < 2 {
         tokio::time::sleep(Duration::from_millis(1)).await;
+    }
+    if job.load.extra.has(Extra::Reconnected) {
+        restart::reconnect(&channel, 2).await?;
     }
     Ok(channel)
 }
@@ -90,7 +106,9 @@ impl Client for AnyStub {
         let call = match self {
             Self::Trait(stub) => return Ok(stub.echo(data).await?),
             Self::Rkyv(stub) => return Ok(stub.echo(data).await?),
-            Self::Proto(stub, Extra::Deadline) => stub.echo(Payload { data }).timeout(DEADLINE),
+            Self::Proto(stub, extra) if extra.has(Extra::Deadline) => {
+                stub.echo(Payload { data }).timeout(DEADLINE)
+            }
             Self::Proto(stub, Extra::Metadata) => stub
                 .echo(Payload { data })
                 .metadata(first.0, first.1)
@@ -154,7 +172,7 @@ impl Client for AnyStub {
     }
 
     async fn counters(&mut self) -> Result<Figures> {
-        let balanced = matches!(self, Self::Proto(_, Extra::Balanced));
+        let balanced = matches!(self, Self::Proto(_, extra) if extra.has(Extra::Balanced));
         if balanced || self.channel().peer().is_none_or(|peer| peer.is_grpc()) {
             return Ok(Figures::new());
         }

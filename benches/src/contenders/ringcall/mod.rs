@@ -5,6 +5,7 @@ mod client;
 mod methods;
 mod model;
 mod remote_memory;
+mod restart;
 mod server;
 mod settings;
 
@@ -38,8 +39,12 @@ const VARIANTS: &[Variant] = &[
     ("-interceptors", |load| load.extra = Extra::Interceptor),
     ("-metrics", |load| load.extra = Extra::Metrics),
     ("-subscriber", |load| load.extra = Extra::Subscriber),
+    ("-token", |load| load.extra = Extra::Token),
+    ("-logger", |load| load.extra = Extra::Logger),
+    ("-balanced", |load| load.extra = Extra::Balanced),
+    ("-reconnected", |load| load.extra = Extra::Reconnected),
     // The baselines of targets that hold ringcall against itself.
-    ("-32-bytes", |load| *load = BASE),
+    ("-bare", |load| *load = BASE),
     ("-trait-pinned", |load| *load = Load { stub: Stub::Trait, ..BASE }),
     ("-one-connection", |load| load.connections = 1),
 ];
@@ -63,7 +68,9 @@ pub(super) fn contenders() -> Vec<Contender> {
     all.extend(methods::contenders());
     for &transport in TRANSPORTS {
         let variants = VARIANTS.iter();
-        all.extend(variants.map(|&(variant, vary)| row(transport, variant, run).varied(vary)));
+        all.extend(
+            variants.map(|&(variant, vary)| row(transport, variant, run).varied(vary).countable()),
+        );
     }
     all
 }

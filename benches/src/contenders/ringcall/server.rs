@@ -4,22 +4,25 @@ use std::time::Duration;
 
 use anyhow::Result;
 use bytes::Bytes;
-use futures_util::{TryStreamExt, stream};
+use futures_util::future::{BoxFuture, pending};
+use futures_util::{FutureExt, TryStreamExt, stream};
 use ringcall::{
     Context, Counters, Identity, Request, Response, Server, ServerBuilder, ServerTlsConfig, Status,
     Streaming,
 };
 
+use super::restart;
 use super::settings::configure;
 use crate::contenders::tls;
 use crate::figures::Figures;
 use crate::job::Job;
-use crate::job::load::{self, Extra, Load};
+use crate::job::handler::compute;
+use crate::job::load::{BLOCK, Blocking, Extra, Load, Scenario};
 use crate::pb::bench_server::{Bench, BenchServer};
 use crate::pb::sink_server::{Sink, SinkServer};
 use crate::pb::{Digest, Document, Payload};
 use crate::process::{network, server};
-use crate::scenarios::clients::METADATA;
+use crate::scenarios::clients::{METADATA, TOKEN};
 use crate::scenarios::{self, WORK};
 
 #[ringcall::service]
@@ -75,7 +78,9 @@ impl Plain for Handler {
         let counters = cx
             .counters()
             .ok_or_else(|| Status::internal("no counters"))?;
-        Ok(figures("server", counters))
+        let mut figures = figures("server", counters);
+        figures.extend(self.0.handler.counters());
+        Ok(figures)
     }
 
     async fn lateness(&self, length: Duration, other_core: usize) -> Result<Figures, Status> {
@@ -99,12 +104,17 @@ impl Bench for Handler {
     }
 
     async fn work(&self, request: Request<Payload>) -> Reply<Payload> {
-        load::compute(WORK);
+        let block = || std::thread::sleep(BLOCK);
+        match self.0.scenario {
+            Scenario::BesideBlocked(Blocking::Sleep) => block(),
+            Scenario::BesideBlocked(Blocking::InPlace) => tokio::task::block_in_place(block),
+            _ => compute(WORK),
+        }
         Ok(Response::new(request.into_inner()))
     }
 
     async fn hang(&self, _: Request<Payload>) -> Reply<Payload> {
-        std::future::pending().await
+        pending().await
     }
 
     async fn repeat(&self, request: Request<Payload>) -> Reply<Self::RepeatStream> {
@@ -154,6 +164,12 @@ pub(super) fn figures(side: &str, counters: Counters) -> Figures {
 
 pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
     let mut builder = configure!(Server::builder(), job.load);
+    if job.load.extra.has(Extra::Token) {
+        builder = builder.interceptor(|request| match request.metadata().get(TOKEN.0) {
+            Some(token) if token.as_bytes() == TOKEN.1.as_bytes() => Ok(request),
+            _ => Err(Status::unauthenticated("the token is missing or wrong")),
+        });
+    }
     if job.load.extra == Extra::Tls {
         let (certificate, key) = tls::issue(job)?;
         let identity = Identity::from_pem(certificate, key);
@@ -169,16 +185,32 @@ pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
         let address = format!("{}://{}", job.transport.scheme(), network::any_port(job)?);
-        let server = builder(job)?.bind(&address).await?;
-        let mut addresses = server.local_addr().to_string();
-        if job.load.extra == Extra::Balanced {
-            let second = builder(job)?.bind(&address).await?;
-            addresses = format!("{addresses} {}", second.local_addr());
-            tokio::spawn(second.serve());
+        let (mut addresses, first) = bind(job, &address).await?;
+        let mut second = pending().boxed();
+        if job.load.extra.has(Extra::Balanced) {
+            let (address, serve) = bind(job, &address).await?;
+            addresses = format!("{addresses} {address}");
+            second = tokio::spawn(serve).map(|served| Ok(served??)).boxed();
         }
         server::announce(addresses);
-        Ok(server.serve().await?)
+        tokio::select! {
+            served = first => Ok(served?),
+            served = second => served,
+        }
     })
+}
+
+/// Gives a server's address, and what runs it.
+async fn bind(
+    job: &Job,
+    address: &str,
+) -> Result<(String, BoxFuture<'static, Result<(), Status>>)> {
+    if job.load.extra.has(Extra::Reconnected) {
+        let (address, serve) = restart::bind([builder(job)?, builder(job)?], address).await?;
+        return Ok((address, serve.boxed()));
+    }
+    let server = builder(job)?.bind(address).await?;
+    Ok((server.local_addr().to_string(), server.serve().boxed()))
 }
 
 #[cfg(feature = "peers")]
