@@ -25,7 +25,7 @@ const SHARED_MEMORY: &str = "/dev/shm";
 const MAX_OVERRUN: Duration = Duration::from_secs(20);
 
 /// The calls of the two runs under callgrind. Their difference leaves out starting and stopping.
-const COUNTED_CALLS: [u32; 2] = [1000, 5000];
+const COUNTED_CALLS: [u32; 2] = [500, 2500];
 
 /// What stands for a round's length under callgrind, in the limit on its time.
 const COUNTED_LENGTH: Duration = Duration::from_secs(60);

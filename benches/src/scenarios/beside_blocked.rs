@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
+use bytes::Bytes;
 
 use super::clients::Client;
 use super::payload::{check, message};
@@ -12,6 +13,10 @@ use crate::job::Job;
 /// The pause before each quick call, which tokio rounds up to its next millisecond.
 const PAUSE: Duration = Duration::from_micros(1);
 
+/// The slow method is usually quick, as one with a cache is: before each call that blocks, it has
+/// this many empty requests, which return at once.
+const USUAL_CALLS: usize = 200;
+
 /// Of the quick calls beside each slow one, only the slowest counts: a stall holds up just one, and
 /// those before and after it would hide it.
 pub(super) async fn run(job: Job, mut clients: Vec<impl Client>) -> Result<Round> {
@@ -20,6 +25,9 @@ pub(super) async fn run(job: Job, mut clients: Vec<impl Client>) -> Result<Round
     let (start, mut latencies) = (Instant::now(), Vec::new());
     while latencies.is_empty() || start.elapsed() < job.length {
         let (mut slow, data) = (slow.clone(), request.clone());
+        for _ in 0..USUAL_CALLS {
+            slow.work(Bytes::new()).await?;
+        }
         let blocked = tokio::spawn(async move { slow.work(data).await });
         let mut slowest = None;
         while slowest.is_none() || !blocked.is_finished() {

@@ -106,6 +106,7 @@ impl Bench for Handler {
     async fn work(&self, request: Request<Payload>) -> Reply<Payload> {
         let block = || std::thread::sleep(BLOCK);
         match self.0.scenario {
+            Scenario::BesideBlocked(_) if request.get_ref().data.is_empty() => {}
             Scenario::BesideBlocked(Blocking::Sleep) => block(),
             Scenario::BesideBlocked(Blocking::InPlace) => tokio::task::block_in_place(block),
             _ => compute(WORK),
