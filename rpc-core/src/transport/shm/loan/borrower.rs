@@ -19,7 +19,37 @@ use crate::types::Status;
 struct Wanted {
     token: u64,
     loan: Borrowed,
-    impl Borrower {
+    /// Room for a copy, if it is not to be used in place.
+    copy: Option<Vec<u8>>,
+}
+
+enum Source {
+    Peer(Borrowed),
+    /// This side's own bytes, which the peer sent back.
+    Own(Bytes),
+}
+
+pub(super) struct Borrower {
+    control_block: ControlBlock,
+    trusted: bool,
+    /// It is made from the pipe that comes with the first slab.
+    mapped: Option<Views>,
+    /// The peer's slabs, by number.
+    views: Vec<Option<Arc<View>>>,
+    /// By slot, the addresses of the loans that were handed over in place.
+    in_place: Vec<(Range<usize>, Weak<Borrowed>)>,
+    /// Loans that the lender is still filling, each with the count at which it is done.
+    filling: VecDeque<(u64, Wanted)>,
+    /// The control block's count of filled bytes, as last seen.
+    filled: u64,
+    copying: VecDeque<(u64, Source, Vec<u8>)>,
+    ready: VecDeque<(u64, Bytes)>,
+    /// A piece has been copied since the link last received.
+    moved: bool,
+    pub(super) bytes_copied: u64,
+}
+
+impl Borrower {
     pub(super) fn new(control_block: ControlBlock, trusted: bool) -> Self {
         Self {
             control_block,
