@@ -10,6 +10,7 @@ use bytes::Bytes;
 use super::control_block::{ControlBlock, SLABS, SLOTS};
 use super::view::{Borrowed, View, Views};
 use super::{COPY, LoanDescriptor, RETURNED, STAGED};
+use crate::memory;
 use crate::protocol::violation;
 use crate::transport::LinkEvent;
 use crate::types::Status;
@@ -46,14 +47,6 @@ pub(super) struct Borrower {
     /// A piece has been copied since the link last received.
     moved: bool,
     pub(super) bytes_copied: u64,
-}
-
-/// Room for a copy of `len` bytes.
-fn room(len: usize) -> Result<Vec<u8>, Status> {
-    let mut copy = Vec::new();
-    let lacking = |_| Status::resource_exhausted(format!("no memory for a message of {len} bytes"));
-    copy.try_reserve_exact(len).map_err(lacking)?;
-    Ok(copy)
 }
 
 impl Borrower {
@@ -119,7 +112,7 @@ impl Borrower {
         }
         let Some(token) = token else { return Ok(()) };
         let copied = !self.trusted || descriptor.flags & COPY != 0;
-        let copy = copied.then(|| room(len)).transpose()?;
+        let copy = copied.then(|| memory::reserve(len)).transpose()?;
         let wanted = Wanted { token, loan, copy };
         match descriptor.filled {
             0 => self.accept(wanted),
@@ -149,7 +142,7 @@ impl Borrower {
         copy: bool,
     ) -> Result<(), Status> {
         if copy {
-            let copy = room(bytes.len())?;
+            let copy = memory::reserve(bytes.len())?;
             self.copying.push_back((token, Source::Own(bytes), copy));
         } else {
             self.ready.push_back((token, bytes));
