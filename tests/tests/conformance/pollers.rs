@@ -31,7 +31,8 @@ on_any_transport!(
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Work {
     None,
-    Compute,
+    /// For so many microseconds.
+    Compute(u64),
     AskActor,
     Block,
     BlockInPlace,
@@ -64,11 +65,11 @@ impl Floor {
         self.opened.notify_one();
     }
 
-    fn compute(&self) {
+    fn compute(&self, micros: u64) {
         let overlaps = self.computing.fetch_add(1, SeqCst) > 0;
         self.overlapped.fetch_or(overlaps, SeqCst);
         let began = Instant::now();
-        while began.elapsed() < Duration::from_micros(8) {}
+        while began.elapsed() < Duration::from_micros(micros) {}
         self.computing.fetch_sub(1, SeqCst);
     }
 }
@@ -79,7 +80,7 @@ impl Shop for Handler {
     async fn work(&self, work: Work) -> Result<String, Status> {
         match work {
             Work::None => {}
-            Work::Compute => self.0.compute(),
+            Work::Compute(micros) => self.0.compute(micros),
             Work::AskActor => {
                 let (question, answer) = oneshot::channel();
                 self.1.send(question).unwrap();
@@ -212,26 +213,31 @@ async fn a_backlog_on_one_connection_is_shared_between_workers(route: Route) {
     let client = &rig.clients(1).await[0];
     warm_up(client, Work::None).await;
     while !rig.floor.overlapped.load(SeqCst) {
-        let replies = join_all((0..64).map(|_| client.work(Work::Compute))).await;
+        let replies = join_all((0..64).map(|_| client.work(Work::Compute(8)))).await;
         assert!(replies.iter().all(Result::is_ok));
     }
 }
 
 async fn busy_connections_get_a_second_poller_and_give_it_back(route: Route) {
     let rig = Rig::start(route, 2).await;
-    let clients = rig.clients(32).await;
-    let round = async || -> HashSet<String> {
-        let replies = join_all(clients.iter().map(|client| client.work(Work::Compute))).await;
-        replies.into_iter().map(Result::unwrap).collect()
-    };
-    // Only pollers last from one round to the next.
-    let mut last = round().await;
-    while std::mem::replace(&mut last, round().await)
-        .intersection(&last)
-        .count()
-        < 2
-    {}
-    until_one_task_serves(&clients).await;
+    let clients = rig.clients(8).await;
+    // Only a poller answers more than once.
+    let mut pollers = HashSet::new();
+    while pollers.len() < 2 {
+        warm_up(&clients[0], Work::None).await;
+        let keep_busy = async |client: &ShopClient| {
+            let mut tasks = Vec::new();
+            for _ in 0..12 {
+                tasks.push(client.work(Work::Compute(150)).await.unwrap());
+            }
+            tasks
+        };
+        let tasks = join_all(clients.iter().map(keep_busy)).await;
+        let settled = tasks.iter().filter(|tasks| tasks[9] == tasks[11]);
+        pollers = settled.map(|tasks| tasks[11].clone()).collect();
+    }
+    // The server, the actor, one task for each connection, and one poller.
+    until(async || rig.runtime.metrics().num_alive_tasks() == 2 + clients.len() + 1).await;
 }
 
 async fn a_handler_that_asks_an_actor_needs_no_task(route: Route) {
