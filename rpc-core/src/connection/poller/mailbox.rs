@@ -20,7 +20,7 @@ enum Phase {
     Running,
     /// Its worker will run it after the other tasks.
     Yielded(Waker),
-    /// It has no connection.
+    /// All its connections will wake it.
     Parked(Waker),
     /// Its connections go to another poller.
     Retired,
@@ -115,13 +115,13 @@ impl<T: Clone> Mailbox<T> {
 
     /// Ends a turn, to be woken through `waker` by the next mail. False means that the poller is
     /// to queue itself, because there is mail already or it gave no waker.
-    pub(super) fn suspend(&mut self, waker: Option<&Waker>) -> bool {
+    pub(super) fn suspend(&mut self, waker: Option<&Waker>, parks: bool) -> bool {
         if self.is_retired() {
             return false;
         }
         self.phase = match waker.filter(|_| self.mail.is_empty()) {
             None => Phase::Queued,
-            Some(waker) if self.roster.is_empty() => Phase::Parked(waker.clone()),
+            Some(waker) if parks => Phase::Parked(waker.clone()),
             Some(waker) => Phase::Yielded(waker.clone()),
         };
         !matches!(self.phase, Phase::Queued)

@@ -14,7 +14,7 @@ use crate::sys::lock;
 use crate::transport::Sign;
 
 /// The nanoseconds after its last work for which a connection stays in its poller's sweeps.
-const LATELY: u64 = 10_000_000;
+const LATELY: u64 = 50_000_000;
 
 /// Batches of calls that a server answers before it flushes, if its input has not drained.
 const BATCHES_PER_FLUSH: u32 = 8;
@@ -43,8 +43,10 @@ pub(super) struct Member {
     pub(super) in_epoll: Option<Weak<Socket>>,
     pub(super) connection: Arc<Connection>,
     pub(super) last_work: Moment,
+    /// Its link will wake it, so the poller may sleep. It is looked at only while that spins.
+    pub(super) is_parked: bool,
     /// It is never to be parked.
-    pub(super) is_endless: bool,
+    is_endless: bool,
     may_be_armed: bool,
     dispatch: Box<dyn Dispatch>,
 }
@@ -68,6 +70,7 @@ impl Member {
             in_epoll: None,
             connection,
             last_work: Moment::default(),
+            is_parked: false,
             is_endless: false,
             may_be_armed: true,
             dispatch,
@@ -88,13 +91,13 @@ impl Member {
     }
 
     #[inline(always)]
-    pub(super) fn wants_visit(&self) -> bool {
-        self.is_due
-            || match &self.sign {
-                Sign::Word(word) => word.is_set(),
-                Sign::Socket(_) => self.in_epoll.is_none(),
-                Sign::None => true,
-            }
+    pub(super) fn wants_visit(&self, spins: bool) -> bool {
+        let shows = || match &self.sign {
+            Sign::Word(word) => word.is_set(),
+            Sign::Socket(_) => self.in_epoll.is_none(),
+            Sign::None => true,
+        };
+        self.is_due || ((spins || !self.is_parked) && shows())
     }
 
     /// Does the connection's work, and says whether it stays. `holding` is for after
@@ -142,19 +145,21 @@ impl Member {
         // A client with no call expects nothing.
         let expects = state.protocol.is_listening() || state.protocol.calls() > 0;
         self.is_endless = expects && state.spin == Spin::Always;
-        let is_recent = sweep.batch.now < self.last_work + LATELY;
-        let stays = sweep.dispatched == Dispatched::Holding
-            || state.closed.is_none()
-                && (self.is_endless || (expects && is_recent && state.spin == Spin::Adaptive));
-        if !stays {
+        let is_recent = !self.is_stale(sweep.batch.now);
+        let stays = state.closed.is_none()
+            && (self.is_endless || (expects && is_recent && state.spin == Spin::Adaptive));
+        let spins = waiter.is_spinning() || (worked && waiter.is_willing());
+        let spins = stays && (spins || self.is_endless);
+        if !spins && sweep.dispatched != Dispatched::Holding {
             self.may_be_armed = true;
-            let parked = park(state, &self.connection);
+            self.is_parked = park(state, &self.connection);
+            (self.is_due, self.is_woken) = (!self.is_parked, !self.is_parked);
+            state.link.sign(&mut self.sign);
             sweep.woke |= !state.protocol.woken.is_empty();
-            (self.is_due, self.is_woken) = (true, true);
-            return !parked;
+            return !self.is_parked || (stays && state.closed.is_none());
         }
-        if self.may_be_armed && (self.is_endless || (worked && waiter.is_willing())) {
-            self.may_be_armed = false;
+        self.is_parked = false;
+        if spins && std::mem::take(&mut self.may_be_armed) {
             state.link.disarm();
         }
         if state.protocol.side() == Side::Server && state.protocol.calls() > 0 {
@@ -170,10 +175,18 @@ impl Member {
         true
     }
 
-    /// Has the next visit park the connection, unless that finds work.
+    /// Whether it has been quiet for too long to stay.
+    pub(super) fn is_stale(&self, now: Moment) -> bool {
+        now >= self.last_work + LATELY
+    }
+
+    pub(super) fn can_sleep(&self) -> bool {
+        self.is_parked && !self.is_due
+    }
+
+    /// Asks for the visit that parks it.
     pub(super) fn expire(&mut self) {
-        self.last_work = Moment::default();
-        self.is_due |= !self.is_endless;
+        self.is_due |= !self.is_endless && !self.is_parked;
     }
 }
 

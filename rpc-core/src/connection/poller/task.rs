@@ -54,6 +54,7 @@ pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
         epoch: Epoch::default(),
         cursor: 0,
         holding: false,
+        is_parked: true,
         is_guarded: false,
         round: (0, Moment::default()),
         window: (Moment::now(), 0),
@@ -90,6 +91,7 @@ struct Task {
     cursor: usize,
     /// That member's dispatcher holds a handler.
     holding: bool,
+    is_parked: bool,
     /// The watchdog is known to run until this turn ends.
     is_guarded: bool,
     /// The last member to get a visit unasked, and when the next does.
@@ -112,7 +114,8 @@ impl Task {
             self.poller.guard();
         }
         let waker = (end != End::Requeue).then_some(cx.waker());
-        if !lock(&self.poller.mailbox).suspend(waker) {
+        self.is_parked = end == End::Park;
+        if !lock(&self.poller.mailbox).suspend(waker, self.is_parked) {
             cx.waker().wake_by_ref();
         } else if end == End::Yield {
             // Its first poll hands the waker to the runtime, for after the next look at events.
@@ -128,7 +131,7 @@ impl Task {
         // Where there are other workers, a yield is slow in any case: it may wake one of them.
         let shared = !epoch.follows(std::mem::replace(&mut self.epoch, epoch))
             || (!self.has_workers && self.waiter.was_kept_waiting(now));
-        if self.members.is_empty() {
+        if std::mem::take(&mut self.is_parked) {
             self.waiter.arrive(now);
         }
         self.waiter.resume(now, shared);
@@ -164,7 +167,7 @@ impl Task {
             if dispatched == Dispatched::Spawned || (woke && self.has_workers) {
                 return End::Requeue;
             }
-            if self.members.is_empty() {
+            if self.members.is_empty() || (!spins && self.members.iter().all(Member::can_sleep)) {
                 self.waiter.sleep();
                 return End::Park;
             }
@@ -228,7 +231,9 @@ impl Task {
     #[inline]
     fn watch(&mut self, once: bool) -> Option<usize> {
         let count = self.members.len();
-        if !self.sockets.is_empty() {
+        let spins = self.waiter.is_spinning();
+        let looks = || spins || self.members.iter().any(|it| !it.is_parked && !it.is_due);
+        if !self.sockets.is_empty() && looks() {
             self.sockets.poll(|token| {
                 let member = self.members.iter_mut().find(|it| it.token() == token);
                 member.into_iter().for_each(|it| it.is_due = true);
@@ -251,7 +256,7 @@ impl Task {
     /// The next member after the cursor that wants a visit, among `left` less `spare` of them.
     #[inline(always)]
     fn next_due(&self, left: &mut usize, spare: usize) -> Option<usize> {
-        let mut index = self.cursor;
+        let (mut index, spins) = (self.cursor, self.waiter.is_spinning());
         while *left > spare {
             *left -= 1;
             index = if index + 1 < self.members.len() {
@@ -259,7 +264,7 @@ impl Task {
             } else {
                 0
             };
-            if self.members.get(index)?.wants_visit() {
+            if self.members.get(index)?.wants_visit(spins) {
                 return Some(index);
             }
         }
@@ -277,6 +282,7 @@ impl Task {
             self.remove(self.cursor);
         } else if let (Sign::Socket(socket), None) = (&member.sign, &member.in_epoll)
             && count > FEW
+            && !member.is_parked
             && self.sockets.add(socket, member.token())
         {
             member.in_epoll = Some(socket.clone());
@@ -323,7 +329,7 @@ impl Task {
         let index = (self.round.0 + 1) % self.members.len().max(1);
         self.round = (index, now + ROUNDS);
         if let Some(member) = self.members.get_mut(index) {
-            member.is_due = true;
+            member.is_due |= !member.is_parked || self.waiter.is_spinning() || member.is_stale(now);
         }
         let (began, busy) = self.window;
         if now < began + WINDOW {

@@ -30,8 +30,7 @@ fn a_poller_is_retired_only_after_a_whole_stall_with_no_progress() {
 #[test]
 fn a_poller_that_yielded_to_a_slow_task_is_first_woken_and_then_retired() {
     let mut mailbox = running();
-    mailbox.roster.push(());
-    assert!(mailbox.suspend(Some(Waker::noop())));
+    assert!(mailbox.suspend(Some(Waker::noop()), false));
     let mut check = |now| mailbox.check(Moment(now), Moment(0));
     assert!(matches!(check(STALL), Verdict::CheckAt(_, Some(_))));
     assert!(matches!(check(2 * STALL), Verdict::Retire));
@@ -40,7 +39,7 @@ fn a_poller_that_yielded_to_a_slow_task_is_first_woken_and_then_retired() {
 #[test]
 fn the_watchdog_stops_for_a_parked_poller_and_starts_for_one_that_does_not_wake() {
     let mut mailbox = running();
-    assert!(mailbox.suspend(Some(Waker::noop())));
+    assert!(mailbox.suspend(Some(Waker::noop()), true));
     let mut checks = (1..100).map(|tick| mailbox.check(Moment(tick * STALL), Moment(0)));
     assert!(checks.any(|verdict| matches!(verdict, Verdict::Stop)));
     let mut post = || mailbox.post((), Moment::default);
@@ -111,7 +110,7 @@ impl Model {
                 }
             }
             let waker = Waker::from(bell.clone());
-            if mailbox.lock().unwrap().suspend(Some(&waker)) {
+            if mailbox.lock().unwrap().suspend(Some(&waker), true) {
                 bell.0.wait();
             }
         }

@@ -122,6 +122,11 @@ impl Waiter {
         self.skip == 0
     }
 
+    #[inline]
+    pub(super) fn is_spinning(&self) -> bool {
+        matches!(self.wait, Wait::Spinning { .. })
+    }
+
     /// Whether other tasks used the thread during the last yield.
     #[inline]
     pub(super) fn is_contended(&self) -> bool {
@@ -163,7 +168,7 @@ impl Waiter {
             }
             Wait::Spinning { .. } | Wait::Asleep { .. } => {}
         }
-        matches!(self.wait, Wait::Spinning { .. })
+        self.is_spinning()
     }
 
     /// Whether [`Waiter::spins`] would find that a spin has been in vain.
@@ -230,7 +235,7 @@ impl Waiter {
 
     /// Whether a yield that ends now has been long enough for other tasks to have run.
     pub(super) fn was_kept_waiting(&self, now: Moment) -> bool {
-        matches!(self.wait, Wait::Spinning { .. }) && now > self.seen + YIELD
+        self.is_spinning() && now > self.seen + YIELD
     }
 
     /// Ends a yield. `shared` says that other tasks used the thread meanwhile.
