@@ -7,9 +7,13 @@ use std::alloc::System;
 use std::ffi::c_int;
 use std::fs;
 use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::Duration;
 
 use ringcall::Transport::{SharedMemory, Tcp};
-use ringcall::{Channel, Context, Request, Response, Server, Spin, Status, Streaming, Transport};
+use ringcall::metadata::AsciiMetadataValue;
+use ringcall::{
+    Call, Channel, Context, Request, Response, Server, Spin, Status, Streaming, Transport,
+};
 use ringcall_test_support::in_own_process;
 use rustix::process::{Signal, getpid};
 use stats_alloc::{INSTRUMENTED_SYSTEM, StatsAlloc};
@@ -30,6 +34,9 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 /// The calls in one run.
 const RUN: u64 = 8;
+
+/// A deadline or a keepalive time that no test reaches.
+const LONG: Duration = Duration::from_secs(3600);
 
 /// The task that ran the last handler, and how often that has changed.
 static HANDLER_TASK: Mutex<(Option<task::Id>, u64)> = Mutex::new((None, 0));
@@ -83,7 +90,19 @@ impl Tally for Handler {
     }
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Usage {
+    Bare,
+    /// With a token that interceptors set and check, a deadline, a balanced channel and a logger.
+    Service,
+}
+
+const USAGES: [Usage; 2] = [Usage::Bare, Usage::Service];
+
+const TOKEN: &str = "Bearer 0123456789abcdef0123456789abcdef";
+
 struct Client {
+    usage: Usage,
     plain: PlainClient,
     tally: TallyClient,
 }
@@ -92,10 +111,18 @@ impl Client {
     /// One run. Its calls take turns between the trait's stub and the `.proto` stub.
     async fn run(&self) {
         for value in 1..=RUN / 2 {
-            assert_eq!(self.plain.mirror(value).await.unwrap(), value);
+            assert_eq!(self.call(self.plain.mirror(value)).await, value);
             let number = Number { value: value as _ };
-            assert_eq!(self.tally.add(number).await.unwrap().into_inner(), number);
+            assert_eq!(self.call(self.tally.add(number)).await.into_inner(), number);
         }
+    }
+
+    async fn call<T>(&self, call: Call<'_, T>) -> T {
+        let call = match self.usage {
+            Usage::Bare => call,
+            Usage::Service => call.timeout(LONG),
+        };
+        call.await.unwrap()
     }
 
     /// The doorbells of both sides. Asking costs one call.
@@ -112,13 +139,26 @@ fn take_turn() -> MutexGuard<'static, ()> {
 
 /// Runs `test` on a new connection. Sides that spin get a thread each. Sides that sleep share one,
 /// so that each is sure to be asleep when the other sends.
-fn connected<T>(transport: Transport, spin: Spin, test: impl AsyncFnOnce(Client) -> T) -> T {
+fn connected<T>(
+    transport: Transport,
+    spin: Spin,
+    usage: Usage,
+    test: impl AsyncFnOnce(Client) -> T,
+) -> T {
     let runtime = || Builder::new_current_thread().enable_all().build().unwrap();
-    let never_silent = std::time::Duration::from_secs(3600);
     let (bound, address) = oneshot::channel();
     let (running, stopped) = oneshot::channel::<()>();
     let serve = async move {
-        let builder = Server::builder().spin(spin).keepalive(never_silent);
+        let mut builder = Server::builder().spin(spin).keepalive(LONG);
+        if usage == Usage::Service {
+            // An earlier test of this process may have installed it.
+            _ = tracing_subscriber::fmt().try_init();
+            builder =
+                builder.interceptor(|request| match request.metadata().get("authorization") {
+                    Some(token) if token == TOKEN => Ok(request),
+                    _ => Err(Status::unauthenticated("no such token")),
+                });
+        }
         let builder = builder.add_service(PlainServer::new(Handler));
         let builder = builder.add_service(TallyServer::new(Handler));
         let server = builder.bind("127.0.0.1:0").await.unwrap();
@@ -133,11 +173,26 @@ fn connected<T>(transport: Transport, spin: Spin, test: impl AsyncFnOnce(Client)
                 Spin::Never => drop(tokio::spawn(serve)),
                 _ => drop(scope.spawn(|| runtime().block_on(serve))),
             }
-            let builder = Channel::builder(address.await.unwrap());
-            let builder = builder.spin(spin).keepalive(never_silent);
+            let (address, token) = (
+                address.await.unwrap(),
+                AsciiMetadataValue::from_static(TOKEN),
+            );
+            let builder = match usage {
+                Usage::Bare => Channel::builder(address),
+                Usage::Service => Channel::balanced([address]).interceptor(move |mut request| {
+                    (request.metadata_mut()).insert("authorization", token.clone());
+                    Ok(request)
+                }),
+            };
+            let builder = builder.spin(spin).keepalive(LONG);
             let channel = builder.connect().await.unwrap();
             let (plain, tally) = (channel.clone().into(), channel.into());
-            test(Client { plain, tally }).await
+            test(Client {
+                usage,
+                plain,
+                tally,
+            })
+            .await
         })
     })
 }
@@ -163,7 +218,16 @@ async fn allocations(client: &Client, runs: u64) -> u64 {
 }
 
 #[test]
-fn a_small_call_allocates_nothing() {
+fn a_bare_call_allocates_nothing() {
+    assert_no_allocations(Usage::Bare);
+}
+
+#[test]
+fn a_services_call_allocates_nothing() {
+    assert_no_allocations(Usage::Service);
+}
+
+fn assert_no_allocations(usage: Usage) {
     const RUNS: u64 = 128;
     /// Each thread's lists of wakers grow once, whenever they are first needed.
     const ONCE: u64 = 16;
@@ -178,7 +242,7 @@ fn a_small_call_allocates_nothing() {
         (Tcp, Spin::Always),
         (Tcp, Spin::Never),
     ] {
-        let total = connected(transport, spin, async |client| {
+        let total = connected(transport, spin, usage, async |client| {
             allocations(&client, 8).await;
             allocations(&client, RUNS).await
         });
@@ -190,7 +254,7 @@ fn a_small_call_allocates_nothing() {
     }
     // tokio allocates to watch a socket again after a spin that ran out, and load decides how many
     // spins do. So here one run with no allocation is enough.
-    connected(Tcp, Spin::Adaptive, async |client| {
+    connected(Tcp, Spin::Adaptive, usage, async |client| {
         for _ in 0..10 * RUNS {
             if allocations(&client, 1).await == 0 {
                 return;
@@ -211,19 +275,21 @@ fn a_small_call_rings_one_doorbell_each_way_and_none_for_a_peer_that_spins_on_sh
     ] {
         let budget = each * (RUN + 1);
         // A side may be armed when it starts, so one run within the budget is enough.
-        let least = connected(transport, spin, async |client| {
-            let mut least = u64::MAX;
-            for _ in 0..20 {
-                let before = client.doorbells().await;
-                client.run().await;
-                least = least.min(client.doorbells().await - before);
-            }
-            least
-        });
-        assert!(
-            least <= budget,
-            "{least} doorbells against {budget}, over {transport} with Spin::{spin:?}"
-        );
+        for usage in USAGES {
+            let least = connected(transport, spin, usage, async |client| {
+                let mut least = u64::MAX;
+                for _ in 0..20 {
+                    let before = client.doorbells().await;
+                    client.run().await;
+                    least = least.min(client.doorbells().await - before);
+                }
+                least
+            });
+            assert!(
+                least <= budget,
+                "{least} doorbells against {budget}: {transport}, {spin:?}, {usage:?}"
+            );
+        }
     }
 }
 
@@ -249,7 +315,7 @@ fn stop_the_timer() {
             (stat.comm == "ringcall-timer" && stat.state == 'S').then_some(stat.pid)
         })
     };
-    let nap = || std::thread::sleep(std::time::Duration::from_millis(1));
+    let nap = || std::thread::sleep(Duration::from_millis(1));
     let mut looks = (0..60_000).inspect(|_| nap());
     let timer = looks.find_map(|_| asleep()).expect("no timer sleeps");
     let number = Signal::USR1.as_raw();
@@ -263,7 +329,7 @@ fn stop_the_timer() {
 ///
 /// Two kinds are how a side looks for work, so their number goes with time, and they are left out:
 /// a read that finds nothing and, for sides that spin, an `epoll_wait` that cannot block.
-fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
+fn assert_system_calls(transport: Transport, spin: Spin, usage: Usage, each: u64) {
     const RUNS: u64 = 8;
     /// A path that is looked up before and after the counted calls, which marks them in the trace.
     const MARK: &str = "counted-calls";
@@ -274,7 +340,7 @@ fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
     // With a status to filter by, each system call is one line, whatever other threads do.
     let whole_lines = "--status=successful,failed";
     if in_own_process(&["strace", "--follow-forks", whole_lines, &output]) {
-        return connected(transport, spin, async |client| {
+        return connected(transport, spin, usage, async |client| {
             stop_the_timer();
             client.run().await;
             fs::exists(MARK).unwrap();
@@ -305,12 +371,17 @@ fn assert_system_calls(transport: Transport, spin: Spin, each: u64) {
 
 #[test]
 fn spinning_on_shared_memory_takes_no_system_call() {
-    assert_system_calls(SharedMemory, Spin::Always, 0);
+    assert_system_calls(SharedMemory, Spin::Always, Usage::Bare, 0);
+}
+
+#[test]
+fn a_services_call_that_spins_on_shared_memory_takes_no_system_call() {
+    assert_system_calls(SharedMemory, Spin::Always, Usage::Service, 0);
 }
 
 #[test]
 fn spinning_on_tcp_takes_a_write_and_a_read_each_way() {
-    assert_system_calls(Tcp, Spin::Always, 4);
+    assert_system_calls(Tcp, Spin::Always, Usage::Bare, 4);
 }
 
 /// Three each way. And the server yields to its runtime once, as it does after any call that takes
@@ -319,10 +390,15 @@ const SLEEPING: u64 = 7;
 
 #[test]
 fn sleeping_on_shared_memory_takes_a_write_a_wait_and_a_read_each_way() {
-    assert_system_calls(SharedMemory, Spin::Never, SLEEPING);
+    assert_system_calls(SharedMemory, Spin::Never, Usage::Bare, SLEEPING);
 }
 
 #[test]
 fn sleeping_on_tcp_takes_a_write_a_wait_and_a_read_each_way() {
-    assert_system_calls(Tcp, Spin::Never, SLEEPING);
+    assert_system_calls(Tcp, Spin::Never, Usage::Bare, SLEEPING);
+}
+
+#[test]
+fn a_services_call_that_sleeps_on_tcp_takes_no_more() {
+    assert_system_calls(Tcp, Spin::Never, Usage::Service, SLEEPING);
 }

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashSet};
 use std::ops::RangeBounds;
-use std::sync::{Arc, Mutex, OnceLock, Weak};
+use std::sync::{Arc, Mutex, Weak};
 use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
@@ -13,7 +13,6 @@ use super::health::Progress;
 use super::runtime::Runtime;
 use super::subchannel::{Driver, Subchannel};
 use super::{ChannelBuilder, backoff};
-use crate::connection::Connection;
 use crate::sys::fork::Generation;
 use crate::sys::{lock, timer};
 use crate::types::{Address, Status};
@@ -26,9 +25,6 @@ const MAX_BACKOFF_WAIT: Duration = Duration::from_millis(1200);
 pub(super) struct Balancer {
     /// The subchannels that took calls when last looked at.
     pub(super) ready: ArcSwap<Vec<Arc<Subchannel>>>,
-    /// The first connection of a channel that is not balanced. Since it stays here even when it
-    /// has closed, calls can borrow it, which spares them four atomic operations.
-    pub(super) first: OnceLock<Arc<Connection>>,
     /// There may be several endpoints, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
     pub(super) config: Arc<ChannelBuilder>,
@@ -79,7 +75,6 @@ impl Balancer {
         }
         Arc::new(Self {
             ready: ArcSwap::default(),
-            first: OnceLock::new(),
             balanced: config.changeable || config.connections > 1,
             config: Arc::new(config),
             progress: Progress::default(),
@@ -210,9 +205,6 @@ impl Balancer {
         endpoint.attempt = None;
         match outcome {
             Some(Ok(subchannel)) => {
-                if let Some(connection) = subchannel.connection().filter(|_| !self.balanced) {
-                    self.first.get_or_init(|| connection.clone());
-                }
                 (endpoint.subchannel, endpoint.ready, endpoint.failure) =
                     (Some(Arc::new(subchannel)), true, None);
                 endpoint.back_off(0);

@@ -1,23 +1,27 @@
-//! The future of one call, and the direct way that most calls take.
+//! The future of one call: telemetry, interceptors and the choice of a connection, then one send.
 
 use std::pin::Pin;
+use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http::Extensions;
 use tokio::task::coop;
 
 use super::Channel;
-use super::routed::Routed;
-use crate::connection::{Connection, Incoming};
-use crate::memory::Body;
-use crate::protocol::Reply;
-use crate::service::telemetry;
-use crate::sys::clock;
-use crate::types::{Expiry, Method, Request, Response, Shape, Status, deadline, deadline_passed};
+use super::subchannel::{Carrier, InFlight, Subchannel, choose};
+use crate::connection::{Connection, Incoming, send_requests};
+use crate::memory::{Body, Payload};
+use crate::protocol::{Key, Protocol, Reply};
+use crate::service::middleware::{CallResult, watched};
+use crate::service::telemetry::Observation;
+use crate::types::deadline::{TimeLeft, before, inherited};
+use crate::types::{Code, MetadataMap, Method, Request, Response, Status, Streaming};
 
-pub(super) type CallResult = Result<Response<Body>, Status>;
+/// How often a call that never ran is sent again, on a balanced channel or over gRPC.
+const RESENDS: u8 = 3;
 
 /// A call, which begins when it is first polled. Dropping it cancels the call.
 ///
@@ -53,14 +57,18 @@ impl<'a, T, E> Call<'a, T, E> {
         let untyped = Untyped {
             channel,
             method,
-            stage: Stage::New(request),
+            request: Some(request),
+            stage: Stage::New,
+            resends: 0,
+            in_flight: None,
+            observation: Observation::default(),
         };
         Self { untyped, finish }
     }
 
     /// Makes this the rest of a call that has been through the layers, and is observed already.
     pub(super) fn continued(mut self) -> Self {
-        self.untyped.route(true);
+        self.untyped.stage = Stage::Unsent;
         self
     }
 
@@ -68,7 +76,7 @@ impl<'a, T, E> Call<'a, T, E> {
     /// time covers connecting, and the whole of a stream of replies.
     #[inline]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        if let Stage::New(Ok(request)) = &mut self.untyped.stage {
+        if let Some(request) = self.untyped.unstarted() {
             request.set_timeout(timeout);
         }
         self
@@ -77,10 +85,10 @@ impl<'a, T, E> Call<'a, T, E> {
     /// Adds an entry to the request's metadata. A key or value that breaks the rules of
     /// [`metadata`](crate::metadata) fails the call with `InvalidArgument`.
     pub fn metadata(mut self, key: impl AsRef<str>, value: impl AsRef<[u8]>) -> Self {
-        if let Stage::New(Ok(request)) = &mut self.untyped.stage {
+        if let Some(request) = self.untyped.unstarted() {
             let value = Bytes::copy_from_slice(value.as_ref());
             if let Err(error) = request.metadata_mut().append_pair(key.as_ref(), value) {
-                self.untyped.stage = Stage::New(Err(error.into()));
+                self.untyped.request = Some(Err(error.into()));
             }
         }
         self
@@ -106,153 +114,293 @@ impl<T, E> std::fmt::Debug for Call<'_, T, E> {
 struct Untyped<'a> {
     channel: &'a Channel,
     method: &'static Method,
+    /// Kept for as long as it may have to be sent.
+    request: Option<Result<Request<Body>, Status>>,
     stage: Stage<'a>,
+    resends: u8,
+    /// Set while a call that may be sent again waits for its server.
+    in_flight: Option<InFlight>,
+    observation: Observation,
 }
 
-#[repr(u8)]
 enum Stage<'a> {
-    Over,
-    New(Result<Request<Body>, Status>),
-    /// It has gone the direct way, and waits for its reply.
-    Sent(Incoming<&'a Connection>),
-    Routed(Routed<'a>),
+    New,
+    Unsent,
+    /// Connecting, which leads back to `Unsent`; or the layers or gRPC, which give the response.
+    Boxed(BoxFuture<'a, Result<Option<Response<Body>>, Status>>),
+    Sent(Incoming),
 }
 
-impl Untyped<'_> {
+impl<'a> Untyped<'a> {
+    #[inline]
+    fn unstarted(&mut self) -> Option<&mut Request<Body>> {
+        match (&self.stage, &mut self.request) {
+            (Stage::New, Some(Ok(request))) => Some(request),
+            _ => None,
+        }
+    }
+
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         let budget = ready!(coop::poll_proceed(cx));
+        if let Stage::New = self.stage {
+            let metadata = match &mut self.request {
+                Some(Ok(request)) => request.metadata_mut(),
+                _ => &mut MetadataMap::new(),
+            };
+            self.observation.begin_client(self.method, metadata);
+        }
+        let _entered = self.observation.enter();
         let mut yields_by_clock = false;
-        let outcome = match &mut self.stage {
-            Stage::New(_) => match self.send_directly(cx, &mut yields_by_clock) {
-                Some(answer) => ready!(answer).map(one),
-                None => ready!(self.poll_routed(cx)),
-            },
-            Stage::Sent(sent) => {
-                let answer = ready!(sent.poll_reply(cx));
-                self.stage = Stage::Over;
-                answer.map(one)
-            }
-            Stage::Routed(routed) => ready!(routed.poll(cx)),
-            Stage::Over => Err(polled_after_its_end()),
-        };
+        let mut result = ready!(self.advance(cx, &mut yields_by_clock));
+        (self.request, self.stage) = (None, Stage::Unsent);
+        if self.observation.is_open() {
+            self.observe_end(&mut result);
+        }
         if !yields_by_clock {
             budget.made_progress();
         }
-        Poll::Ready(outcome)
+        Poll::Ready(result)
     }
 
-    /// Sends a call with one message each way, if nothing stands between it and the channel's
-    /// first connection. A lone call usually gets its reply before the lock is released.
     #[inline]
-    fn send_directly(
+    fn advance(&mut self, cx: &mut Context<'_>, yields_by_clock: &mut bool) -> Poll<CallResult> {
+        let mut time_left = None;
+        loop {
+            let result = match &mut self.stage {
+                Stage::New => {
+                    time_left = self.intercept()?;
+                    continue;
+                }
+                Stage::Unsent => ready!(self.send(time_left.take(), cx, yields_by_clock)),
+                Stage::Boxed(step) => {
+                    let result = ready!(step.as_mut().poll(cx)).transpose();
+                    self.stage = Stage::Unsent;
+                    result.and_then(|result| self.land(result))
+                }
+                Stage::Sent(sent) if self.method.shape().streams_replies() => {
+                    let headers = ready!(sent.poll_with(cx, Protocol::take_headers));
+                    let Stage::Sent(sent) = std::mem::replace(&mut self.stage, Stage::Unsent)
+                    else {
+                        unreachable!("it was found to be sent");
+                    };
+                    let replies = Body::Many(sent.into_stream());
+                    self.land(headers.map(|headers| response(headers, replies)))
+                }
+                Stage::Sent(sent) => {
+                    let reply = ready!(sent.poll_reply(cx));
+                    self.stage = Stage::Unsent;
+                    self.land(reply.map(one))
+                }
+            };
+            if let Some(result) = result {
+                return Poll::Ready(result);
+            }
+        }
+    }
+
+    /// Shows the request to the middleware. That fixes its deadline, so it gives the time left.
+    #[inline]
+    fn intercept(&mut self) -> Result<Option<TimeLeft>, Status> {
+        self.stage = Stage::Unsent;
+        let (Some(middleware), Some(Ok(request))) = (&self.channel.middleware, &mut self.request)
+        else {
+            return Ok(None);
+        };
+        let time_left = request.context.expiry.fix(inherited())?;
+        request.context.method = Some(self.method);
+        middleware.interceptors.apply(&mut request.context)?;
+        let deadline = request.context.deadline();
+        if let Some(layers) = &middleware.layers
+            && let Some(Ok(request)) = self.request.take()
+        {
+            let call = before(deadline, layers.run(request));
+            self.stage = Stage::Boxed(Box::pin(async { call.await.map(Some) }));
+        }
+        Ok(time_left.filter(|time| Some(time.deadline) == deadline))
+    }
+
+    /// Chooses a connection and sends. It gives nothing if there is another step to take.
+    #[inline]
+    fn send(
         &mut self,
+        time_left: Option<TimeLeft>,
         cx: &mut Context<'_>,
         yields_by_clock: &mut bool,
-    ) -> Option<Poll<Result<Reply, Status>>> {
-        let connection = &**self.channel.balancer.first.get()?;
-        let Stage::New(Ok(request)) = &mut self.stage else {
-            return None;
+    ) -> Poll<Option<CallResult>> {
+        let Some(Ok(request)) = &mut self.request else {
+            return Poll::Ready(Some(Err(self.unsendable())));
         };
-        let plain = self.channel.middleware.is_none() && !telemetry::is_on();
-        if !plain || self.method.shape() != Shape::Unary {
-            return None;
-        }
-        let (deadline, timeout) = match (request.context.expiry, deadline::inherited()) {
-            (Expiry::After(timeout), None) if !timeout.is_zero() => (None, Some(timeout)),
-            _ => fix_deadline(&mut request.context.expiry).ok()?.unzip(),
+        let time_left = match time_left {
+            None => request.context.expiry.fix(inherited())?,
+            known => known,
         };
-        let Body::One(_) = &request.message else {
-            return None;
+        let balancer = &self.channel.balancer;
+        let subchannels = balancer.ready.load();
+        let Some(subchannel) = choose(&subchannels) else {
+            self.connect(time_left.map(|time| time.deadline));
+            return Poll::Ready(None);
         };
-        // What is left of a request may run the user's code when dropped, so it outlives the lock.
-        let context;
+        let connection = match &subchannel.carrier {
+            Carrier::Ringcall(connection) => connection,
+            #[cfg(feature = "grpc")]
+            Carrier::Grpc(client) => {
+                self.send_grpc(subchannel, client);
+                return Poll::Ready(None);
+            }
+        };
         let mut locked = connection.lock();
         if !locked.takes_calls() {
-            return None;
+            drop(locked);
+            balancer.reconnect(..);
+            return Poll::Ready(None);
         }
-        let Stage::New(Ok(Request {
-            context: rest,
-            message: Body::One(message),
-        })) = std::mem::replace(&mut self.stage, Stage::Over)
-        else {
-            unreachable!("that is what it was found to be");
+        let (state, metadata) = (&mut *locked, &request.context.metadata);
+        let message = match &request.message {
+            Body::One(message) => Some(message),
+            Body::Many(_) => None,
         };
-        context = rest;
-        let state = &mut *locked;
-        let (link, metadata) = (&mut *state.link, &context.metadata);
-        let key = match state
-            .protocol
-            .open(link, self.method, metadata, Some(message), timeout)
-        {
-            Ok(key) => key,
-            Err(status) => return Some(Poll::Ready(Err(status.never_ran()))),
+        let is_unary = message.is_some() && !self.method.shape().streams_replies();
+        let key =
+            (state.protocol).open(&mut *state.link, self.method, metadata, message, time_left);
+        let key = key.map_err(Status::never_ran)?;
+        // A lone call usually gets its reply before the lock is released.
+        let (reply, launched) = match is_unary {
+            true => (locked.exchange(key, cx), false),
+            false => (Poll::Pending, locked.launch(key, cx).is_ready()),
         };
-        if let Some(timeout) = timeout {
-            let deadline = deadline.unwrap_or_else(|| clock::after(Instant::now(), timeout));
-            state.protocol.set_deadline(key, deadline);
+        if let Poll::Ready(reply) = reply {
+            *yields_by_clock = locked.yields_by_clock();
+            drop(locked);
+            let result = reply.map(one);
+            return Poll::Ready(match balancer.balanced {
+                true => self.answered(subchannel, result),
+                false => Some(result),
+            });
         }
-        let answer = locked.exchange(key, cx);
-        *yields_by_clock = locked.yields_by_clock();
+        locked.watch_deadline(key);
         drop(locked);
-        if answer.is_pending() {
-            self.stage = Stage::Sent(Incoming::new(connection, key));
-        }
-        Some(answer)
-    }
-
-    #[inline(never)]
-    fn poll_routed(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
-        self.route(false);
-        match &mut self.stage {
-            Stage::Routed(routed) => routed.poll(cx),
-            _ => unreachable!("the call was new"),
+        self.await_reply(subchannel, connection, key);
+        if launched {
+            Poll::Ready(None)
+        } else {
+            Poll::Pending
         }
     }
 
     #[inline]
-    fn route(&mut self, begun: bool) {
-        if let Stage::New(request) = std::mem::replace(&mut self.stage, Stage::Over) {
-            self.stage = Stage::Routed(Routed::new(self.channel, self.method, request, begun));
+    fn await_reply(
+        &mut self,
+        subchannel: &Arc<Subchannel>,
+        connection: &Arc<Connection>,
+        key: Key,
+    ) {
+        self.stage = Stage::Sent(Incoming::new(connection.clone(), key));
+        let balanced = self.channel.balancer.balanced;
+        self.in_flight = balanced.then(|| InFlight::new(subchannel));
+        let streams = |request: &Request<Body>| matches!(request.message, Body::Many(_));
+        let spent = (self.request).take_if(|it| !balanced || it.as_ref().is_ok_and(streams));
+        if let Some(Ok(Body::Many(requests))) = spent.map(|it| it.map(Request::into_inner))
+            && let Some(runtime) = subchannel.runtime.handle()
+        {
+            runtime.spawn(send_requests(connection.clone(), key, requests));
         }
     }
-}
 
-#[cold]
-pub(super) fn polled_after_its_end() -> Status {
-    Status::internal("a call was polled after it had ended")
+    #[cold]
+    fn unsendable(&mut self) -> Status {
+        match self.request.take() {
+            Some(Err(status)) => status.never_ran(),
+            _ => Status::internal("a call was polled after it had ended"),
+        }
+    }
+
+    #[cold]
+    fn connect(&mut self, deadline: Option<Instant>) {
+        let connected = before(deadline, self.channel.balancer.connect());
+        let connected = async { connected.await.map(|()| None).map_err(Status::never_ran) };
+        self.stage = Stage::Boxed(Box::pin(connected));
+    }
+
+    #[cfg(feature = "grpc")]
+    #[inline(never)]
+    fn send_grpc(
+        &mut self,
+        subchannel: &Arc<Subchannel>,
+        client: &Arc<crate::connection::grpc::Client>,
+    ) {
+        let runtime = subchannel.runtime.handle().filter(|_| client.takes_calls());
+        let request = self.request.take_if(|_| runtime.is_some());
+        let (Some(runtime), Some(Ok(request))) = (runtime.cloned(), request) else {
+            self.channel.balancer.reconnect(..);
+            return;
+        };
+        self.request = request.try_clone().map(Ok);
+        self.in_flight = Some(InFlight::new(subchannel));
+        let (client, method) = (client.clone(), self.method);
+        self.stage = Stage::Boxed(Box::pin(async move {
+            let deadline = request.context.deadline();
+            let mut call = std::pin::pin!(client.call(method, request));
+            // The call spawns a task for a stream of requests.
+            let call = std::future::poll_fn(|cx| {
+                let _entered = runtime.enter();
+                call.as_mut().poll(cx)
+            });
+            before(deadline, call).await.map(Some)
+        }));
+    }
+
+    /// Ends a wait. It gives nothing if the call is to be sent again.
+    #[inline]
+    fn land(&mut self, mut result: CallResult) -> Option<CallResult> {
+        let Some(in_flight) = self.in_flight.take() else {
+            return Some(result);
+        };
+        if let Some(replies) = replies(&mut result) {
+            *replies = in_flight.follow(std::mem::replace(replies, Streaming::iter([])));
+            return Some(result);
+        }
+        self.answered(&in_flight.end(), result)
+    }
+
+    /// Tells the subchannel how the call ended. It gives nothing if that is to be sent again.
+    #[inline]
+    fn answered(&mut self, subchannel: &Subchannel, result: CallResult) -> Option<CallResult> {
+        let error = result.as_ref().err();
+        subchannel.ended(error.map_or(Code::Ok, Status::code));
+        let unsent = |error: &Status| error.code() == Code::Unavailable && !error.may_have_run();
+        if error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS {
+            self.resends += 1;
+            return None;
+        }
+        Some(result)
+    }
+
+    /// Ends the observation, or has the stream of replies do so.
+    #[inline(never)]
+    fn observe_end(&mut self, result: &mut CallResult) {
+        let mut observation = std::mem::take(&mut self.observation);
+        let Some(replies) = replies(result) else {
+            return observation.end(result.as_ref().err());
+        };
+        let unwatched = std::mem::replace(replies, Streaming::iter([]));
+        *replies = watched(unwatched, move |status| observation.end(Some(status)));
+    }
 }
 
 #[inline]
-pub(super) fn one((metadata, message): Reply) -> Response<Body> {
-    Response::from_parts(metadata, Body::One(message), Extensions::new())
+fn replies(result: &mut CallResult) -> Option<&mut Streaming<Payload>> {
+    match result.as_mut().ok()?.get_mut() {
+        Body::Many(replies) => Some(replies),
+        Body::One(_) => None,
+    }
 }
 
-/// Pins down when the call ends, which is no later than the handler that makes it. Returns that
-/// with the time left.
 #[inline]
-pub(super) fn fix_deadline(expiry: &mut Expiry) -> Result<Option<(Instant, Duration)>, Status> {
-    let inherited = deadline::inherited();
-    if matches!((*expiry, inherited), (Expiry::Never, None)) {
-        return Ok(None);
-    }
-    settle_deadline(expiry, inherited).map(Some)
+fn one((metadata, message): Reply) -> Response<Body> {
+    response(metadata, Body::One(message))
 }
 
-#[inline(never)]
-fn settle_deadline(
-    expiry: &mut Expiry,
-    inherited: Option<Instant>,
-) -> Result<(Instant, Duration), Status> {
-    let now = Instant::now();
-    let own = match *expiry {
-        Expiry::Never => None,
-        Expiry::After(timeout) => Some(clock::after(now, timeout)),
-        Expiry::At(deadline) => Some(deadline),
-    };
-    let deadline = own.into_iter().chain(inherited).min().unwrap_or(now);
-    *expiry = Expiry::At(deadline);
-    if deadline <= now {
-        return Err(deadline_passed().never_ran());
-    }
-    Ok((deadline, deadline - now))
+#[inline]
+fn response(metadata: MetadataMap, body: Body) -> Response<Body> {
+    Response::from_parts(metadata, body, Extensions::new())
 }

@@ -3,7 +3,6 @@
 use super::Channel;
 use crate::memory::Body;
 use crate::service::middleware::{CallResult, Interceptors, Next, Stack, shaped};
-use crate::types::deadline::before;
 use crate::types::{Method, Request};
 
 /// What a call passes before a connection is chosen for it.
@@ -22,11 +21,6 @@ impl ClientMiddleware {
             layers: middleware.has_layers().then(|| middleware.around(core)),
         }
     }
-}
-
-/// Runs a call through layers, whose own time counts toward its deadline.
-pub(super) async fn through(layers: &Next, request: Request<Body>) -> CallResult {
-    before(request.context.deadline(), layers.run(request)).await
 }
 
 async fn send(channel: Channel, method: &'static Method, request: Request<Body>) -> CallResult {

@@ -9,7 +9,6 @@ mod happy_eyeballs;
 mod health;
 pub mod inspect;
 mod middleware;
-mod routed;
 mod runtime;
 mod subchannel;
 

@@ -20,7 +20,7 @@ use crate::types::{Address, Code, Origin, Status, Streaming};
 
 /// A connection, which closes once this is dropped and its calls have ended.
 ///
-/// Each call of a balanced channel holds its subchannel, so the count of references measures the
+/// Each waiting call of a balanced channel holds its subchannel, so the count of references measures the
 /// load.
 pub(super) struct Subchannel {
     pub(super) carrier: Carrier,
@@ -103,6 +103,12 @@ impl Subchannel {
         }
     }
 
+    /// Notes how a call ended.
+    #[inline]
+    pub(super) fn ended(&self, code: Code) {
+        self.health.ended(code);
+    }
+
     /// Whether this process is a forked child of the one that connected.
     fn is_inherited(&self) -> bool {
         self.runtime.handle().is_none()
@@ -130,43 +136,44 @@ impl Drop for Subchannel {
     }
 }
 
-/// A call as part of a subchannel's load, which tells the subchannel's health what becomes of it.
+/// A call that waits, as part of a subchannel's load.
 pub(super) struct InFlight {
-    subchannel: Arc<Subchannel>,
+    /// Empty once the wait has ended.
+    subchannel: Option<Arc<Subchannel>>,
     /// The caller last found nothing, so to drop the call now is to give up on the server.
-    pub(super) waiting: bool,
+    waiting: bool,
 }
 
 impl InFlight {
     #[inline]
     pub(super) fn new(subchannel: &Arc<Subchannel>) -> Self {
         Self {
-            subchannel: subchannel.clone(),
-            waiting: false,
+            subchannel: Some(subchannel.clone()),
+            waiting: true,
         }
     }
 
     #[inline]
-    pub(super) fn end(mut self, code: Code) {
-        self.waiting = false;
-        self.subchannel.health.ended(code);
+    pub(super) fn end(mut self) -> Arc<Subchannel> {
+        self.subchannel.take().expect("only this takes it")
     }
 
-    /// Lasts until `replies` end or are dropped.
+    /// Lasts until `replies` end or are dropped, and tells the subchannel what becomes of them.
     pub(super) fn follow(mut self, mut replies: Streaming<Payload>) -> Streaming<Payload> {
         self.waiting = false;
-        let mut unended = Some(self);
         Streaming::new(stream::poll_fn(move |cx| {
-            let poll = replies.poll_with_trailers(cx);
-            if let Some(mut call) = unended.take() {
-                call.waiting = poll.is_pending();
-                match &poll {
-                    Poll::Pending => unended = Some(call),
-                    Poll::Ready(Some(Ok(_))) => unended.insert(call).subchannel.health.answered(),
-                    Poll::Ready(Some(Err(status))) => call.end(status.code()),
-                    Poll::Ready(None) => call.end(Code::Ok),
+            let (call, poll) = (&mut self, replies.poll_with_trailers(cx));
+            call.waiting = poll.is_pending();
+            let code = match &poll {
+                Poll::Pending => return poll,
+                Poll::Ready(Some(Ok(_))) => {
+                    call.subchannel.iter().for_each(|it| it.health.answered());
+                    return poll;
                 }
-            }
+                Poll::Ready(Some(Err(status))) => status.code(),
+                Poll::Ready(None) => Code::Ok,
+            };
+            call.subchannel.take().inspect(|it| it.ended(code));
             poll
         }))
     }
@@ -175,8 +182,8 @@ impl InFlight {
 impl Drop for InFlight {
     #[inline]
     fn drop(&mut self) {
-        if self.waiting {
-            self.subchannel.health.given_up();
+        if let Some(subchannel) = self.subchannel.as_ref().filter(|_| self.waiting) {
+            subchannel.health.given_up();
         }
     }
 }

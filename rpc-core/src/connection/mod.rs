@@ -27,7 +27,7 @@ pub use spin::Spin;
 pub(crate) use spin::next_epoch;
 use state::LinkOwner;
 pub(crate) use state::State;
-pub(crate) use stream::{Incoming, send_stream};
+pub(crate) use stream::{Incoming, send_requests, send_stream};
 
 use crate::protocol::{Budget, Protocol, Side};
 use crate::sys::deferred_drop;

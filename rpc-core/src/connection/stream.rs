@@ -1,11 +1,11 @@
 //! Carries streams of messages, in the same way for both sides.
 
 use std::future::poll_fn;
-use std::ops::Deref;
+use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
 
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use tokio::task::coop;
 
 use super::{Connection, Locked, next_epoch};
@@ -14,14 +14,14 @@ use crate::protocol::{Key, Packer, Protocol, Reply, Side, StreamItem, Unpacker};
 use crate::types::{Code, Status, Streaming};
 
 /// The receiving end of a call. On a client it owns the call, and cancels it when dropped.
-pub(crate) struct Incoming<C: Deref<Target = Connection> = Arc<Connection>> {
-    connection: Option<C>,
+pub(crate) struct Incoming {
+    connection: Option<Arc<Connection>>,
     key: Key,
 }
 
-impl<C: Deref<Target = Connection>> Incoming<C> {
+impl Incoming {
     #[inline]
-    pub(crate) fn new(connection: C, key: Key) -> Self {
+    pub(crate) fn new(connection: Arc<Connection>, key: Key) -> Self {
         Self {
             connection: Some(connection),
             key,
@@ -66,9 +66,7 @@ impl<C: Deref<Target = Connection>> Incoming<C> {
             state.release(self.key);
         }
     }
-}
 
-impl Incoming {
     pub(crate) fn into_stream(mut self) -> Streaming<Payload> {
         let mut unpacker = Unpacker::default();
         Streaming::new(stream::poll_fn(move |cx| match unpacker.next() {
@@ -88,7 +86,7 @@ impl Incoming {
     }
 }
 
-impl<C: Deref<Target = Connection>> Drop for Incoming<C> {
+impl Drop for Incoming {
     #[inline]
     fn drop(&mut self) {
         if self.connection.is_some() {
@@ -139,4 +137,43 @@ pub(crate) async fn send_stream(
     .await?;
     let trailers = packer.messages.take_trailers();
     Ok(trailers.map(|trailers| Status::with_metadata(Code::Ok, "", trailers)))
+}
+
+/// Sends a client's stream of requests to its end. If the future is dropped, the call fails.
+pub(crate) fn send_requests(
+    connection: Arc<Connection>,
+    key: Key,
+    requests: Streaming<Payload>,
+) -> impl Future<Output = ()> {
+    let mut sending = Sending {
+        connection,
+        key,
+        end: Err(Status::cancelled(
+            "the runtime of the stream of requests has stopped",
+        )),
+    };
+    async move {
+        let sent = AssertUnwindSafe(send_stream(&sending.connection, key, requests));
+        let panicked = |_| Err(Status::internal("the stream of requests panicked"));
+        sending.end = sent.catch_unwind().await.unwrap_or_else(panicked);
+        drop(sending);
+    }
+}
+
+/// Ends the client's side of a call when it is dropped.
+struct Sending {
+    connection: Arc<Connection>,
+    key: Key,
+    end: Result<Option<Status>, Status>,
+}
+
+impl Drop for Sending {
+    fn drop(&mut self) {
+        let state = &mut *self.connection.lock();
+        match &self.end {
+            Ok(trailers) => (state.protocol).end(&mut *state.link, self.key, trailers.as_ref()),
+            Err(status) => return state.fail(self.key, status.clone()),
+        }
+        state.commit();
+    }
 }

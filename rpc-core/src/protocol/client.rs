@@ -1,17 +1,15 @@
 //! The client's half: opening calls, giving them ids, and taking their results.
 
 use std::collections::VecDeque;
-use std::time::{Duration, Instant};
 
 use prost::Message;
 
-use super::call::{Call, Received};
+use super::call::{Call, State};
 use super::frame::{Header, Kind, MAX_PREFIX};
-use super::send::Item;
-use super::{
-    Binding, CallId, Key, Limits, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down, wake,
-};
+use super::send::{Item, Whole};
+use super::{Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down, wake};
 use crate::memory::Payload;
+use crate::types::deadline::TimeLeft;
 use crate::types::{Code, MetadataMap, Method, Status};
 
 /// The only reply to a call.
@@ -29,102 +27,80 @@ pub(super) struct Client {
     weight: usize,
 }
 
-impl Client {
-    /// The method's number, if it has one on this connection.
-    #[inline]
-    pub(super) fn number_of(&self, method: &Method) -> Option<u16> {
-        *self.methods.get(method.index())?
-    }
-
-    /// Whether the server has room for a request. Requests keep to half of what it buffers, so
-    /// that a busy client waits instead of being refused.
-    #[inline]
-    fn has_room(&self, weight: usize, limits: &Limits) -> bool {
-        self.weight + weight <= limits.buffered / 2 || self.weight == 0 || weight == 0
-    }
-
-    /// The id that a new call can have at once, if one is free.
-    #[inline]
-    pub(super) fn next_id(&self, weight: usize, limits: &Limits) -> Option<u32> {
-        let id = *self.free_ids.last()?;
-        (self.waiting.is_empty() && self.has_room(weight, limits)).then_some(id)
-    }
-
-    /// Gives the last free id to `key`.
-    #[inline]
-    pub(super) fn take_id(&mut self, key: Key, weight: usize) -> CallId {
-        self.free_ids.pop();
-        self.weight += weight;
-        CallId::of(key, weight)
-    }
-}
-
 impl Protocol {
-    /// Begins a call, with its only message or else as a stream. After one with a `timeout`
-    /// comes [`Protocol::set_deadline`]. The caller must take its only reply, or
-    /// [`Protocol::release`] the key.
+    /// Begins a call, with its only message or else as a stream. The caller must take its only
+    /// reply, or [`Protocol::release`] the key.
     #[inline]
     pub(crate) fn open(
         &mut self,
         wire: &mut dyn Wire,
         method: &Method,
         metadata: &MetadataMap,
-        message: Option<Payload>,
-        timeout: Option<Duration>,
+        message: Option<&Payload>,
+        time_left: Option<TimeLeft>,
     ) -> Result<Key, Status> {
-        if let Some(message) = &message
-            && metadata.is_empty()
-            && !method.shape().streams_replies()
-            && let Some(key) = self.open_unary(wire, method, message, timeout)
-        {
-            return Ok(key);
-        }
-        self.open_full(wire, method, metadata, message, timeout)
-    }
-
-    #[inline(never)]
-    fn open_full(
-        &mut self,
-        wire: &mut dyn Wire,
-        method: &Method,
-        metadata: &MetadataMap,
-        message: Option<Payload>,
-        timeout: Option<Duration>,
-    ) -> Result<Key, Status> {
-        let weight = message.as_ref().map_or(0, Payload::len);
+        let weight = message.map_or(0, Payload::len);
         self.check_message(weight)?;
+        let mut state = State {
+            method: match self.client.methods.get(method.index()) {
+                Some(&Some(number)) => number,
+                _ => self.bind(method)?,
+            },
+            id: (self.client.waiting.is_empty())
+                .then(|| self.free_id_for(weight))
+                .flatten(),
+            deadline: time_left.map(|time| time.deadline),
+            sends_stream: message.is_none() || method.shape().streams_requests(),
+            receives_stream: method.shape().streams_replies(),
+            ..State::default()
+        };
+        // The frame goes first, so that the rest is done while it is on its way.
+        let written = message
+            .filter(|_| !self.has_backlog())
+            .is_some_and(|payload| {
+                let whole = Whole {
+                    kind: Kind::Message,
+                    last: true,
+                    metadata,
+                    payload,
+                    timeout: time_left.map(|time| time.left),
+                    alone: self.calls.len() == 0,
+                };
+                whole.write(
+                    wire,
+                    &mut state,
+                    &mut self.sent_metadata,
+                    self.limits.metadata,
+                )
+            });
         let mut headers = None;
-        if message.is_none() || !metadata.is_empty() {
+        if written {
+            state.note_written(true);
+        } else if message.is_none() || !metadata.is_empty() {
             headers = Some(self.headers(metadata)?);
         }
-        let number = match self.client.number_of(method) {
-            Some(number) => number,
-            None => self.bind(method)?,
-        };
         self.calls_begun += 1;
-        let (key, state) = self.calls.insert();
-        state.method = number;
-        state.sends_stream = message.is_none() || method.shape().streams_requests();
-        state.receives_stream = method.shape().streams_replies();
-        if !(self.client.waiting.is_empty() && self.assign_id(key, weight)) {
-            self.client.waiting.push_back((key, weight));
+        let (key, _) = self.calls.insert(state);
+        match state.id {
+            Some(id) => self.take_id(id, key, weight),
+            None => self.client.waiting.push_back((key, weight)),
         }
-        if let Some(headers) = headers {
-            self.push(wire, key, headers, timeout)?;
-        }
-        if let Some(message) = message {
-            self.push(wire, key, Item::new(Kind::Message, message, true), timeout)?;
+        if !written {
+            self.enqueue_request(key, headers, message)?;
         }
         Ok(key)
     }
 
-    /// Says when a new call runs out of time. The clock can thus be read with the request on its
-    /// way.
-    #[inline]
-    pub(crate) fn set_deadline(&mut self, key: Key, deadline: Instant) {
-        if let Some(call) = self.calls.peek(key) {
-            call.state.deadline = Some(deadline);
-        }
+    #[inline(never)]
+    fn enqueue_request(
+        &mut self,
+        key: Key,
+        headers: Option<Payload>,
+        message: Option<&Payload>,
+    ) -> Result<(), Status> {
+        let headers = headers.map(|headers| Item::new(Kind::Headers, headers, false));
+        let message = message.map(|message| Item::new(Kind::Message, message.clone(), true));
+        (headers.into_iter().chain(message)).try_for_each(|item| self.enqueue(key, item))
     }
 
     #[cold]
@@ -149,43 +125,41 @@ impl Protocol {
         Ok(number)
     }
 
-    /// Gives `key` an id if the server has room for it.
-    fn assign_id(&mut self, key: Key, weight: usize) -> bool {
+    /// The id that a request of this weight can have, if the server has room for it. Requests keep
+    /// to half of what it buffers, so that a busy client waits instead of being refused.
+    #[inline]
+    fn free_id_for(&mut self, weight: usize) -> Option<u32> {
         let client = &mut self.client;
         if client.free_ids.is_empty() && self.call_ids.len() < self.limits.calls {
             client.free_ids.push(self.call_ids.len() as u32);
             self.call_ids.push(CallId::default());
         }
-        let free = client.free_ids.last().copied();
-        let Some(id) = free.filter(|_| client.has_room(weight, &self.limits)) else {
-            return false;
-        };
-        self.call_ids[id as usize] = client.take_id(key, weight);
-        if let Some(call) = self.calls.get(key) {
-            call.state.id = Some(id);
-        }
-        true
+        let fits = client.weight + weight <= self.limits.buffered / 2;
+        (client.free_ids.last().copied()).filter(|_| fits || client.weight == 0 || weight == 0)
     }
 
-    /// Frees an id that the server is done with, or never saw.
+    /// Gives `key` the id that [`Protocol::free_id_for`] has just found.
+    #[inline]
+    fn take_id(&mut self, id: u32, key: Key, weight: usize) {
+        self.client.free_ids.pop();
+        self.client.weight += weight;
+        self.call_ids[id as usize] = CallId::of(key, weight);
+    }
+
+    /// Frees an id that the server is done with, or never saw, and offers it to the next call.
+    #[inline]
     pub(super) fn free_id(&mut self, id: u32) {
-        let number = std::mem::take(&mut self.call_ids[id as usize]);
-        if let Some(key) = number.call
+        let freed = std::mem::take(&mut self.call_ids[id as usize]);
+        if let Some(key) = freed.call
             && let Some(call) = self.calls.get(key)
         {
             call.state.id = None;
-            wake(&mut call.state.sender, &mut self.woken);
-            if !call.outbox.is_empty() {
+            wake(&mut call.sender, &mut self.woken);
+            if call.queues.is_some() {
                 self.clear_outbox(key);
             }
         }
-        self.return_id(id, number);
-    }
-
-    /// Offers `id`, which stood for `number`, to the next call.
-    #[inline]
-    pub(super) fn return_id(&mut self, id: u32, number: CallId) {
-        self.client.weight -= number.weight;
+        self.client.weight -= freed.weight;
         self.client.free_ids.push(id);
         if !self.client.waiting.is_empty() {
             self.admit();
@@ -193,12 +167,18 @@ impl Protocol {
     }
 
     /// Gives ids to the calls that have waited longest, and forgets those that gave up.
+    #[inline(never)]
     fn admit(&mut self) {
         while let Some(&(key, weight)) = self.client.waiting.front() {
             if self.calls.get(key).is_some_and(|call| !call.state.failed) {
-                if self.draining || !self.assign_id(key, weight) {
+                let Some(id) = self.free_id_for(weight).filter(|_| !self.draining) else {
                     return;
-                }
+                };
+                self.take_id(id, key, weight);
+                self.calls
+                    .get(key)
+                    .into_iter()
+                    .for_each(|call| call.state.id = Some(id));
                 self.schedule(key);
             }
             self.client.waiting.pop_front();
@@ -215,7 +195,7 @@ impl Protocol {
         let Some(id) = id else {
             if self.client.waiting.len() > 2 * self.calls.len() {
                 // Those behind a call that cannot get an id are not reached by `admit`.
-                (self.client.waiting).retain(|(key, _)| self.calls.peek(*key).is_some());
+                (self.client.waiting).retain(|(key, _)| self.calls.get(*key).is_some());
             }
             return self.admit();
         };
@@ -263,7 +243,7 @@ impl Protocol {
     }
 
     #[cold]
-    fn has_all_answers(&mut self) -> bool {
+    fn has_all_answers(&self) -> bool {
         self.calls.iter().all(|(_, call)| call.is_complete())
     }
 
@@ -271,47 +251,48 @@ impl Protocol {
     /// nothing more to send, and is not asleep already.
     #[inline]
     pub(crate) fn is_alone(&mut self, key: Key) -> bool {
-        let is_idle = |call: &mut Call| call.has_sent_all() && call.state.receiver.is_none();
-        self.calls.len() == 1 && !self.is_listening() && self.calls.peek(key).is_some_and(is_idle)
+        let is_idle = |call: &mut Call| call.state.finished && call.receiver.is_none();
+        self.calls.len() == 1 && !self.is_listening() && self.calls.get(key).is_some_and(is_idle)
     }
 
     /// The result of a call with one reply, once it has ended. The call is then released.
+    /// Trailers join the metadata.
     #[inline]
     pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
-        match self.take_unary_reply(key) {
-            Ok(reply) => reply.map(|message| Ok((MetadataMap::new(), message))),
-            Err(()) => self.take_full_reply(key),
-        }
-    }
-
-    /// Trailers join the metadata.
-    #[inline(never)]
-    fn take_full_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
         let call = self.calls.get(key).filter(|call| call.is_complete())?;
-        let mut metadata = call.state.headers.take().unwrap_or_default();
-        let (status, message) = (call.state.status.take(), call.inbox.pop_front());
+        let metadata = call.headers.take().unwrap_or_default();
+        let reply = match (call.status.take(), call.message.take()) {
+            (None, Some(message)) => Ok((metadata, message)),
+            (status, message) => conclude(metadata, message, status),
+        };
         self.remove(key);
-        if let Some(mut status) = status {
-            if status.code() != Code::Ok {
-                return Some(Err(status));
-            }
-            metadata.merge(std::mem::take(status.metadata_mut()));
-        }
-        Some(match message {
-            Some(Received::Whole(message)) => Ok((metadata, message)),
-            _ => Err(Status::internal("the server ended the call with no reply")),
-        })
+        Some(reply)
     }
 
     /// The metadata that begins a stream of replies, or the error that came instead.
     pub(crate) fn take_headers(&mut self, key: Key) -> Option<Result<MetadataMap, Status>> {
-        let state = &mut self.calls.get(key)?.state;
-        if state.headers.is_some() || state.heard_message {
-            return Some(Ok(state.headers.take().unwrap_or_default()));
+        let call = self.calls.get(key)?;
+        if call.headers.is_some() || call.state.heard_message {
+            return Some(Ok(call.headers.take().unwrap_or_default()));
         }
-        let error = state.status.take_if(|status| status.code() != Code::Ok);
-        state
-            .ended
-            .then(|| error.map_or(Ok(MetadataMap::new()), Err))
+        let error = call.status.take_if(|status| status.code() != Code::Ok);
+        (call.state.ended).then(|| error.map_or(Ok(MetadataMap::new()), Err))
     }
+}
+
+/// The result of a call that has ended with a status, or with no reply.
+#[inline(never)]
+fn conclude(
+    mut metadata: MetadataMap,
+    message: Option<Payload>,
+    status: Option<Status>,
+) -> Result<Reply, Status> {
+    if let Some(mut status) = status {
+        if status.code() != Code::Ok {
+            return Err(status);
+        }
+        metadata.merge(std::mem::take(status.metadata_mut()));
+    }
+    let missing = || Status::internal("the server ended the call with no reply");
+    Ok((metadata, message.ok_or_else(missing)?))
 }

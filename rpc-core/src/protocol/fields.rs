@@ -88,7 +88,7 @@ fn decode(mut payload: Payload) -> Result<(MetadataMap, Fields), Status> {
     let mut metadata = MetadataMap::new();
     for Pair { key, value } in std::mem::take(&mut fields.metadata) {
         metadata
-            .append_pair(key, value)
+            .append_pair(&key, value)
             .map_err(|error| bad(&error))?;
     }
     Ok((metadata, fields))

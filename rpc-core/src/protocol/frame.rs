@@ -50,6 +50,8 @@ pub(super) enum Kind {
     Batch = 18,
     /// The owner of the region numbered `call` has taken some more of its notifications.
     Taken = 19,
+    /// Puts an entry in the table of metadata, at the index in `call`.
+    Define = 20,
 }
 
 /// The first frame of a call. Its `method` field is set.
@@ -69,18 +71,19 @@ pub(super) struct Header {
     pub(super) method: U16,
     pub(super) call: U32,
     /// The length of the body.
-    len: U32,
+    len: U16,
+    /// The entries of the metadata table that the body names, after any deadline.
+    indexes: U16,
 }
 
 /// What stands before the body of a frame with no deadline.
 pub(crate) const HEADER: usize = size_of::<Header>();
 
-/// The most that stands before an item's bytes in a frame.
-pub(super) const MAX_PREFIX: usize = size_of::<Timed>();
+/// The most entries of metadata that one frame names.
+pub(super) const MAX_INDEXES: usize = 16;
 
-#[derive(IntoBytes, Immutable)]
-#[repr(C)]
-struct Timed(Header, U64);
+/// The most that stands before an item's bytes in a frame.
+pub(super) const MAX_PREFIX: usize = HEADER + size_of::<U64>() + MAX_INDEXES;
 
 impl Header {
     #[inline]
@@ -90,7 +93,8 @@ impl Header {
             flags,
             method: U16::ZERO,
             call: call.into(),
-            len: U32::ZERO,
+            len: U16::ZERO,
+            indexes: U16::ZERO,
         }
     }
 
@@ -101,25 +105,40 @@ impl Header {
 
     /// Gives `write` the bytes that go before a body of `len` bytes.
     #[inline]
-    pub(super) fn prefix<T>(
+    pub(super) fn prefix<T>(mut self, len: usize, write: impl FnOnce(&[u8]) -> T) -> T {
+        self.len.set(len as u16);
+        write(self.as_bytes())
+    }
+
+    /// The same for an item's first frame, which may carry a deadline and metadata.
+    #[inline]
+    pub(super) fn prefix_with<T>(
         mut self,
         timeout: Option<Duration>,
+        indexes: &[u8],
         len: usize,
         write: impl FnOnce(&[u8]) -> T,
     ) -> T {
-        self.len.set(len as u32);
-        let Some(timeout) = timeout else {
-            return write(self.as_bytes());
-        };
-        self.flags |= DEADLINE;
-        self.len += size_of::<U64>() as u32;
-        let nanos = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
-        write(Timed(self, nanos.into()).as_bytes())
+        let (mut prefix, mut end) = ([0; MAX_PREFIX], HEADER);
+        if let Some(timeout) = timeout {
+            self.flags |= DEADLINE;
+            let nanos = u64::try_from(timeout.as_nanos()).unwrap_or(u64::MAX);
+            prefix[HEADER..][..8].copy_from_slice(&nanos.to_le_bytes());
+            end += 8;
+        }
+        for &index in indexes {
+            prefix[end] = index;
+            end += 1;
+        }
+        self.indexes.set(indexes.len() as u16);
+        self.len.set((end - HEADER + len) as u16);
+        prefix[..HEADER].copy_from_slice(self.as_bytes());
+        write(&prefix[..end])
     }
 
     /// The whole frame.
     pub(super) fn with_body(self, body: &[u8]) -> Vec<u8> {
-        self.prefix(None, body.len(), |prefix| [prefix, body].concat())
+        self.prefix(body.len(), |prefix| [prefix, body].concat())
     }
 }
 
@@ -148,6 +167,8 @@ pub(super) struct Frame<'a> {
     pub(super) header: &'a Header,
     /// The nanoseconds that the call has left.
     timeout: Option<&'a U64>,
+    /// Its metadata, as places in the table.
+    pub(super) indexes: &'a [u8],
     pub(super) body: &'a [u8],
 }
 
@@ -168,9 +189,13 @@ impl<'a> Frame<'a> {
                 .map_err(|_| violation("a deadline that is cut short"))?;
             timeout = Some(nanos);
         }
+        let (indexes, body) = body
+            .split_at_checked(header.indexes.get().into())
+            .ok_or_else(|| violation("metadata that is cut short"))?;
         Ok(Self {
             header,
             timeout,
+            indexes,
             body,
         })
     }

@@ -10,13 +10,13 @@ mod call;
 mod client;
 mod fields;
 mod frame;
+mod metadata_table;
 mod receive;
 mod region;
 mod send;
 mod server;
 #[cfg(test)]
 mod tests;
-mod unary;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
@@ -103,6 +103,8 @@ pub(crate) struct Protocol {
     sending: VecDeque<Key>,
     /// The bytes in all outboxes.
     unsent: usize,
+    sent_metadata: metadata_table::Encoder,
+    received_metadata: metadata_table::Decoder,
 
     /// Loans that the link has not been told of: the ticket, the length and the token.
     loans: VecDeque<(Ticket, usize, Option<u64>)>,
@@ -127,12 +129,14 @@ impl Protocol {
             side,
             limits,
             budget,
-            calls: Table::new(side),
+            calls: Table::default(),
             call_ids: Vec::new(),
             draining: false,
             control: VecDeque::new(),
             sending: VecDeque::new(),
             unsent: 0,
+            sent_metadata: Default::default(),
+            received_metadata: Default::default(),
             loans: VecDeque::new(),
             fetches: HashMap::new(),
             serial: 0,
@@ -177,7 +181,7 @@ impl Protocol {
     /// When `key` runs out of time.
     #[inline]
     pub(crate) fn deadline(&mut self, key: Key) -> Option<Instant> {
-        self.calls.peek(key)?.state.deadline
+        self.calls.get(key)?.state.deadline
     }
 
     /// Gives a call up. Its receiver gets the messages that are here whole, then `status`.
@@ -190,7 +194,7 @@ impl Protocol {
 
     /// Fails the calls whose time has run out, and returns the next deadline.
     pub(crate) fn expire(&mut self, now: Instant) -> Option<Instant> {
-        let deadlines = self.calls.peek_all();
+        let deadlines = self.calls.iter();
         let deadlines = deadlines.filter_map(|(key, call)| Some((key, call.state.deadline?)));
         let (due, later): (Vec<_>, Vec<_>) = deadlines.partition(|(_, deadline)| *deadline <= now);
         for (key, _) in due {
@@ -226,17 +230,16 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return;
         };
-        let whole = |message: &&Received| !matches!(message, Received::Fetching(_));
-        let whole = call.inbox.iter().take_while(whole).count();
-        call.inbox.truncate(whole);
-        let state = &mut call.state;
-        state.assembly = None;
-        state.fetching = 0;
-        state.ended = true;
-        state.failed = true;
-        state.status = Some(status.with_may_have_run(state.launched));
-        self.woken.extend(state.receiver.take());
-        self.woken.extend(state.sender.take());
+        if let Some(queues) = &mut call.queues {
+            let whole = |message: &&Received| !matches!(message, Received::Fetching(_));
+            let whole = queues.inbox.iter().take_while(whole).count();
+            queues.inbox.truncate(whole);
+            (queues.assembly, queues.fetching) = (None, 0);
+        }
+        (call.state.ended, call.state.failed) = (true, true);
+        call.status = Some(status.with_may_have_run(call.state.launched));
+        wake(&mut call.receiver, &mut self.woken);
+        wake(&mut call.sender, &mut self.woken);
     }
 
     /// Takes a call out of the table.
@@ -245,17 +248,15 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return;
         };
-        if !call.outbox.is_empty() {
-            self.clear_outbox(key);
-            return self.remove(key);
-        }
-        let state = &mut call.state;
-        self.budget.release(state.charged);
-        if let Some(id) = state.id {
+        self.budget.release(call.state.charged);
+        if let Some(id) = call.state.id {
             self.call_ids[id as usize] = CallId::default();
         }
-        wake(&mut state.receiver, &mut self.woken);
-        wake(&mut state.sender, &mut self.woken);
+        wake(&mut call.receiver, &mut self.woken);
+        wake(&mut call.sender, &mut self.woken);
+        if call.queues.is_some() {
+            self.clear_outbox(key);
+        }
         self.calls.remove(key);
     }
 }

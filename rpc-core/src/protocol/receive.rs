@@ -5,14 +5,15 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::call::{Received, State};
-use super::frame::{self, Frame, Header, Kind, LAST, Loan, OPEN, SPLIT, violation};
+use super::call::{Call, Received};
+use super::frame::{self, Frame, Header, Kind, LAST, Loan, MAX_INDEXES, OPEN, SPLIT, violation};
+use super::server::Server;
 use super::{
     Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, WINDOW, batch, call_over, fields, register,
     wake,
 };
 use crate::memory::{self, Payload};
-use crate::types::{MetadataMap, Status};
+use crate::types::Status;
 
 /// Nothing smaller is lent, which bounds the parts of a message by its size.
 pub(super) const MIN_LOAN: usize = 1024;
@@ -74,31 +75,25 @@ impl Protocol {
         let mut frames = 0;
         while !packet.is_empty() {
             let frame = Frame::parse(&mut packet)?;
-            frames += usize::from(frame.header.kind != Kind::Heartbeat);
-            if !self.on_unary(frame, &clock) {
-                self.on_frame(frame, &clock)?;
-            }
-        }
-        Ok(frames)
-    }
-
-    #[inline(never)]
-    fn on_frame(&mut self, frame: Frame<'_>, clock: impl Fn() -> Instant) -> Result<(), Status> {
-        match frame.header.kind {
-            Kind::Heartbeat => {}
-            Kind::Headers | Kind::Message | Kind::Trailers => {
-                if frame.header.has(OPEN) && self.side == Side::Server {
-                    self.on_open(frame, clock)?;
+            match frame.header.kind {
+                Kind::Heartbeat => continue,
+                Kind::Headers | Kind::Message | Kind::Trailers | Kind::Batch => {
+                    if frame.header.has(OPEN) && self.side == Side::Server {
+                        self.on_open(&frame, &clock)?;
+                    }
+                    self.on_call_frame(&frame, Self::on_item)?;
                 }
-                self.on_call_frame(frame)?;
+                Kind::Run | Kind::Chunk | Kind::Loan => {
+                    self.on_call_frame(&frame, Self::on_part)?
+                }
+                _ => self.on_control(&frame)?,
             }
-            Kind::Batch | Kind::Run | Kind::Chunk | Kind::Loan => self.on_call_frame(frame)?,
-            _ => self.on_control(&frame)?,
+            frames += 1;
         }
         if self.control.len() > MAX_CONTROL.saturating_add(self.limits.calls) {
             return Err(violation("frame after frame while it read nothing"));
         }
-        Ok(())
+        Ok(frames)
     }
 
     #[inline(never)]
@@ -109,13 +104,12 @@ impl Protocol {
             (Kind::Window, _) => {
                 let bytes = frame.length()?;
                 if let Some(call) = key.and_then(|key| self.calls.get(key)) {
-                    let state = &mut call.state;
-                    let window = state.send_window.saturating_add_unsigned(bytes);
+                    let window = call.queues().send_window.saturating_add_unsigned(bytes);
                     if window > WINDOW as isize {
                         return Err(violation("more window than it was owed"));
                     }
-                    state.send_window = window;
-                    self.woken.extend(state.sender.take());
+                    call.queues().send_window = window;
+                    wake(&mut call.sender, &mut self.woken);
                 }
             }
             (Kind::Cancel, Side::Server) => {
@@ -123,6 +117,7 @@ impl Protocol {
                     self.abort(key, Status::cancelled("the caller dropped the call"));
                 }
             }
+            (Kind::Define, _) => self.received_metadata.define(frame)?,
             (Kind::Bind, Side::Server) => self.on_bind(frame.body)?,
             (Kind::GoAway, Side::Client) => self.on_go_away(),
             (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Completion, _) => {
@@ -139,7 +134,13 @@ impl Protocol {
         Ok(())
     }
 
-    fn on_call_frame(&mut self, frame: Frame<'_>) -> Result<(), Status> {
+    /// Gives a frame to `take`, unless this side has ended its call.
+    #[inline(always)]
+    fn on_call_frame(
+        &mut self,
+        frame: &Frame<'_>,
+        take: impl FnOnce(&mut Self, Key, &Frame<'_>) -> Result<(), Status>,
+    ) -> Result<(), Status> {
         let id = frame.header.call.get();
         let number = self.call_ids.get(id as usize).copied().unwrap_or_default();
         let known = number
@@ -153,10 +154,7 @@ impl Protocol {
                 if state.ended {
                     return Err(violation("a frame after the end of its call"));
                 }
-                match frame.header.kind {
-                    Kind::Run | Kind::Chunk | Kind::Loan => self.on_part(key, frame)?,
-                    _ => self.on_item(key, frame)?,
-                }
+                take(self, key, frame)?;
             }
             // This side ended the call while the frame was on its way.
             _ if frame.header.kind == Kind::Loan => {
@@ -174,7 +172,7 @@ impl Protocol {
 
     /// Handles the first frame of an item.
     #[inline(always)]
-    fn on_item(&mut self, key: Key, frame: Frame<'_>) -> Result<(), Status> {
+    fn on_item(&mut self, key: Key, frame: &Frame<'_>) -> Result<(), Status> {
         let kind = frame.header.kind;
         let split = frame.header.has(SPLIT);
         let len = if split {
@@ -195,47 +193,58 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return Ok(());
         };
-        let state = &mut call.state;
-        // Trailers may cut a split item short.
-        if state.assembly.take().is_some() && kind != Kind::Trailers {
-            return Err(violation("an item inside another"));
+        let mut cost = len.saturating_add(OVERHEAD);
+        check_order(call, frame, cost)?;
+        if !frame.indexes.is_empty() {
+            let (metadata, size) = self.received_metadata.decode(frame.indexes)?;
+            if size > self.limits.metadata || frame.indexes.len() > MAX_INDEXES {
+                return Err(violation("more metadata than the limit"));
+            }
+            cost = cost.saturating_add(size + ENTRY_OVERHEAD * frame.indexes.len());
+            call.headers = Some(metadata);
         }
-        let cost = len.saturating_add(OVERHEAD);
-        check_order(state, kind, cost)?;
         if let Err(status) = self.budget.charge(cost) {
+            call.headers.take_if(|_| !frame.indexes.is_empty());
             self.fail(key, status);
             return Ok(());
         }
-        state.charged += cost;
-        if !split {
-            self.bytes_copied += len as u64;
-            let payload = Received::Whole(Payload::copy_from_slice(frame.body));
-            return self.deliver(key, kind, payload, frame.header.has(LAST));
+        call.state.charged += cost;
+        if split {
+            return self.begin_assembly(key, frame, len);
         }
+        self.bytes_copied += len as u64;
+        let payload = Received::Whole(Payload::copy_from_slice(frame.body));
+        self.deliver(key, kind, payload, frame.header.has(LAST))
+    }
+
+    #[inline(never)]
+    fn begin_assembly(&mut self, key: Key, frame: &Frame<'_>, len: usize) -> Result<(), Status> {
         if frame.header.has(LAST) {
             return Err(violation("an end in the middle of a message"));
         }
         self.serial += 1;
-        state.assembly = Some(Box::new(Assembly {
-            serial: self.serial,
-            kind,
-            parts: Vec::new(),
-            max_parts: 2 * (len / MIN_LOAN) + 1,
-            uncovered: len,
-            run: Vec::new(),
-            lacking: 0,
-            fetching: 0,
-        }));
+        if let Some(call) = self.calls.get(key) {
+            call.queues().assembly = Some(Box::new(Assembly {
+                serial: self.serial,
+                kind: frame.header.kind,
+                parts: Vec::new(),
+                max_parts: 2 * (len / MIN_LOAN) + 1,
+                uncovered: len,
+                run: Vec::new(),
+                lacking: 0,
+                fetching: 0,
+            }));
+        }
         Ok(())
     }
 
     /// Handles a run, chunk or loan.
-    fn on_part(&mut self, key: Key, frame: Frame<'_>) -> Result<(), Status> {
+    #[inline(never)]
+    fn on_part(&mut self, key: Key, frame: &Frame<'_>) -> Result<(), Status> {
         let Some(call) = self.calls.get(key) else {
             return Ok(());
         };
-        let state = &mut call.state;
-        let assembly = state.assembly.take();
+        let assembly = call.queues().assembly.take();
         let mut item = assembly.ok_or_else(|| violation("a part of no message"))?;
         match frame.header.kind {
             Kind::Run => {
@@ -275,7 +284,7 @@ impl Protocol {
                 self.fetches.insert(self.serial, fetch);
                 self.loans
                     .push_back((loan.ticket(), len, Some(self.serial)));
-                state.charged -= len;
+                call.state.charged -= len;
                 item.parts.push(Bytes::new());
                 item.fetching += 1;
             }
@@ -286,14 +295,14 @@ impl Protocol {
             if last {
                 return Err(violation("an end in the middle of a message"));
             }
-            state.assembly = Some(item);
+            call.queues().assembly = Some(item);
             return Ok(());
         }
         let kind = item.kind;
         let content = match item.fetching {
             0 => Received::Whole(item.take_payload()),
             _ => {
-                state.fetching += 1;
+                call.queues().fetching += 1;
                 Received::Fetching(item)
             }
         };
@@ -303,54 +312,51 @@ impl Protocol {
     /// Hands over an item whose frames have all arrived.
     #[inline(always)]
     fn deliver(&mut self, key: Key, kind: Kind, item: Received, last: bool) -> Result<(), Status> {
-        let Some(call) = self.calls.get(key) else {
-            return Ok(());
+        let item = match item {
+            Received::Whole(payload) if kind != Kind::Message => {
+                self.decode_item(key, kind, payload, last)?
+            }
+            message => Some(message),
         };
-        let state = &mut call.state;
-        match (kind, item) {
-            (Kind::Headers, Received::Whole(payload)) => {
-                state.headers = Some(fields::decode_metadata(payload)?);
-            }
-            (Kind::Trailers, _) if !last => {
-                return Err(violation("trailers that are not the last frame"));
-            }
-            (Kind::Trailers, Received::Whole(payload)) => {
-                if !payload.is_empty() {
-                    state.status = Some(fields::decode_status(payload)?);
-                }
-            }
-            (Kind::Batch, Received::Whole(payload)) => {
-                call.inbox
-                    .push_back(Received::Batch(batch::check(payload)?));
-            }
-            (_, message) => call.inbox.push_back(message),
+        if let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) {
+            item.into_iter().for_each(|message| call.keep(message));
+            call.state.ended = last;
+            notify(call, key, self.side, &mut self.server, &mut self.woken);
         }
-        if matches!(kind, Kind::Headers | Kind::Trailers) {
-            let metadata = match kind {
-                Kind::Headers => state.headers.as_ref(),
-                _ => state.status.as_ref().map(Status::metadata),
-            };
-            let cost = ENTRY_OVERHEAD * metadata.map_or(0, MetadataMap::len);
-            if let Err(status) = self.budget.charge(cost) {
-                state.headers = None;
-                self.fail(key, status);
-                return Ok(());
-            }
-            state.charged += cost;
-        }
-        state.ended = last;
-        self.notify(key);
         Ok(())
     }
 
-    #[inline]
-    fn notify(&mut self, key: Key) {
-        if let Some(call) = self.calls.get(key) {
-            wake(&mut call.state.receiver, &mut self.woken);
+    /// Takes in headers or trailers, or checks a batch and gives it back.
+    #[inline(never)]
+    fn decode_item(
+        &mut self,
+        key: Key,
+        kind: Kind,
+        payload: Payload,
+        last: bool,
+    ) -> Result<Option<Received>, Status> {
+        let Some(call) = self.calls.get(key) else {
+            return Ok(None);
+        };
+        let entries = match kind {
+            Kind::Batch => return Ok(Some(Received::Batch(batch::check(payload)?))),
+            Kind::Headers => call.headers.insert(fields::decode_metadata(payload)?).len(),
+            _ if !last => return Err(violation("trailers that are not the last frame")),
+            _ if payload.is_empty() => 0,
+            _ => (call
+                .status
+                .insert(fields::decode_status(payload)?)
+                .metadata())
+            .len(),
+        };
+        match self.budget.charge(ENTRY_OVERHEAD * entries) {
+            Ok(()) => call.state.charged += ENTRY_OVERHEAD * entries,
+            Err(status) => {
+                call.headers = None;
+                self.fail(key, status);
+            }
         }
-        if self.side == Side::Server {
-            self.accept_if_ready(key);
-        }
+        Ok(None)
     }
 
     /// Whether [`Protocol::next_loan`] or [`Protocol::next_command`] has anything.
@@ -381,14 +387,26 @@ impl Protocol {
             item.fetching -= 1;
             Some(item.fetching)
         };
-        call.state.assembly.as_deref_mut().and_then(&mut place);
-        for message in &mut call.inbox {
+        let queues = call.queues();
+        queues.assembly.as_deref_mut().and_then(&mut place);
+        for message in &mut queues.inbox {
             if let Received::Fetching(item) = message
                 && place(item) == Some(0)
             {
                 *message = Received::Whole(item.take_payload());
-                call.state.fetching -= 1;
-                return self.notify(fetch.key);
+                queues.fetching -= 1;
+                if !call.state.receives_stream
+                    && let Some(only) = call.queues().inbox.pop_front()
+                {
+                    call.keep(only);
+                }
+                return notify(
+                    call,
+                    fetch.key,
+                    self.side,
+                    &mut self.server,
+                    &mut self.woken,
+                );
             }
         }
     }
@@ -399,26 +417,27 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return Some(Some(Err(call_over())));
         };
-        let state = &mut call.state;
-        let item = match call.inbox.pop_front() {
+        let (state, queues) = (&mut call.state, call.queues.get_or_insert_default());
+        let only = call.message.take().map(Received::Whole);
+        let item = match only.or_else(|| queues.inbox.pop_front()) {
             Some(Received::Whole(message)) => StreamItem::Message(message),
             Some(Received::Batch(messages)) => StreamItem::Batch(messages),
             Some(fetching) => {
-                call.inbox.push_front(fetching);
+                queues.inbox.push_front(fetching);
                 return None;
             }
-            None => return state.ended.then(|| state.status.clone().map(Err)),
+            None => return state.ended.then(|| call.status.clone().map(Err)),
         };
         let cost = item.len() + OVERHEAD;
         state.charged -= cost;
         self.budget.release(cost);
-        state.owed += cost;
+        queues.owed += cost;
         if let Some(id) = state
             .id
-            .filter(|_| state.owed >= WINDOW / 4 && !state.ended)
+            .filter(|_| queues.owed >= WINDOW / 4 && !state.ended)
         {
-            let owed = std::mem::take(&mut state.owed);
-            state.receive_window += owed as isize;
+            let owed = std::mem::take(&mut queues.owed);
+            queues.receive_window += owed as isize;
             let frame = Header::new(Kind::Window, 0, id).with_body(&frame::length(owed));
             self.control.push_back(frame);
         }
@@ -428,28 +447,50 @@ impl Protocol {
     /// Wakes `waker` when there may be something to take from `key`.
     #[inline]
     pub(crate) fn wait(&mut self, key: Key, waker: &Waker) {
-        if let Some(call) = self.calls.peek(key) {
-            register(&mut call.state.receiver, waker, &mut self.woken);
+        if let Some(call) = self.calls.get(key) {
+            register(&mut call.receiver, waker, &mut self.woken);
         }
     }
 }
 
-/// Checks that an item of this kind and cost may come now, and notes that it has.
+/// Wakes a call's receiver. On a server, it queues the call for its handler once a stream's
+/// headers, or the whole of a single request, are here.
 #[inline]
-fn check_order(state: &mut State, kind: Kind, cost: usize) -> Result<(), Status> {
+fn notify(call: &mut Call, key: Key, side: Side, server: &mut Server, woken: &mut Vec<Waker>) {
+    wake(&mut call.receiver, woken);
+    if side == Side::Server
+        && (call.state.receives_stream || call.is_complete())
+        && !std::mem::replace(&mut call.state.accepted, true)
+    {
+        server.accepted.push_back(key);
+    }
+}
+
+/// Checks that the item that `frame` begins may come now, and notes that it has.
+#[inline(always)]
+fn check_order(call: &mut Call, frame: &Frame<'_>, cost: usize) -> Result<(), Status> {
+    let (kind, state) = (frame.header.kind, &mut call.state);
+    // Trailers may cut a split item short.
+    let assembly = (call.queues.as_mut()).and_then(|queues| queues.assembly.take());
+    if assembly.is_some() && kind != Kind::Trailers {
+        return Err(violation("an item inside another"));
+    }
     let first = !std::mem::replace(&mut state.heard, true);
-    if kind == Kind::Headers && !first {
+    if !first && (kind == Kind::Headers || !frame.indexes.is_empty()) {
         return Err(violation("metadata in the middle of a call"));
     }
-    if matches!(kind, Kind::Message | Kind::Batch) {
-        let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Batch;
-        if several && !state.receives_stream {
-            return Err(violation("a second message where one was expected"));
-        }
-        if state.receive_window <= 0 {
+    if !matches!(kind, Kind::Message | Kind::Batch) {
+        return Ok(());
+    }
+    let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Batch;
+    if state.receives_stream {
+        let window = &mut call.queues().receive_window;
+        if *window <= 0 {
             return Err(violation("more than its stream's window allows"));
         }
-        state.receive_window = state.receive_window.saturating_sub_unsigned(cost);
+        *window = window.saturating_sub_unsigned(cost);
+    } else if several {
+        return Err(violation("a second message where one was expected"));
     }
     Ok(())
 }

@@ -7,8 +7,9 @@ use std::time::{Duration, Instant};
 use bytes::{Buf, Bytes};
 use zerocopy::IntoBytes;
 
-use super::call::{Call, State};
+use super::call::{Call, Queues, State};
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
+use super::metadata_table::Encoder;
 use super::{
     Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over, fields, register, wake,
 };
@@ -72,26 +73,26 @@ impl Protocol {
         Ok(())
     }
 
-    pub(super) fn headers(&self, metadata: &MetadataMap) -> Result<Item, Status> {
+    pub(super) fn headers(&self, metadata: &MetadataMap) -> Result<Payload, Status> {
         let payload = fields::encode_metadata(metadata);
         if payload.len() > self.limits.metadata {
             return Err(too_large("metadata", payload.len(), self.limits.metadata));
         }
-        Ok(Item::new(Kind::Headers, payload, false))
+        Ok(payload)
     }
 
-    pub(super) fn trailers_item(&self, status: Option<&Status>) -> Item {
+    fn trailers(&self, status: Option<&Status>) -> Payload {
         let payload = status.map(|status| fields::encode_status(status, self.limits.metadata));
-        Item::new(Kind::Trailers, payload.unwrap_or_default(), true)
+        payload.unwrap_or_default()
     }
 
     /// Whether a stream's window lets it send, or why its call is over. Either way `waker` is
     /// woken when that changes.
     pub(crate) fn watch(&mut self, key: Key, waker: &Waker) -> Result<bool, Status> {
-        let call = self.calls.peek(key).ok_or_else(call_over)?;
-        can_send(&call.state, self.side)?;
-        register(&mut call.state.sender, waker, &mut self.woken);
-        Ok(takes_more(call))
+        let call = self.calls.get(key).ok_or_else(call_over)?;
+        can_send(call, self.side)?;
+        register(&mut call.sender, waker, &mut self.woken);
+        Ok(call.queues.as_deref().is_none_or(Queues::take_more))
     }
 
     /// Sends one item of a stream, and says whether the window has room for another.
@@ -103,78 +104,97 @@ impl Protocol {
         item: StreamItem,
     ) -> Result<bool, Status> {
         self.check_message(item.len())?;
-        let item = match item {
-            StreamItem::Message(message) => Item::new(Kind::Message, message, false),
-            StreamItem::Batch(batch) => Item::new(Kind::Batch, Payload::join([batch]), false),
+        let (kind, payload) = match item {
+            StreamItem::Message(message) => (Kind::Message, message),
+            StreamItem::Batch(batch) => (Kind::Batch, Payload::join([batch])),
         };
         let call = self.calls.get(key).ok_or_else(call_over)?;
-        call.state.send_window -= item.cost as isize;
-        self.push(wire, key, item, None)?;
-        Ok(self.calls.peek(key).is_some_and(|call| takes_more(call)))
+        call.queues().send_window -= (payload.len() + OVERHEAD) as isize;
+        self.push(wire, key, (kind, false), &MetadataMap::new(), payload)?;
+        Ok((self.calls.get(key)).is_some_and(|call| call.queues().take_more()))
     }
 
     /// Ends this side of a call: well, or with a status that is an error or carries trailers.
     pub(crate) fn end(&mut self, wire: &mut dyn Wire, key: Key, status: Option<&Status>) {
-        let item = self.trailers_item(status);
-        if let Err(failure) = self.push(wire, key, item, None)
-            && self.side == Side::Server
+        let trailers = self.trailers(status);
+        if let Err(failure) = self.push(
+            wire,
+            key,
+            (Kind::Trailers, true),
+            &MetadataMap::new(),
+            trailers,
+        ) && self.side == Side::Server
             && self.calls.get(key).is_some_and(|call| !call.state.finished)
         {
-            let item = self.trailers_item(Some(&failure));
-            self.enqueue(key, item);
+            self.enqueue_trailers(key, &failure);
         }
     }
 
-    /// Writes `item` if it fits one frame and nothing waits, and otherwise queues it.
+    /// Sends an item of this kind, which may be the last, after any `metadata`. It is written at
+    /// once if it can be, and otherwise queued.
     #[inline(always)]
     pub(super) fn push(
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
-        item: Item,
-        timeout: Option<Duration>,
+        (kind, last): (Kind, bool),
+        metadata: &MetadataMap,
+        payload: Payload,
     ) -> Result<(), Status> {
-        let clear = !self.has_backlog();
-        let alone = item.last && self.calls.len() == 1;
-        let state = &mut self.calls.get(key).ok_or_else(call_over)?.state;
-        can_send(state, self.side)?;
-        if clear
-            && (state.opened || state.deadline.is_none())
-            && let Some(id) = state.id
-            && let Some(bytes) = item.as_frame(wire)
-            && append_first(wire, state, item.header(id), timeout, bytes, alone)
-        {
-            self.on_written(key, item.last);
+        let (clear, alone) = (!self.has_backlog(), last && self.calls.len() == 1);
+        let call = self.calls.get(key).ok_or_else(call_over)?;
+        can_send(call, self.side)?;
+        let whole = Whole {
+            kind,
+            last,
+            metadata,
+            payload: &payload,
+            timeout: None,
+            alone,
+        };
+        let encoder = &mut self.sent_metadata;
+        if clear && whole.write(wire, &mut call.state, encoder, self.limits.metadata) {
+            self.on_written(key, last);
             return Ok(());
         }
-        self.put_off(key, item)
+        self.put_off(key, metadata, Item::new(kind, payload, last))
     }
 
     #[inline(never)]
-    fn put_off(&mut self, key: Key, item: Item) -> Result<(), Status> {
-        if item.kind != Kind::Trailers {
-            self.budget.charge(item.cost)?;
-        }
-        self.enqueue(key, item);
-        Ok(())
+    fn put_off(&mut self, key: Key, metadata: &MetadataMap, item: Item) -> Result<(), Status> {
+        let headers = (!metadata.is_empty()).then(|| self.headers(metadata));
+        let headers = headers
+            .transpose()?
+            .map(|it| Item::new(Kind::Headers, it, false));
+        (headers.into_iter().chain([item])).try_for_each(|item| self.enqueue(key, item))
     }
 
-    /// Queues an item that has been charged for, or trailers, which are never refused.
-    pub(super) fn enqueue(&mut self, key: Key, item: Item) {
+    pub(super) fn enqueue_trailers(&mut self, key: Key, status: &Status) {
+        let trailers = Item::new(Kind::Trailers, self.trailers(Some(status)), true);
+        self.enqueue(key, trailers).expect("trailers are free");
+    }
+
+    /// Charges for an item, unless it is trailers, and queues it.
+    pub(super) fn enqueue(&mut self, key: Key, item: Item) -> Result<(), Status> {
         if let Some(call) = self.calls.get(key) {
+            if item.kind != Kind::Trailers {
+                self.budget.charge(item.cost)?;
+            }
             self.unsent += item.cost;
             call.state.finished |= item.last;
-            call.outbox.push_back(item);
+            call.queues().outbox.push_back(item);
             self.schedule(key);
         }
+        Ok(())
     }
 
     /// Gives the call a turn if it has an id and something to send.
     pub(super) fn schedule(&mut self, key: Key) {
         if let Some(call) = self.calls.get(key)
             && call.state.id.is_some()
-            && !call.outbox.is_empty()
-            && !std::mem::replace(&mut call.state.queued, true)
+            && let Some(queues) = &mut call.queues
+            && !queues.outbox.is_empty()
+            && !std::mem::replace(&mut queues.scheduled, true)
         {
             self.sending.push_back(key);
         }
@@ -189,9 +209,10 @@ impl Protocol {
     #[inline]
     fn pop_item(&mut self, key: Key) -> Option<bool> {
         let call = self.calls.get(key)?;
-        let item = call.outbox.pop_front()?;
-        if call.outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Batch {
-            wake(&mut call.state.sender, &mut self.woken);
+        let outbox = &mut call.queues.as_mut()?.outbox;
+        let item = outbox.pop_front()?;
+        if outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Batch {
+            wake(&mut call.sender, &mut self.woken);
         }
         self.unsent -= item.cost;
         if item.kind != Kind::Trailers {
@@ -205,8 +226,7 @@ impl Protocol {
         if last && self.side == Side::Server {
             self.remove(key);
         } else if let Some(call) = self.calls.get(key) {
-            call.state.finished |= last;
-            call.state.launched |= last || call.state.sends_stream;
+            call.state.note_written(last);
         }
     }
 
@@ -250,8 +270,8 @@ impl Protocol {
                 self.sending.pop_front();
                 continue;
             };
-            if let (Some(id), Some(item)) = (call.state.id, call.outbox.front_mut()) {
-                let state = &mut call.state;
+            let (state, queues) = (&mut call.state, call.queues.get_or_insert_default());
+            if let (Some(id), Some(item)) = (state.id, queues.outbox.front_mut()) {
                 let deadline = state.deadline.filter(|_| !state.opened);
                 let timeout = deadline.map(|end| end.saturating_duration_since(clock()));
                 let cost = item.cost;
@@ -269,7 +289,7 @@ impl Protocol {
             self.sending.pop_front();
             self.regions_turn = true;
             if let Some(call) = self.calls.get(key) {
-                call.state.queued = false;
+                call.queues().scheduled = false;
                 self.schedule(key);
             }
         }
@@ -289,16 +309,26 @@ impl Protocol {
     }
 }
 
-#[inline]
-fn takes_more(call: &Call) -> bool {
-    let batch_waits = (call.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
-    call.state.send_window > 0 && call.outbox.len() < MAX_QUEUED && !batch_waits
+impl Queues {
+    #[inline]
+    fn take_more(&self) -> bool {
+        let batch_waits = (self.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
+        self.send_window > 0 && self.outbox.len() < MAX_QUEUED && !batch_waits
+    }
+}
+
+impl State {
+    #[inline]
+    pub(super) fn note_written(&mut self, last: bool) {
+        self.finished |= last;
+        self.launched |= last || self.sends_stream;
+    }
 }
 
 #[inline]
-fn can_send(state: &State, side: Side) -> Result<(), Status> {
-    if state.failed || (side == Side::Client && state.ended) {
-        return Err(state.status.clone().unwrap_or_else(call_over));
+fn can_send(call: &Call, side: Side) -> Result<(), Status> {
+    if call.state.failed || (side == Side::Client && call.state.ended) {
+        return Err(call.status.clone().unwrap_or_else(call_over));
     }
     Ok(())
 }
@@ -312,27 +342,12 @@ pub(crate) fn too_large(what: &str, size: usize, limit: usize) -> Status {
 
 #[inline]
 fn append(wire: &mut dyn Wire, header: Header, body: &[u8]) -> bool {
-    append_frame(wire, header, None, body, false)
-}
-
-/// `alone` says that no other call is there to share the packet.
-#[inline]
-pub(super) fn append_frame(
-    wire: &mut dyn Wire,
-    header: Header,
-    timeout: Option<Duration>,
-    body: &[u8],
-    alone: bool,
-) -> bool {
-    header.prefix(timeout, body.len(), |prefix| match alone {
-        true => wire.append_alone(prefix, body),
-        false => wire.append(prefix, body),
-    })
+    header.prefix(body.len(), |prefix| wire.append(prefix, body))
 }
 
 /// The payload's bytes, if they go as one frame.
 #[inline]
-pub(super) fn as_frame<'a>(payload: &'a Payload, wire: &dyn Wire) -> Option<&'a [u8]> {
+fn as_frame<'a>(payload: &'a Payload, wire: &dyn Wire) -> Option<&'a [u8]> {
     let fits = |len: usize| {
         len <= super::MIN_FRAME - MAX_PREFIX
             || (len <= wire.max_frame() - MAX_PREFIX && len < wire.lend_threshold())
@@ -340,42 +355,72 @@ pub(super) fn as_frame<'a>(payload: &'a Payload, wire: &dyn Wire) -> Option<&'a 
     payload.as_slice().filter(|bytes| fits(bytes.len()))
 }
 
-/// Appends the first frame of an item, which also opens the call if it is not open.
-#[inline]
+/// An item that may go as one frame, with its metadata named in that frame.
+pub(super) struct Whole<'a> {
+    pub(super) kind: Kind,
+    pub(super) last: bool,
+    pub(super) metadata: &'a MetadataMap,
+    pub(super) payload: &'a Payload,
+    pub(super) timeout: Option<Duration>,
+    /// No other call is there to share the packet.
+    pub(super) alone: bool,
+}
+
+impl Whole<'_> {
+    /// Says whether it fitted, and the link had room. Nothing may be waiting ahead of it.
+    #[inline(always)]
+    pub(super) fn write(
+        &self,
+        wire: &mut dyn Wire,
+        state: &mut State,
+        encoder: &mut Encoder,
+        max_metadata: usize,
+    ) -> bool {
+        let (Some(id), Some(body)) = (state.id, as_frame(self.payload, wire)) else {
+            return false;
+        };
+        let named =
+            (!self.metadata.is_empty()).then(|| encoder.encode(wire, self.metadata, max_metadata));
+        let indexes = match &named {
+            None => &[],
+            Some(Some(indexes)) => indexes.as_slice(),
+            Some(None) => return false,
+        };
+        let header = Header::new(self.kind, if self.last { LAST } else { 0 }, id);
+        append_first(
+            state,
+            header,
+            self.timeout,
+            indexes,
+            body,
+            |prefix| match self.alone {
+                true => wire.append_alone(prefix, body),
+                false => wire.append(prefix, body),
+            },
+        )
+    }
+}
+
+/// Has `append` write the first frame of an item, which also opens the call if it is not open.
+#[inline(always)]
 fn append_first(
-    wire: &mut dyn Wire,
     state: &mut State,
     mut header: Header,
-    mut timeout: Option<Duration>,
+    timeout: Option<Duration>,
+    indexes: &[u8],
     body: &[u8],
-    alone: bool,
+    append: impl FnOnce(&[u8]) -> bool,
 ) -> bool {
-    if state.opened {
-        timeout = None;
-    } else {
+    if !state.opened {
         header.flags |= OPEN;
         header.method.set(state.method);
     }
-    let written = append_frame(wire, header, timeout, body, alone);
+    let written = header.prefix_with(timeout, indexes, body.len(), append);
     state.opened |= written;
     written
 }
 
 impl Item {
-    #[inline]
-    fn header(&self, id: u32) -> Header {
-        Header::new(self.kind, if self.last { LAST } else { 0 }, id)
-    }
-
-    /// The item's bytes, if they go as one frame.
-    #[inline]
-    fn as_frame(&self, wire: &dyn Wire) -> Option<&[u8]> {
-        match &self.content {
-            Content::Unsent(payload) => as_frame(payload, wire),
-            Content::Split { .. } => None,
-        }
-    }
-
     /// Writes the item's next frame.
     fn step(
         &mut self,
@@ -385,17 +430,20 @@ impl Item {
         timeout: Option<Duration>,
         control: &mut VecDeque<Vec<u8>>,
     ) -> Step {
-        if let Some(bytes) = self.as_frame(wire) {
-            let written = append_first(wire, state, self.header(id), timeout, bytes, false);
-            return if written { Step::Done } else { Step::Full };
-        }
         let (parts, run) = match &mut self.content {
             Content::Split { parts, run } => (parts, run),
             Content::Unsent(payload) => {
-                let header = Header::new(self.kind, SPLIT, id);
-                let length = frame::length(payload.len());
-                if !append_first(wire, state, header, timeout, &length, false) {
+                let (whole, length) = (as_frame(payload, wire), frame::length(payload.len()));
+                let (flags, body) = match whole {
+                    Some(bytes) => (if self.last { LAST } else { 0 }, bytes),
+                    None => (SPLIT, &length[..]),
+                };
+                let header = Header::new(self.kind, flags, id);
+                let append = |prefix: &[u8]| wire.append(prefix, body);
+                if !append_first(state, header, timeout, &[], body, append) {
                     return Step::Full;
+                } else if whole.is_some() {
+                    return Step::Done;
                 }
                 let parts = std::mem::take(payload).into_parts();
                 self.content = Content::Split { parts, run: 0 };

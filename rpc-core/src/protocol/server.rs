@@ -5,9 +5,8 @@ use std::time::Instant;
 
 use prost::Message;
 
-use super::call::Received;
+use super::call::State;
 use super::frame::{Frame, Header, Kind, violation};
-use super::send::Item;
 use super::{Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down};
 use crate::memory::Payload;
 use crate::types::{MetadataMap, Shape, Status};
@@ -20,13 +19,6 @@ pub(super) struct Server {
     bindings: Vec<Binding>,
     /// Calls whose handlers can start.
     pub(super) accepted: VecDeque<Key>,
-}
-
-impl Server {
-    #[inline]
-    pub(super) fn shape(&self, method: u16) -> Option<Shape> {
-        self.shapes.get(usize::from(method)).copied()
-    }
 }
 
 /// A call whose handler is to start now. It must be answered.
@@ -57,13 +49,14 @@ impl Protocol {
         (!bindings.is_empty()).then(|| std::mem::take(bindings))
     }
 
+    #[inline]
     pub(super) fn on_open(
         &mut self,
-        frame: Frame<'_>,
+        frame: &Frame<'_>,
         clock: impl Fn() -> Instant,
     ) -> Result<(), Status> {
         let (id, method) = (frame.header.call.get(), frame.header.method.get());
-        let shape = self.server.shape(method);
+        let shape = self.server.shapes.get(usize::from(method));
         let shape = shape.ok_or_else(|| violation("a call to a method that it has not named"))?;
         if id as usize >= self.call_ids.len() {
             if id as usize >= self.limits.calls {
@@ -75,32 +68,20 @@ impl Protocol {
             return Err(violation("a new call under the number of a running one"));
         }
         self.calls_begun += 1;
-        let (key, state) = self.calls.insert();
-        state.id = Some(id);
-        state.method = method;
-        state.opened = true;
-        state.sends_stream = shape.streams_replies();
-        state.receives_stream = shape.streams_requests();
-        state.deadline = frame.deadline(clock);
+        let (key, _) = self.calls.insert(State {
+            id: Some(id),
+            method,
+            opened: true,
+            sends_stream: shape.streams_replies(),
+            receives_stream: shape.streams_requests(),
+            deadline: frame.deadline(clock),
+            ..State::default()
+        });
         self.call_ids[id as usize] = CallId::of(key, 0);
         if self.draining {
             self.abort(key, shutting_down());
         }
         Ok(())
-    }
-
-    /// Queues the call for its handler once a stream's headers, or the whole of a single request,
-    /// is here.
-    #[inline]
-    pub(super) fn accept_if_ready(&mut self, key: Key) {
-        let Some(call) = self.calls.get(key) else {
-            return;
-        };
-        let ready = call.state.receives_stream || call.is_complete();
-        if ready && !call.state.accepted && !call.state.failed {
-            call.state.accepted = true;
-            self.server.accepted.push_back(key);
-        }
     }
 
     /// Whether a handler can start. None does while the client is far behind with reading.
@@ -113,47 +94,39 @@ impl Protocol {
     pub(crate) fn next_accepted(&mut self) -> Option<Accepted> {
         while self.has_accepted() {
             let key = self.server.accepted.pop_front()?;
-            if let Some(call) = self.accept_unary(key).or_else(|| self.accept_full(key)) {
-                return Some(call);
+            let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
+                continue;
+            };
+            if call.message.is_none() && !call.state.receives_stream {
+                self.abort(key, Status::internal("the client sent no request"));
+                continue;
             }
+            call.state.launched = true;
+            return Some(Accepted {
+                key,
+                method: call.state.method.into(),
+                deadline: call.state.deadline,
+                metadata: call.headers.take().unwrap_or_default(),
+                message: call.message.take(),
+            });
         }
         None
     }
 
-    #[inline(never)]
-    fn accept_full(&mut self, key: Key) -> Option<Accepted> {
-        let call = self.calls.get(key).filter(|call| !call.state.failed)?;
-        let mut message = None;
-        if !call.state.receives_stream {
-            let Some(Received::Whole(payload)) = call.inbox.pop_front() else {
-                self.abort(key, Status::internal("the client sent no request"));
-                return None;
-            };
-            message = Some(payload);
-        }
-        call.state.launched = true;
-        Some(Accepted {
-            key,
-            method: call.state.method.into(),
-            deadline: call.state.deadline,
-            metadata: call.state.headers.take().unwrap_or_default(),
-            message,
-        })
-    }
-
     /// Fails a call. A running handler keeps the call's id until it answers, so that
     /// cancelling lets no client run more handlers than were agreed.
+    #[cold]
     pub(super) fn abort(&mut self, key: Key, status: Status) {
         let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
             return;
         };
         let status = status.with_may_have_run(call.state.launched);
         let running = call.state.launched && !call.state.finished;
-        call.inbox.clear();
+        call.message = None;
+        call.queues().inbox.clear();
         self.stop(key, status.clone());
         if !running {
-            let end = self.trailers_item(Some(&status));
-            self.enqueue(key, end);
+            self.enqueue_trailers(key, &status);
         }
         if self.server.accepted.len() > 2 * self.limits.calls {
             let Self { calls, server, .. } = self;
@@ -170,25 +143,8 @@ impl Protocol {
         metadata: &MetadataMap,
         message: Payload,
     ) {
-        if !(metadata.is_empty() && self.reply_unary(wire, key, &message)) {
-            self.reply_full(wire, key, metadata, message);
-        }
-    }
-
-    #[inline(never)]
-    fn reply_full(
-        &mut self,
-        wire: &mut dyn Wire,
-        key: Key,
-        metadata: &MetadataMap,
-        message: Payload,
-    ) {
-        let sent = self.check_message(message.len()).and_then(|()| {
-            if !metadata.is_empty() {
-                self.send_headers(wire, key, metadata)?;
-            }
-            self.push(wire, key, Item::new(Kind::Message, message, true), None)
-        });
+        let sent = (self.check_message(message.len()))
+            .and_then(|()| self.push(wire, key, (Kind::Message, true), metadata, message));
         if let Err(status) = sent {
             self.end(wire, key, Some(&status));
         }
@@ -202,7 +158,13 @@ impl Protocol {
         metadata: &MetadataMap,
     ) -> Result<(), Status> {
         let headers = self.headers(metadata)?;
-        self.push(wire, key, headers, None)
+        self.push(
+            wire,
+            key,
+            (Kind::Headers, false),
+            &MetadataMap::new(),
+            headers,
+        )
     }
 
     /// Refuses new calls, and asks the client to close once it has its answers.

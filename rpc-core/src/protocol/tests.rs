@@ -12,6 +12,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::Payload;
+use crate::types::deadline::TimeLeft;
 use crate::types::{Code, MetadataMap, Method, Shape};
 
 static UNARY: Method = Method::new("test", "unary", Shape::Unary, "raw");
@@ -96,7 +97,7 @@ impl Pair {
     fn open(&mut self, method: &Method, message: Option<Payload>) -> Key {
         let (client, wire) = self.side(0);
         let metadata = MetadataMap::new();
-        client.open(wire, method, &metadata, message, None).unwrap()
+        (client.open(wire, method, &metadata, message.as_ref(), None)).unwrap()
     }
 
     /// Moves one frame and one fetch toward `to`, and says whether anything moved.
@@ -323,15 +324,10 @@ fn a_deadline_travels_as_time_left_whatever_the_clocks_say() {
     let mut pair = Pair::new(100, false);
     let (now, left) = (Instant::now(), Duration::from_secs(5));
     let (client, wire) = pair.side(0);
-    let key = client.open(
-        wire,
-        &UNARY,
-        &MetadataMap::new(),
-        Some(Payload::default()),
-        Some(left),
-    );
+    let (deadline, message) = (now + left, Payload::default());
+    let time = Some(TimeLeft { deadline, left });
+    let key = client.open(wire, &UNARY, &MetadataMap::new(), Some(&message), time);
     let key = key.unwrap();
-    client.set_deadline(key, now + left);
     client.transmit(wire, || now);
     let elsewhere = now + Duration::from_secs(3600);
     for frame in std::mem::take(&mut wire.frames) {

@@ -24,7 +24,8 @@ pub(crate) enum Lend {
 ///
 /// These methods cannot fail. A link that meets an error keeps it for its next flush or receive.
 pub(crate) trait Wire {
-    /// The longest frame, header included, that fits in a packet. It never changes.
+    /// The longest frame, header included, that fits in a packet. It never changes, and is below
+    /// 64 KiB.
     fn max_frame(&self) -> usize;
 
     /// Writes one frame into the open packet, or into a new one if it does not fit there. Returns

@@ -77,18 +77,21 @@ impl Handler for Intercepting {
         Box::new(Self { way, inner: None })
     }
 
-    fn start(&mut self, request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started {
+    fn start(&mut self, mut request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started {
         if cx.is_none() {
             // The interceptors run in the call's task too, so slow ones keep its method spawned.
             let way = self.way.clone();
-            let call = async move { way.1.call(way.0.apply(request)?).await };
+            let call = async move {
+                way.0.apply(&mut request.context)?;
+                way.1.call(request).await
+            };
             return Started::Pending(Box::pin(call.map(Some)));
         }
         let (interceptors, route) = &*self.way;
-        match guarded(request.context.deadline(), || interceptors.apply(request)) {
-            Ok(Ok(request)) => {
-                (self.inner.get_or_insert_with(|| route.handler())).start(request, cx)
-            }
+        match guarded(request.context.deadline(), || {
+            interceptors.apply(&mut request.context)
+        }) {
+            Ok(Ok(())) => (self.inner.get_or_insert_with(|| route.handler())).start(request, cx),
             Ok(Err(status)) | Err(status) => Started::Finished(Err(status)),
         }
     }

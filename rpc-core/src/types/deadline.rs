@@ -3,8 +3,8 @@
 use std::cell::Cell;
 use std::time::{Duration, Instant};
 
-use super::Status;
-use crate::sys::timer;
+use super::{Expiry, Status};
+use crate::sys::{clock, timer};
 
 thread_local! {
     static CURRENT: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -35,6 +35,40 @@ impl Drop for Restore {
     #[inline]
     fn drop(&mut self) {
         CURRENT.set(self.0);
+    }
+}
+
+/// A deadline, and how far off it was at the last look at the clock.
+#[derive(Clone, Copy)]
+pub(crate) struct TimeLeft {
+    pub(crate) deadline: Instant,
+    pub(crate) left: Duration,
+}
+
+impl Expiry {
+    /// Pins down when a call ends, which is no later than `limit`. Fails if that has passed.
+    #[inline]
+    pub(crate) fn fix(&mut self, limit: Option<Instant>) -> Result<Option<TimeLeft>, Status> {
+        match (*self, limit) {
+            (Self::Never, None) => Ok(None),
+            _ => self.fix_at(Instant::now(), limit).map(Some),
+        }
+    }
+
+    #[inline(never)]
+    fn fix_at(&mut self, now: Instant, limit: Option<Instant>) -> Result<TimeLeft, Status> {
+        let own = match *self {
+            Self::Never => None,
+            Self::After(timeout) => Some(clock::after(now, timeout)),
+            Self::At(deadline) => Some(deadline),
+        };
+        let deadline = own.into_iter().chain(limit).min().unwrap_or(now);
+        let left = deadline - now;
+        *self = Self::At(deadline);
+        if left.is_zero() {
+            return Err(deadline_passed().never_ran());
+        }
+        Ok(TimeLeft { deadline, left })
     }
 }
 

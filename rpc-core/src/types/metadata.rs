@@ -3,9 +3,11 @@
 //! A key is made of digits, letters, `_`, `-` and `.`, and is not case-sensitive. A key that ends
 //! in `-bin` holds any bytes; every other key holds printable ASCII.
 
+use std::cell::RefCell;
 use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
+use std::sync::Arc;
 
 use bytes::Bytes;
 
@@ -53,7 +55,38 @@ impl From<InvalidMetadata> for Status {
 
 /// A checked, lower-case key.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub struct MetadataKey<E>(String, PhantomData<E>);
+pub struct MetadataKey<E>(Name, PhantomData<E>);
+
+/// Text that is cloned with no allocation.
+#[derive(Clone, Eq)]
+enum Name {
+    Static(&'static str),
+    Shared(Arc<str>),
+}
+
+impl std::ops::Deref for Name {
+    type Target = str;
+
+    #[inline]
+    fn deref(&self) -> &str {
+        match self {
+            Self::Static(name) => name,
+            Self::Shared(name) => name,
+        }
+    }
+}
+
+impl PartialEq for Name {
+    fn eq(&self, other: &Self) -> bool {
+        **self == **other
+    }
+}
+
+impl std::hash::Hash for Name {
+    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
+        (**self).hash(state);
+    }
+}
 
 /// A key for text.
 pub type AsciiMetadataKey = MetadataKey<Ascii>;
@@ -65,7 +98,12 @@ impl<E: ValueEncoding> MetadataKey<E> {
     ///
     /// # Panics
     /// If the name is not valid. Use `parse` for names that come from outside the program.
+    #[inline]
     pub fn from_static(name: &'static str) -> Self {
+        let plain = |b: u8| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-' | b'.');
+        if !name.is_empty() && name.bytes().all(plain) && is_binary(name) == E::BINARY {
+            return Self(Name::Static(name), PhantomData);
+        }
         name.parse().unwrap_or_else(|error| panic!("{error}"))
     }
 
@@ -79,26 +117,28 @@ impl<E: ValueEncoding> FromStr for MetadataKey<E> {
     type Err = InvalidMetadata;
 
     fn from_str(name: &str) -> Result<Self, InvalidMetadata> {
-        Self::checked(name.into())
+        Self::checked(name)
     }
 }
 
 impl<E: ValueEncoding> MetadataKey<E> {
-    fn checked(mut name: String) -> Result<Self, InvalidMetadata> {
+    fn checked(name: &str) -> Result<Self, InvalidMetadata> {
         let allowed = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.');
         let problem = if name.is_empty() || !name.bytes().all(allowed) {
             "must be made of letters, digits, `_`, `-` and `.`"
-        } else if is_binary(&name) != E::BINARY {
+        } else if is_binary(name) != E::BINARY {
             "must end in `-bin` if, and only if, its value is binary"
         } else {
-            name.make_ascii_lowercase();
-            return Ok(Self(name, PhantomData));
+            let mut name = Arc::<str>::from(name);
+            Arc::get_mut(&mut name).map(str::make_ascii_lowercase);
+            return Ok(Self(Name::Shared(name), PhantomData));
         };
         Err(InvalidMetadata(format!("metadata key {name:?} {problem}")))
     }
 }
 
 impl<E: ValueEncoding> From<&'static str> for MetadataKey<E> {
+    #[inline]
     fn from(name: &'static str) -> Self {
         Self::from_static(name)
     }
@@ -112,7 +152,7 @@ impl<E> AsRef<str> for MetadataKey<E> {
 
 impl<E> fmt::Debug for MetadataKey<E> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&self.0, f)
+        fmt::Debug::fmt(&*self.0, f)
     }
 }
 
@@ -122,6 +162,7 @@ impl<E> fmt::Display for MetadataKey<E> {
     }
 }
 
+#[inline]
 pub(crate) fn is_binary(name: &str) -> bool {
     let suffix = name.as_bytes().last_chunk::<4>();
     suffix.is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"-bin"))
@@ -243,24 +284,28 @@ impl<E> Default for List<E> {
 impl<E> List<E> {
     fn all(&self, key: impl AsRef<str>) -> impl Iterator<Item = &MetadataValue<E>> {
         let entries = self.0.iter();
-        entries.filter_map(move |(k, v)| k.0.eq_ignore_ascii_case(key.as_ref()).then_some(v))
+        entries.filter_map(move |(k, v)| is_named(k, key.as_ref()).then_some(v))
     }
 
     #[cfg(feature = "grpc")]
     fn take(&mut self, keys: &[String]) -> Self {
         Self(
             self.0
-                .extract_if(.., |(k, _)| keys.contains(&k.0))
+                .extract_if(.., |(k, _)| keys.iter().any(|key| **key == *k.0))
                 .collect(),
         )
     }
 
     fn remove(&mut self, key: &str) -> Option<MetadataValue<E>> {
-        let removed = self
-            .0
-            .extract_if(.., |(k, _)| k.0.eq_ignore_ascii_case(key));
+        let removed = self.0.extract_if(.., |(k, _)| is_named(k, key));
         removed.map(|(_, value)| value).reduce(|first, _| first)
     }
+}
+
+/// Names are nearly always written in lower case, which compares many bytes at a time.
+#[inline]
+fn is_named<E>(key: &MetadataKey<E>, name: &str) -> bool {
+    key.0.len() == name.len() && (*key.0 == *name || key.0.eq_ignore_ascii_case(name))
 }
 
 #[derive(Clone, Debug, Default)]
@@ -286,15 +331,52 @@ struct Entries {
 #[derive(Clone, Default)]
 pub struct MetadataMap(Option<Box<Entries>>);
 
+/// The emptied maps that a thread keeps for reuse, and the most entries that one has room for.
+const SPARE_MAPS: usize = 256;
+const SPARE_ENTRIES: usize = 8;
+
+thread_local! {
+    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
+    static SPARE: RefCell<Vec<Box<Entries>>> = const { RefCell::new(Vec::new()) };
+}
+
 // Most maps are empty, and this lets dropping one be a single inlined test.
 impl Drop for MetadataMap {
     #[inline(always)]
     fn drop(&mut self) {
         #[inline(never)]
-        fn free(_: Box<Entries>) {}
-        if let Some(entries) = self.0.take() {
-            free(entries);
+        fn recycle(mut entries: Box<Entries>) {
+            entries.ascii.0.clear();
+            entries.binary.0.clear();
+            entries.trailing.clear();
+            if entries.ascii.0.capacity().max(entries.binary.0.capacity()) <= SPARE_ENTRIES {
+                // This fails only on a thread that is exiting.
+                let _ = SPARE.try_with(|spare| {
+                    let mut spare = spare.borrow_mut();
+                    (spare.len() < SPARE_MAPS).then(|| spare.push(entries))
+                });
+            }
         }
+        if let Some(entries) = self.0.take() {
+            recycle(entries);
+        }
+    }
+}
+
+/// A checked key and its value.
+#[derive(Clone)]
+pub(crate) enum Entry {
+    Ascii(AsciiMetadataKey, AsciiMetadataValue),
+    Binary(BinaryMetadataKey, BinaryMetadataValue),
+}
+
+impl Entry {
+    /// It is text or binary as its key says.
+    pub(crate) fn new(key: &str, value: Bytes) -> Result<Self, InvalidMetadata> {
+        Ok(match is_binary(key) {
+            true => Self::Binary(key.parse()?, MetadataValue(value, PhantomData)),
+            false => Self::Ascii(key.parse()?, MetadataValue::checked(value)?),
+        })
     }
 }
 
@@ -323,7 +405,7 @@ macro_rules! accessors {
             value: MetadataValue<$encoding>,
         ) -> Option<MetadataValue<$encoding>> {
             let key = key.into();
-            let old = self.$remove(&key);
+            let old = (!self.is_empty()).then(|| self.$remove(&key)).flatten();
             self.$append(key, value);
             old
         }
@@ -337,7 +419,7 @@ macro_rules! accessors {
             key: impl Into<MetadataKey<$encoding>>,
             value: MetadataValue<$encoding>,
         ) {
-            let entries = self.0.get_or_insert_default();
+            let entries = self.entries_mut();
             entries.$list.0.push((key.into(), value));
         }
 
@@ -385,7 +467,7 @@ impl MetadataMap {
     /// In the response to a call with one reply, has gRPC send the values of `key` as trailers and
     /// not as headers. A ringcall client, like tonic's, finds both in the response's metadata.
     pub fn mark_trailing(&mut self, key: impl AsRef<str>) {
-        let entries = self.0.get_or_insert_default();
+        let entries = self.entries_mut();
         entries.trailing.push(key.as_ref().to_ascii_lowercase());
     }
 
@@ -411,32 +493,37 @@ impl MetadataMap {
         })
     }
 
-    /// Checks and adds an entry, which is text or binary as its key says.
-    pub(crate) fn append_pair(
-        &mut self,
-        key: impl Into<String>,
-        value: Bytes,
-    ) -> Result<(), InvalidMetadata> {
-        let key = key.into();
-        if is_binary(&key) {
-            let key = BinaryMetadataKey::checked(key)?;
-            self.append_bin(key, MetadataValue(value, PhantomData));
-        } else {
-            let key = AsciiMetadataKey::checked(key)?;
-            self.append(key, MetadataValue::checked(value)?);
+    /// Checks and adds an entry.
+    pub(crate) fn append_pair(&mut self, key: &str, value: Bytes) -> Result<(), InvalidMetadata> {
+        Entry::new(key, value).map(|entry| self.push(entry))
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, entry: Entry) {
+        match entry {
+            Entry::Ascii(key, value) => self.append(key, value),
+            Entry::Binary(key, value) => self.append_bin(key, value),
         }
-        Ok(())
     }
 
     /// Adds the entries of `other` after these.
     pub(crate) fn merge(&mut self, mut other: Self) {
-        if let Some(other) = other.0.take() {
-            let entries = self.0.get_or_insert_default();
-            entries.ascii.0.extend(other.ascii.0);
-            entries.binary.0.extend(other.binary.0);
+        if let Some(other) = &mut other.0 {
+            let entries = self.entries_mut();
+            entries.ascii.0.append(&mut other.ascii.0);
+            entries.binary.0.append(&mut other.binary.0);
         }
     }
 
+    #[inline]
+    fn entries_mut(&mut self) -> &mut Entries {
+        self.0.get_or_insert_with(|| {
+            let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
+            spare.ok().flatten().unwrap_or_default()
+        })
+    }
+
+    #[inline]
     fn entries(&self) -> &Entries {
         static EMPTY: Entries = Entries {
             ascii: List(Vec::new()),

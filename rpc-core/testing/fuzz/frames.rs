@@ -12,6 +12,7 @@ use crate::memory::Payload;
 use crate::protocol::{Budget, Key, Limits, Protocol, Side, StreamItem, Unpacker};
 use crate::transport::handshake::Stream;
 use crate::transport::{Link, LinkEvent, tcp};
+use crate::types::deadline::TimeLeft;
 use crate::types::{MetadataMap, Method, Shape, Status};
 
 const LIMITS: Limits = Limits {
@@ -217,15 +218,17 @@ impl Victim {
         let (shape, left) = (method.shape(), Duration::from_millis(100));
         let sending = shape.streams_requests();
         let message = (!sending).then(|| zeros(input.size(MAX_MESSAGE)).into());
-        let timeout = (choice & 4 != 0).then_some(left);
+        let deadline = self.now + left;
+        let time = (choice & 4 != 0).then_some(TimeLeft { deadline, left });
+        let mut metadata = MetadataMap::new();
+        if choice & 8 != 0 {
+            metadata.insert("token", (choice >> 4).to_string().parse().unwrap());
+        }
         if !self.protocol.is_draining() {
             let key = self
                 .protocol
-                .open(link, method, &MetadataMap::new(), message, timeout);
+                .open(link, method, &metadata, message.as_ref(), time);
             let key = key.unwrap();
-            if let Some(timeout) = timeout {
-                self.protocol.set_deadline(key, self.now + timeout);
-            }
             self.calls.push(Call {
                 key,
                 shape,

@@ -78,7 +78,7 @@ impl Framer {
             operands: operands.map(Into::into),
         };
         let header = Header::new(Kind::Action, 0, next.number.into());
-        let written = header.prefix(None, size_of::<Piece>() + data.len(), |prefix| {
+        let written = header.prefix(size_of::<Piece>() + data.len(), |prefix| {
             let mut start = [0; MAX_PREFIX + size_of::<Piece>()];
             let start = &mut start[..prefix.len() + size_of::<Piece>()];
             start[..prefix.len()].copy_from_slice(prefix);

@@ -11,6 +11,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::framer::Framer;
 use super::{Announcement, Command, MAX_NOTICES, MAX_REGIONS, PIECE, TAKEN, check};
 use crate::memory::Access;
+use crate::protocol::call::State;
 use crate::protocol::frame::{Frame, Kind, violation};
 use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Work};
 use crate::types::Status;
@@ -194,13 +195,18 @@ impl Protocol {
             needs_frames |= !key_access.contains(needed);
         }
         let left = actions.len();
-        let (batch, state) = self.calls.insert();
-        (state.opened, state.launched, state.finished) = (true, true, true);
-        (state.accepted, state.ended) = (true, left == 0);
+        let (batch, call) = self.calls.insert(State {
+            opened: true,
+            launched: true,
+            finished: true,
+            accepted: true,
+            ended: left == 0,
+            ..State::default()
+        });
         let completions = std::iter::repeat_with(|| Completion::Written)
             .take(left)
             .collect();
-        state.batch = Some(Box::new(RegionBatch { completions, left }));
+        call.queues().batch = Some(RegionBatch { completions, left });
         for (place, (offset, mut action)) in actions.into_iter().enumerate() {
             self.serial += 1;
             let token = self.serial;
@@ -245,18 +251,17 @@ impl Protocol {
         let Some(call) = self.calls.get(pending.batch) else {
             return;
         };
-        let state = &mut call.state;
-        let Some(batch) = &mut state.batch else {
+        let Some(batch) = (call.queues.as_mut()).and_then(|queues| queues.batch.as_mut()) else {
             return;
         };
         match completion {
             Ok(completion) => batch.completions[pending.place] = completion,
-            Err(status) => _ = state.status.get_or_insert(status),
+            Err(status) => _ = call.status.get_or_insert(status),
         }
         batch.left -= 1;
         if batch.left == 0 {
-            state.ended = true;
-            self.woken.extend(state.receiver.take());
+            call.state.ended = true;
+            self.woken.extend(call.receiver.take());
         }
     }
 
@@ -267,9 +272,8 @@ impl Protocol {
                 "the region's connection has closed",
             )));
         };
-        let state = &mut call.state;
-        let batch = state.batch.take_if(|_| state.ended)?;
-        Some(state.status.take().map_or(Ok(batch.completions), Err))
+        let batch = call.queues.as_mut()?.batch.take_if(|_| call.state.ended)?;
+        Some(call.status.take().map_or(Ok(batch.completions), Err))
     }
 
     /// Stops waiting for a batch. Its actions still take place.

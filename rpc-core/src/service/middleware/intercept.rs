@@ -10,7 +10,7 @@ use tower::Service;
 use super::{CallResult, Next};
 use crate::memory::Body;
 use crate::sys::clock;
-use crate::types::{Expiry, Request, Response, Status};
+use crate::types::{self, Expiry, Request, Response, Status};
 
 pub(super) type Interceptor = Arc<dyn Fn(Request<()>) -> Result<Request<()>, Status> + Send + Sync>;
 
@@ -23,28 +23,30 @@ impl Interceptors {
         self.0.is_empty()
     }
 
-    pub(crate) fn apply(&self, request: Request<Body>) -> Result<Request<Body>, Status> {
-        self.0.iter().try_fold(request, intercept)
+    #[inline]
+    pub(crate) fn apply(&self, context: &mut types::Context) -> Result<(), Status> {
+        (self.0.iter()).try_for_each(|interceptor| intercept(context, interceptor))
     }
 }
 
-fn intercept(request: Request<Body>, interceptor: &Interceptor) -> Result<Request<Body>, Status> {
-    let Request { context, message } = request;
-    let (method, origin, before) = (context.method, context.origin.clone(), context.deadline());
+fn intercept(context: &mut types::Context, interceptor: &Interceptor) -> Result<(), Status> {
     let head = Request {
-        context,
+        context: types::Context {
+            metadata: std::mem::take(&mut context.metadata),
+            extensions: std::mem::take(&mut context.extensions),
+            origin: context.origin.clone(),
+            ..*context
+        },
         message: (),
     };
     // It may return a request of its own making, which stands for the same call.
-    let mut context = interceptor(head).map_err(Status::never_ran)?.context;
-    let after = match context.expiry {
-        Expiry::After(timeout) => Some(clock::after(Instant::now(), timeout)),
-        _ => None,
-    };
-    let deadline = before.into_iter().chain(after).min();
-    context.expiry = deadline.map_or(Expiry::Never, Expiry::At);
-    (context.method, context.origin) = (method, origin);
-    Ok(Request { context, message })
+    let changed = interceptor(head).map_err(Status::never_ran)?.context;
+    (context.metadata, context.extensions) = (changed.metadata, changed.extensions);
+    if let Expiry::After(timeout) = changed.expiry {
+        let own = clock::after(Instant::now(), timeout);
+        context.expiry = Expiry::At(context.deadline().map_or(own, |before| before.min(own)));
+    }
+    Ok(())
 }
 
 #[derive(Clone)]
@@ -59,9 +61,9 @@ impl Service<Request<Body>> for Intercepted {
         self.1.poll_ready(cx)
     }
 
-    fn call(&mut self, request: Request<Body>) -> Self::Future {
-        match intercept(request, &self.0) {
-            Ok(request) => Either::Left(self.1.call(request)),
+    fn call(&mut self, mut request: Request<Body>) -> Self::Future {
+        match intercept(&mut request.context, &self.0) {
+            Ok(()) => Either::Left(self.1.call(request)),
             Err(status) => Either::Right(future::err(status)),
         }
     }
