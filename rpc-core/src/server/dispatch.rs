@@ -163,7 +163,7 @@ impl Dispatch for Dispatcher {
             for call in batch.drain(..) {
                 let key = call.key;
                 let mut observation = Observation::default();
-                if telemetry::is_on() {
+                if telemetry::observes(|key| call.metadata.contains_key(key)) {
                     self.observe(&call, &mut observation);
                 }
                 match self.start(call, &mut observation, now, cx) {

@@ -59,7 +59,7 @@ pub(super) async fn carry(
         let route = find(server, &request);
         let method = route.as_ref().ok().map(|route| route.method);
         let mut observation = Observation::default();
-        if telemetry::is_on() {
+        if telemetry::observes(|key| request.headers().contains_key(key)) {
             observation.begin_server(method, &grpc::to_metadata(request.headers()), &peer);
         }
         let scope = observation.scope();

@@ -1,6 +1,6 @@
 //! Spans and metrics of calls. docs/telemetry.md is their manual.
 //!
-//! Spans need only a `tracing` subscriber that takes the target `ringcall::rpc` at `INFO`. Metrics
+//! Spans need only a `tracing` subscriber that takes the target `ringcall::rpc` at `DEBUG`. Metrics
 //! need a recorder of the `metrics` crate, and [`enable_metrics`].
 
 mod call_counts;
@@ -23,10 +23,10 @@ use crate::types::{Code, MetadataMap, Method, Peer, Shape, Status};
 /// Stands for every method that a server does not have, so that no peer can make up labels.
 pub(crate) static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
 
-/// Whether anybody may be listening.
+/// Whether a server has anything to record or pass on, for a call whose metadata `has` some keys.
 #[inline]
-pub(crate) fn is_on() -> bool {
-    call_counts::is_on() || span::may_be_on()
+pub(crate) fn observes(has: impl FnOnce(&str) -> bool) -> bool {
+    call_counts::is_on() || span::may_be_on() || has(w3c::PARENT)
 }
 
 /// One side's record of one call. If it is dropped before its end, the call was cancelled.
@@ -40,9 +40,7 @@ impl Observation {
     /// Begins a client's call, and puts its trace context in `metadata`.
     #[inline]
     pub(crate) fn begin_client(&mut self, method: &'static Method, metadata: &mut MetadataMap) {
-        if span::may_be_on() {
-            self.scope = Scope::client(method, metadata);
-        }
+        self.scope = Scope::client(method, metadata);
         self.timing = Timing::begin(Side::Client, method);
     }
 
@@ -55,7 +53,7 @@ impl Observation {
         peer: &Peer,
     ) {
         let method = method.unwrap_or(&UNKNOWN);
-        if span::may_be_on() {
+        if span::may_be_on() || metadata.contains_key(w3c::PARENT) {
             self.scope = Scope::server(method, metadata, peer);
         }
         self.timing = Timing::begin(Side::Server, method);

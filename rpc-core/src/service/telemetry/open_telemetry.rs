@@ -10,17 +10,28 @@ use super::w3c::TraceContext;
 /// Puts a new span under `parent`, if that is given, and returns the ids that the layer chose.
 pub(super) fn place(span: &Span, parent: Option<&TraceContext>) -> Option<TraceContext> {
     if let Some(parent) = parent {
-        let remote = SpanContext::new(
-            parent.trace.into(),
-            parent.span.into(),
-            TraceFlags::new(parent.flags),
-            true,
-            parent.state.parse().unwrap_or_default(),
-        );
-        let context = Context::new().with_remote_span_context(remote);
-        span.set_parent(context).ok()?;
+        span.set_parent(remote(parent)).ok()?;
     }
-    let context = span.context();
+    ids(&span.context())
+}
+
+/// The span that this thread is in.
+#[inline]
+pub(super) fn current() -> Option<TraceContext> {
+    Context::map_current(|context| context.has_active_span().then(|| ids(context))?)
+}
+
+pub(super) fn remote(parent: &TraceContext) -> Context {
+    Context::new().with_remote_span_context(SpanContext::new(
+        parent.trace.into(),
+        parent.span.into(),
+        TraceFlags::new(parent.flags),
+        true,
+        parent.state.parse().unwrap_or_default(),
+    ))
+}
+
+fn ids(context: &Context) -> Option<TraceContext> {
     let span = context.span();
     let ids = span.span_context();
     ids.is_valid().then(|| TraceContext {

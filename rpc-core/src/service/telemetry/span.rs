@@ -13,7 +13,7 @@ use tracing_core::Kind;
 use tracing_core::callsite::DefaultCallsite;
 
 #[cfg(feature = "opentelemetry")]
-use super::open_telemetry::place;
+use super::open_telemetry::{self, place};
 use super::w3c::TraceContext;
 use super::{CODES, method_name, side_name};
 use crate::protocol::Side;
@@ -29,7 +29,7 @@ thread_local! {
 static ANY_CALL: DefaultCallsite = DefaultCallsite::new(&tracing_core::metadata! {
     name: "rpc",
     target: "ringcall::rpc",
-    level: Level::INFO,
+    level: Level::DEBUG,
     fields: &[],
     callsite: &ANY_CALL,
     kind: Kind::SPAN,
@@ -37,7 +37,7 @@ static ANY_CALL: DefaultCallsite = DefaultCallsite::new(&tracing_core::metadata!
 
 #[inline]
 pub(super) fn may_be_on() -> bool {
-    Level::INFO <= LevelFilter::current() && !ANY_CALL.interest().is_never()
+    Level::DEBUG <= LevelFilter::current() && !ANY_CALL.interest().is_never()
 }
 
 /// Without OpenTelemetry, nothing else gives a span its place in a trace.
@@ -58,7 +58,7 @@ pub fn in_current_trace<F: Future>(future: F) -> impl Future<Output = F::Output>
     Scope::current().around(future)
 }
 
-/// A call's span, if a subscriber wants it.
+/// A call's place in a trace, if it has one, with its span if a subscriber wants that.
 #[derive(Clone, Default)]
 pub(crate) struct Scope(Option<Arc<Traced>>);
 
@@ -70,7 +70,7 @@ struct Traced {
 
 macro_rules! call_span {
     ($side:expr, $method:expr $(, $parent:expr)?) => {
-        tracing::info_span!(
+        tracing::debug_span!(
             target: "ringcall::rpc",
             $(parent: $parent,)?
             "rpc",
@@ -90,10 +90,23 @@ macro_rules! call_span {
 }
 
 impl Scope {
-    #[inline(never)]
+    /// Puts the trace context of a new call in `metadata`.
+    #[inline]
     pub(super) fn client(method: &Method, metadata: &mut MetadataMap) -> Self {
-        let span = call_span!(Side::Client, method);
-        let scope = Self::new(span, Side::Client, metadata);
+        match (Self::ambient(), may_be_on()) {
+            (None, false) => Self(None),
+            (ambient, _) => Self::client_under(ambient, method, metadata),
+        }
+    }
+
+    #[inline(never)]
+    fn client_under(
+        ambient: Option<TraceContext>,
+        method: &Method,
+        metadata: &mut MetadataMap,
+    ) -> Self {
+        let parent = TraceContext::read(metadata).or(ambient);
+        let scope = Self::new(Side::Client, parent, || call_span!(Side::Client, method));
         if let Some(traced) = &scope.0 {
             traced.context.write(metadata);
         }
@@ -102,34 +115,52 @@ impl Scope {
 
     #[inline(never)]
     pub(super) fn server(method: &Method, metadata: &MetadataMap, peer: &Peer) -> Self {
-        let span = call_span!(Side::Server, method, None);
-        if let Some(address) = peer.remote_addr().filter(|_| !span.is_disabled()) {
-            span.record("network.peer.address", address.ip().to_string());
-            span.record("network.peer.port", i64::from(address.port()));
-        }
-        Self::new(span, Side::Server, metadata)
+        Self::new(Side::Server, TraceContext::read(metadata), || {
+            let span = call_span!(Side::Server, method, None);
+            if let Some(address) = peer.remote_addr().filter(|_| !span.is_disabled()) {
+                span.record("network.peer.address", address.ip().to_string());
+                span.record("network.peer.port", i64::from(address.port()));
+            }
+            span
+        })
     }
 
-    /// Places `span` under the parent that `metadata` names, or a client's under its handler.
-    fn new(span: Span, side: Side, metadata: &MetadataMap) -> Self {
-        if span.is_disabled() {
-            return Self(None);
-        }
-        let named = TraceContext::read(metadata);
-        let context = place(&span, named.as_ref()).unwrap_or_else(|| {
-            let handler = Self::current().0.filter(|_| side == Side::Client);
-            let parent = named.or_else(|| Some(handler?.context.clone()));
-            parent.map_or_else(TraceContext::root, TraceContext::child)
-        });
-        span.record("trace_id", format_args!("{:032x}", context.trace));
-        span.record("span_id", format_args!("{:016x}", context.span));
-        Self(Some(Arc::new(Traced {
-            span,
-            side,
-            context,
-        })))
+    /// Makes a span under `parent`. A call that gets none stands where its parent does.
+    fn new(side: Side, parent: Option<TraceContext>, span: impl FnOnce() -> Span) -> Self {
+        let span = match parent.as_ref().is_none_or(TraceContext::is_sampled) {
+            true => span(),
+            false => Span::none(),
+        };
+        let context = match span.is_disabled() {
+            true => parent,
+            false => {
+                let context = place(&span, parent.as_ref())
+                    .unwrap_or_else(|| parent.map_or_else(TraceContext::root, TraceContext::child));
+                span.record("trace_id", format_args!("{:032x}", context.trace));
+                span.record("span_id", format_args!("{:016x}", context.span));
+                Some(context)
+            }
+        };
+        Self(context.map(|context| {
+            Arc::new(Traced {
+                span,
+                side,
+                context,
+            })
+        }))
     }
 
+    /// The trace that this thread's code is in.
+    #[inline]
+    fn ambient() -> Option<TraceContext> {
+        #[cfg(feature = "opentelemetry")]
+        if let Some(context) = open_telemetry::current() {
+            return Some(context);
+        }
+        Some(Self::current().0?.context.clone())
+    }
+
+    #[inline]
     fn current() -> Self {
         let current = CURRENT.try_with(|current| current.borrow().clone());
         current.unwrap_or_default()
@@ -192,6 +223,9 @@ fn is_fault(side: Side, code: Code) -> bool {
 /// Keeps this thread in a call's span, and makes that the parent of the calls that it begins.
 pub(crate) struct Entered {
     _span: EnteredSpan,
+    /// Where the call has no span, the parent of those that its handler makes.
+    #[cfg(feature = "opentelemetry")]
+    _parent: Option<opentelemetry::ContextGuard>,
     outer: Scope,
 }
 
@@ -200,6 +234,9 @@ impl Entered {
     fn new(traced: &Arc<Traced>) -> Self {
         Self {
             _span: traced.span.clone().entered(),
+            #[cfg(feature = "opentelemetry")]
+            _parent: (traced.span.is_disabled())
+                .then(|| open_telemetry::remote(&traced.context).attach()),
             outer: Scope(Some(traced.clone())).install(),
         }
     }

@@ -4,7 +4,7 @@ use crate::sys::fork::PerProcess;
 use crate::types::MetadataMap;
 use crate::types::metadata::AsciiMetadataValue;
 
-const PARENT: &str = "traceparent";
+pub(super) const PARENT: &str = "traceparent";
 const STATE: &str = "tracestate";
 
 const SAMPLED: u8 = 1;
@@ -40,6 +40,10 @@ impl TraceContext {
             flags: SAMPLED,
             state: String::new(),
         }
+    }
+
+    pub(super) fn is_sampled(&self) -> bool {
+        self.flags & SAMPLED != 0
     }
 
     pub(super) fn child(self) -> Self {

@@ -4,7 +4,10 @@ use std::sync::{Arc, Mutex};
 
 use ringcall::{Channel, Code, Server};
 use tower::layer::util::Identity;
+use tracing::Level;
+use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::format::FmtSpan;
+use tracing_subscriber::prelude::*;
 
 use crate::relay::{RelayClient, SCHEMES, SPAN, TRACE, in_own_process, serve, serve_with, until};
 
@@ -24,12 +27,20 @@ impl std::io::Write for Log {
 impl Log {
     /// Installs a subscriber, if this is the process that is to run the test.
     fn install() -> Option<Self> {
+        Self::install_at(Level::DEBUG)
+    }
+
+    fn install_at(spans: Level) -> Option<Self> {
         in_own_process().then(|| {
             let log = Self::default();
             let writer = log.clone();
-            let plain = tracing_subscriber::fmt().with_ansi(false);
-            let subscriber = plain.with_span_events(FmtSpan::CLOSE);
-            subscriber.with_writer(move || writer.clone()).init();
+            let plain = tracing_subscriber::fmt::layer().with_ansi(false);
+            let plain = plain.with_span_events(FmtSpan::CLOSE);
+            let targets = Targets::new().with_default(Level::INFO);
+            tracing_subscriber::registry()
+                .with(targets.with_target("ringcall::rpc", spans))
+                .with(plain.with_writer(move || writer.clone()))
+                .init();
             log
         })
     }
@@ -55,6 +66,49 @@ async fn nothing_is_sent_while_nobody_listens() {
     for scheme in SCHEMES {
         assert_eq!(serve(scheme).await.1.look().await.unwrap(), (None, None));
     }
+}
+
+/// Makes nested calls under a parent with `flags`, which must reach the last handler as it is.
+async fn passes_unchanged(flags: &str) {
+    let given = format!("00-{TRACE}-{SPAN}-{flags}");
+    for (first, second) in [("shm", "http"), ("http", "tcp")] {
+        let ((_, client), (next, _)) = (serve(first).await, serve(second).await);
+        for spawn in [false, true] {
+            let call = client.pass(next.clone(), spawn);
+            let call = (call.metadata("tracestate", "a=1")).metadata("traceparent", &given);
+            let arrived = call.await.unwrap();
+            assert_eq!(arrived, (Some(given.clone()), Some("a=1".into())));
+        }
+        assert_eq!(client.pass(next, false).await.unwrap(), (None, None));
+    }
+}
+
+#[tokio::test]
+async fn a_context_is_passed_on_with_no_subscriber() {
+    passes_unchanged("01").await;
+}
+
+#[tokio::test]
+async fn an_ordinary_logger_gets_no_spans() {
+    let Some(log) = Log::install_at(Level::INFO) else {
+        return;
+    };
+    passes_unchanged("01").await;
+    assert_ne!(log.count(&["looking"]), 0);
+    assert_eq!(log.count(&["rpc{"]), 0);
+}
+
+#[tokio::test]
+async fn a_trace_that_is_not_sampled_has_no_spans() {
+    let Some(log) = Log::install() else { return };
+    let given = format!("00-{TRACE}-{SPAN}-00");
+    for scheme in SCHEMES {
+        let (address, client) = serve(scheme).await;
+        let call = client.pass(address, false).metadata("traceparent", &given);
+        assert_eq!(call.await.unwrap().0.unwrap(), given);
+    }
+    assert_eq!(log.count(&["looking"]), SCHEMES.len());
+    assert_eq!(log.count(&["rpc{"]), 0);
 }
 
 #[tokio::test]
@@ -84,10 +138,10 @@ async fn a_given_context_passes_through_nested_calls_and_both_protocols() {
             let call = client
                 .pass(next.clone(), spawn)
                 .metadata("tracestate", "a=1,b=2");
-            let call = call.metadata("traceparent", format!("00-{TRACE}-{SPAN}-00"));
+            let call = call.metadata("traceparent", format!("00-{TRACE}-{SPAN}-01"));
             let (parent, state) = call.await.unwrap();
             assert_eq!(trace_of(&parent), TRACE);
-            assert!(parent.is_some_and(|parent| parent.ends_with("-00") && !parent.contains(SPAN)));
+            assert!(parent.is_some_and(|parent| parent.ends_with("-01") && !parent.contains(SPAN)));
             assert_eq!(state.unwrap(), "a=1,b=2");
         }
     }

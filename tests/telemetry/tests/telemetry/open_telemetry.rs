@@ -7,7 +7,7 @@ use opentelemetry_sdk::error::OTelSdkResult;
 use opentelemetry_sdk::trace::{SdkTracerProvider, SpanData, SpanExporter};
 use ringcall::Code;
 use tracing::Instrument;
-use tracing_subscriber::filter::LevelFilter;
+use tracing_subscriber::filter::{LevelFilter, Targets};
 use tracing_subscriber::prelude::*;
 
 use crate::relay::{SPAN, TRACE, in_own_process, serve, until};
@@ -25,11 +25,17 @@ impl SpanExporter for Exported {
 impl Exported {
     /// Installs a subscriber, if this is the process that is to run the test.
     fn install() -> Option<Self> {
+        Self::install_at(LevelFilter::DEBUG)
+    }
+
+    fn install_at(level: LevelFilter) -> Option<Self> {
         in_own_process().then(|| {
             let spans = Self::default();
             let provider = SdkTracerProvider::builder().with_simple_exporter(spans.clone());
             let layer = tracing_opentelemetry::layer().with_tracer(provider.build().tracer("test"));
-            let subscriber = tracing_subscriber::registry().with(LevelFilter::INFO);
+            let targets = Targets::new().with_default(LevelFilter::INFO);
+            let targets = targets.with_target("ringcall::rpc", level);
+            let subscriber = tracing_subscriber::registry().with(targets);
             subscriber.with(layer).init();
             spans
         })
@@ -75,6 +81,19 @@ async fn nested_calls_make_one_chain_under_the_callers_span() {
             assert_eq!(child.span_kind, kind);
         }
     }
+}
+
+#[tokio::test]
+async fn the_callers_span_is_the_parent_where_calls_have_none() {
+    let Some(exported) = Exported::install_at(LevelFilter::INFO) else {
+        return;
+    };
+    let (address, client) = serve("tcp").await;
+    let call = client.pass(address, false);
+    let (parent, _) = call.instrument(tracing::info_span!("job")).await.unwrap();
+    let job = exported.take(1).await.remove(0).span_context;
+    let expected = format!("00-{}-{}-01", job.trace_id(), job.span_id());
+    assert_eq!(parent.unwrap(), expected);
 }
 
 #[tokio::test]
