@@ -24,7 +24,7 @@ pub(crate) use poller::{Batch, Dispatch, Dispatched, drive};
 pub(crate) use settings::{Settings, shared_setters};
 use state::LinkOwner;
 pub(crate) use state::State;
-pub(crate) use stream::{Incoming, send_stream};
+pub(crate) use stream::{Incoming, send_requests, send_stream};
 pub use waiter::Spin;
 pub(crate) use waiter::next_epoch;
 

@@ -128,7 +128,7 @@ impl Dispatcher {
             self.catch_up();
         }
         let mut observation = Observation::default();
-        if telemetry::is_on() {
+        if telemetry::observes(|key| call.metadata.contains_key(key)) {
             self.observe(&call, &mut observation);
         }
         let (key, method, deadline) = (call.key, call.method, call.deadline);
