@@ -61,7 +61,7 @@ const YIELD: u64 = 5_000;
 const TURN: u64 = 1_000;
 
 /// A longer gap between two readings of the clock was not spent on calls.
-const GAP: u64 = 10_000;
+const GAP: u64 = SLICE / 2;
 
 /// Why to yield.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
