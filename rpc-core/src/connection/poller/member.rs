@@ -26,6 +26,8 @@ pub(super) struct Sweep {
     pub(super) polls: u32,
     /// The watchdog runs, or is of no use.
     pub(super) is_guarded: bool,
+    /// A look found nothing.
+    pub(super) waited: bool,
     pub(super) worked: bool,
     /// Tasks were woken.
     pub(super) woke: bool,
@@ -124,7 +126,10 @@ impl Member {
         state.owner = LinkOwner::Poller;
         let lingers = !self.is_due && !matches!(self.sign, Sign::Word(_));
         let polls = if lingers { sweep.polls } else { 1 };
-        worked |= holding || state.protocol.has_accepted() || poll_link(state, polls);
+        worked |= holding || state.protocol.has_accepted() || state.receive() || {
+            sweep.waited = true;
+            linger(state, polls)
+        };
         sweep.woke |= !state.protocol.woken.is_empty();
         // New calls are answered first, so that credit can ride on their replies.
         if holding || state.protocol.has_accepted() {
@@ -190,14 +195,13 @@ impl Member {
     }
 }
 
-/// Polls the link up to `polls` times, and says whether anything came.
+/// Makes the rest of `polls` after one that found nothing, and says whether anything came.
 #[inline]
-fn poll_link(state: &mut State, polls: u32) -> bool {
-    state.receive()
-        || (1..polls).any(|_| {
-            state.link.linger();
-            state.receive()
-        })
+fn linger(state: &mut State, polls: u32) -> bool {
+    (1..polls).any(|_| {
+        state.link.linger();
+        state.receive()
+    })
 }
 
 /// Starts handlers until none is left or it is time to stop, and sends their replies.

@@ -209,7 +209,7 @@ impl Waiter {
         }
     }
 
-    /// Forgets a wait that nothing ended.
+    /// Forgets the wait, and learns nothing from it.
     #[inline]
     pub(super) fn abandon(&mut self) {
         self.wait = Wait::None;
