@@ -162,7 +162,7 @@ impl<'a> Untyped<'a> {
         Poll::Ready(result)
     }
 
-    #[inline]
+    #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, yields_by_clock: &mut bool) -> Poll<CallResult> {
         let mut time_left = None;
         loop {
@@ -171,7 +171,10 @@ impl<'a> Untyped<'a> {
                     time_left = self.intercept()?;
                     continue;
                 }
-                Stage::Unsent => ready!(self.send(time_left.take(), cx, yields_by_clock)),
+                Stage::Unsent => match ready!(self.send(time_left.take(), cx, yields_by_clock)?) {
+                    Some(reply) => return Poll::Ready(Ok(one(reply))),
+                    None => continue,
+                },
                 Stage::Boxed(step) => {
                     let result = ready!(step.as_mut().poll(cx)).transpose();
                     self.stage = Stage::Unsent;
@@ -226,9 +229,9 @@ impl<'a> Untyped<'a> {
         time_left: Option<TimeLeft>,
         cx: &mut Context<'_>,
         yields_by_clock: &mut bool,
-    ) -> Poll<Option<CallResult>> {
+    ) -> Poll<Result<Option<Reply>, Status>> {
         let Some(Ok(request)) = &mut self.request else {
-            return Poll::Ready(Some(Err(self.unsendable())));
+            return Poll::Ready(Err(self.unsendable()));
         };
         let time_left = match time_left {
             None => request.context.expiry.fix(inherited())?,
@@ -238,21 +241,21 @@ impl<'a> Untyped<'a> {
         let subchannels = balancer.ready.load();
         let Some(subchannel) = choose(&subchannels) else {
             self.connect(time_left.map(|time| time.deadline));
-            return Poll::Ready(None);
+            return Poll::Ready(Ok(None));
         };
         let connection = match &subchannel.carrier {
             Carrier::Ringcall(connection) => connection,
             #[cfg(feature = "grpc")]
             Carrier::Grpc(client) => {
                 self.send_grpc(subchannel, client);
-                return Poll::Ready(None);
+                return Poll::Ready(Ok(None));
             }
         };
         let mut locked = connection.lock();
         if !locked.takes_calls() {
             drop(locked);
             balancer.reconnect(..);
-            return Poll::Ready(None);
+            return Poll::Ready(Ok(None));
         }
         let (state, metadata) = (&mut *locked, &request.context.metadata);
         let message = match &request.message {
@@ -271,17 +274,14 @@ impl<'a> Untyped<'a> {
         if let Poll::Ready(reply) = reply {
             *yields_by_clock = locked.yields_by_clock();
             drop(locked);
-            let result = reply.map(one);
-            return Poll::Ready(match balancer.balanced {
-                true => self.answered(subchannel, result),
-                false => Some(result),
-            });
+            let again = balancer.balanced && self.answered(subchannel, reply.as_ref().err());
+            return Poll::Ready(if again { Ok(None) } else { reply.map(Some) });
         }
         locked.watch_deadline(key);
         drop(locked);
         self.await_reply(subchannel, connection, key);
         if launched {
-            Poll::Ready(None)
+            Poll::Ready(Ok(None))
         } else {
             Poll::Pending
         }
@@ -359,20 +359,17 @@ impl<'a> Untyped<'a> {
             *replies = in_flight.follow(std::mem::replace(replies, Streaming::iter([])));
             return Some(result);
         }
-        self.answered(&in_flight.end(), result)
+        (!self.answered(&in_flight.end(), result.as_ref().err())).then_some(result)
     }
 
-    /// Tells the subchannel how the call ended. It gives nothing if that is to be sent again.
+    /// Tells the subchannel how the call ended, and says whether that is to be sent again.
     #[inline]
-    fn answered(&mut self, subchannel: &Subchannel, result: CallResult) -> Option<CallResult> {
-        let error = result.as_ref().err();
+    fn answered(&mut self, subchannel: &Subchannel, error: Option<&Status>) -> bool {
         subchannel.ended(error.map_or(Code::Ok, Status::code));
         let unsent = |error: &Status| error.code() == Code::Unavailable && !error.may_have_run();
-        if error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS {
-            self.resends += 1;
-            return None;
-        }
-        Some(result)
+        let again = error.is_some_and(unsent) && self.request.is_some() && self.resends < RESENDS;
+        self.resends += u8::from(again);
+        again
     }
 
     /// Ends the observation, or has the stream of replies do so.

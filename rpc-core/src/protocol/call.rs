@@ -124,12 +124,16 @@ impl Call {
     }
 
     /// Keeps a message that has arrived.
-    #[inline]
+    #[inline(always)]
     pub(super) fn keep(&mut self, message: Received) {
         match message {
             Received::Whole(only) if !self.state.receives_stream => self.message = Some(only),
-            message => self.queues().inbox.push_back(message),
+            message => self.queue(message),
         }
+    }
+
+    fn queue(&mut self, message: Received) {
+        self.queues().inbox.push_back(message);
     }
 }
 

@@ -243,7 +243,7 @@ impl Protocol {
     }
 
     /// Takes a call out of the table.
-    #[inline]
+    #[inline(always)]
     fn remove(&mut self, key: Key) {
         let Some(call) = self.calls.get(key) else {
             return;

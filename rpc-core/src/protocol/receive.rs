@@ -312,14 +312,14 @@ impl Protocol {
     /// Hands over an item whose frames have all arrived.
     #[inline(always)]
     fn deliver(&mut self, key: Key, kind: Kind, item: Received, last: bool) -> Result<(), Status> {
-        let item = match item {
-            Received::Whole(payload) if kind != Kind::Message => {
-                self.decode_item(key, kind, payload, last)?
+        match (item, self.calls.get(key)) {
+            (Received::Whole(payload), _) if kind != Kind::Message => {
+                self.decode_item(key, kind, payload, last)?;
             }
-            message => Some(message),
-        };
+            (message, Some(call)) => call.keep(message),
+            (_, None) => {}
+        }
         if let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) {
-            item.into_iter().for_each(|message| call.keep(message));
             call.state.ended = last;
             notify(call, key, self.side, &mut self.server, &mut self.woken);
         }
@@ -334,12 +334,15 @@ impl Protocol {
         kind: Kind,
         payload: Payload,
         last: bool,
-    ) -> Result<Option<Received>, Status> {
+    ) -> Result<(), Status> {
         let Some(call) = self.calls.get(key) else {
-            return Ok(None);
+            return Ok(());
         };
         let entries = match kind {
-            Kind::Batch => return Ok(Some(Received::Batch(batch::check(payload)?))),
+            Kind::Batch => {
+                call.keep(Received::Batch(batch::check(payload)?));
+                return Ok(());
+            }
             Kind::Headers => call.headers.insert(fields::decode_metadata(payload)?).len(),
             _ if !last => return Err(violation("trailers that are not the last frame")),
             _ if payload.is_empty() => 0,
@@ -356,7 +359,7 @@ impl Protocol {
                 self.fail(key, status);
             }
         }
-        Ok(None)
+        Ok(())
     }
 
     /// Whether [`Protocol::next_loan`] or [`Protocol::next_command`] has anything.

@@ -30,7 +30,10 @@ type Source<T> = Pin<Box<dyn Stream<Item = Result<T, Status>> + Send>>;
 /// # Ok(())
 /// # }
 /// ```
-pub struct Streaming<T> {
+pub struct Streaming<T>(Box<State<T>>);
+
+/// Boxed, because every request and response has room for a stream, and is moved many times.
+struct State<T> {
     /// An error whose code is `Ok` ends the source well, and carries the trailers.
     source: Option<SyncWrapper<Source<T>>>,
     trailers: Option<MetadataMap>,
@@ -39,10 +42,10 @@ pub struct Streaming<T> {
 impl<T> Streaming<T> {
     /// Wraps any stream of results. To end it with trailers, yield an error whose code is `Ok`.
     pub fn new(stream: impl Stream<Item = Result<T, Status>> + Send + 'static) -> Self {
-        Self {
+        Self(Box::new(State {
             source: Some(SyncWrapper::new(Box::pin(stream))),
             trailers: None,
-        }
+        }))
     }
 
     /// A stream of these items.
@@ -138,7 +141,7 @@ impl<T> Streaming<T> {
     /// Skips to the end of the stream and takes its trailing metadata, if it had any.
     pub async fn trailers(&mut self) -> Result<Option<MetadataMap>, Status> {
         while self.message().await?.is_some() {}
-        Ok(self.trailers.take())
+        Ok(self.0.trailers.take())
     }
 
     /// The stream with `f` applied to each message, until `f` fails. Unlike `StreamExt::map` it
@@ -150,12 +153,12 @@ impl<T> Streaming<T> {
     where
         T: 'static,
     {
-        match self.source {
+        match self.0.source {
             Some(source) => Streaming::new(source.into_inner().map(move |item| f(item?))),
-            None => Streaming {
+            None => Streaming(Box::new(State {
                 source: None,
-                trailers: self.trailers,
-            },
+                trailers: self.0.trailers,
+            })),
         }
     }
 
@@ -164,7 +167,7 @@ impl<T> Streaming<T> {
     where
         T: Send + 'static,
     {
-        let rest = stream::iter(self.source.map(SyncWrapper::into_inner)).flatten();
+        let rest = stream::iter(self.0.source.map(SyncWrapper::into_inner)).flatten();
         Self::new(stream::iter([Ok(first)]).chain(rest))
     }
 
@@ -175,12 +178,12 @@ impl<T> Streaming<T> {
     ) -> Poll<Option<Result<T, Status>>> {
         let item = ready!(self.poll_next_unpin(cx));
         let end = |trailers| Err(Status::with_metadata(Code::Ok, "", trailers));
-        Poll::Ready(item.or_else(|| self.trailers.take().map(end)))
+        Poll::Ready(item.or_else(|| self.0.trailers.take().map(end)))
     }
 
     /// The trailers of a stream that has ended.
     pub(crate) fn take_trailers(&mut self) -> Option<MetadataMap> {
-        self.trailers.take()
+        self.0.trailers.take()
     }
 }
 
@@ -188,18 +191,18 @@ impl<T> Stream for Streaming<T> {
     type Item = Result<T, Status>;
 
     fn poll_next(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Self::Item>> {
-        let Some(source) = &mut self.source else {
+        let Some(source) = &mut self.0.source else {
             return Poll::Ready(None);
         };
         let end = match ready!(source.get_mut().as_mut().poll_next(cx)) {
             Some(Ok(message)) => return Poll::Ready(Some(Ok(message))),
             Some(Err(mut status)) if status.code() == Code::Ok => {
-                self.trailers = Some(std::mem::take(status.metadata_mut()));
+                self.0.trailers = Some(std::mem::take(status.metadata_mut()));
                 None
             }
             end => end,
         };
-        self.source = None;
+        self.0.source = None;
         Poll::Ready(end)
     }
 }
