@@ -15,7 +15,7 @@ pub struct Counters {
     pub inline_sends: u64,
     /// RDMA sends that asked for a completion.
     pub signalled_sends: u64,
-    /// Times that the connection's task went to sleep on the transport's descriptor.
+    /// Times that the connection was left to be woken by the transport's descriptor.
     pub parks: u64,
     /// Bytes of messages that the CPU copied into or out of the transport's memory.
     pub bytes_copied: u64,

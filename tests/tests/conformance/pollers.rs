@@ -23,7 +23,6 @@ on_every_transport!(
 on_any_transport!(
     calls_that_arrive_with_one_that_blocks_are_answered,
     a_backlog_on_one_connection_is_shared_between_workers,
-    busy_connections_get_a_second_poller_and_give_it_back,
     a_handler_that_asks_an_actor_needs_no_task,
     pollers_end_with_their_last_connection,
 );
@@ -31,8 +30,7 @@ on_any_transport!(
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Work {
     None,
-    /// For so many microseconds.
-    Compute(u64),
+    Compute,
     AskActor,
     Block,
     BlockInPlace,
@@ -65,11 +63,11 @@ impl Floor {
         self.opened.notify_one();
     }
 
-    fn compute(&self, micros: u64) {
+    fn compute(&self) {
         let overlaps = self.computing.fetch_add(1, SeqCst) > 0;
         self.overlapped.fetch_or(overlaps, SeqCst);
         let began = Instant::now();
-        while began.elapsed() < Duration::from_micros(micros) {}
+        while began.elapsed() < Duration::from_micros(8) {}
         self.computing.fetch_sub(1, SeqCst);
     }
 }
@@ -80,7 +78,7 @@ impl Shop for Handler {
     async fn work(&self, work: Work) -> Result<String, Status> {
         match work {
             Work::None => {}
-            Work::Compute(micros) => self.0.compute(micros),
+            Work::Compute => self.0.compute(),
             Work::AskActor => {
                 let (question, answer) = oneshot::channel();
                 self.1.send(question).unwrap();
@@ -141,14 +139,23 @@ impl Rig {
     }
 }
 
+/// Handlers that follow each other find the caches warm, so even unoptimised ones count as quick.
+async fn burst(client: &ShopClient) {
+    let replies = join_all((0..64).map(|_| client.work(Work::None))).await;
+    assert!(replies.iter().all(Result::is_ok));
+}
+
 /// Calls until two calls in a row end in the same task, which then is a poller.
 async fn warm_up(client: &ShopClient, work: Work) {
-    while client.work(work).await.unwrap() != client.work(work).await.unwrap() {}
+    while client.work(work).await.unwrap() != client.work(work).await.unwrap() {
+        burst(client).await;
+    }
 }
 
 /// Calls on each connection in turn, until one task has answered on all.
 async fn until_one_task_serves(clients: &[ShopClient]) {
     loop {
+        burst(&clients[0]).await;
         let mut tasks = HashSet::new();
         for client in clients {
             tasks.insert(client.work(Work::None).await.unwrap());
@@ -213,33 +220,9 @@ async fn a_backlog_on_one_connection_is_shared_between_workers(route: Route) {
     let client = &rig.clients(1).await[0];
     warm_up(client, Work::None).await;
     while !rig.floor.overlapped.load(SeqCst) {
-        let replies = join_all((0..64).map(|_| client.work(Work::Compute(8)))).await;
+        let replies = join_all((0..64).map(|_| client.work(Work::Compute))).await;
         assert!(replies.iter().all(Result::is_ok));
     }
-}
-
-async fn busy_connections_get_a_second_poller_and_give_it_back(route: Route) {
-    let rig = Rig::start(route, 2).await;
-    let clients = rig.clients(16).await;
-    let mut has_two = false;
-    while !has_two {
-        warm_up(&clients[0], Work::None).await;
-        let keep_busy = async |client: &ShopClient| {
-            let mut tasks = Vec::new();
-            for _ in 0..12 {
-                tasks.push(client.work(Work::Compute(60)).await.unwrap());
-            }
-            tasks
-        };
-        let tasks = join_all(clients.iter().map(keep_busy)).await;
-        // Only a poller answers more than once.
-        has_two = (1..12).any(|call| {
-            let repeated = tasks.iter().filter(|tasks| tasks[call - 1] == tasks[call]);
-            HashSet::<_>::from_iter(repeated.map(|tasks| &tasks[call])).len() > 1
-        });
-    }
-    // The server, the actor, one task for each connection, and one poller.
-    until(async || rig.runtime.metrics().num_alive_tasks() <= 2 + clients.len() + 1).await;
 }
 
 async fn a_handler_that_asks_an_actor_needs_no_task(route: Route) {

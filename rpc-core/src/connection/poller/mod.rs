@@ -4,6 +4,7 @@
 //! been quiet for a while. Any poller may take any step on a connection under that connection's
 //! lock, so handing one over is only waking it, and it does no harm if two have it for a moment.
 
+mod load;
 mod mailbox;
 mod member;
 mod sockets;

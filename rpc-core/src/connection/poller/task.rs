@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake};
 
+use super::load::{Load, LoadMeter};
 use super::mailbox::Mailbox;
 use super::member::{Member, Sweep};
 use super::sockets::Sockets;
@@ -28,9 +29,6 @@ const FEW: usize = 2;
 /// The nanoseconds between two visits that no sign asked for. Connections get them in turn, and so
 /// are parked when they have gone quiet, and have whatever their sign does not show attended to.
 const ROUNDS: u64 = 4_000;
-
-/// The nanoseconds over which a poller's load is judged.
-const WINDOW: u64 = 4_000_000;
 
 /// Starts a poller.
 pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
@@ -57,7 +55,7 @@ pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
         is_parked: true,
         is_guarded: false,
         round: (0, Moment::default()),
-        window: (Moment::now(), 0),
+        load: LoadMeter::new(Moment::now()),
     };
     pollers.runtime.spawn(poll_fn(move |cx| task.poll(cx)));
     poller
@@ -96,8 +94,7 @@ struct Task {
     is_guarded: bool,
     /// The last member to get a visit unasked, and when the next does.
     round: (usize, Moment),
-    /// When the window began, and the nanoseconds of work since.
-    window: (Moment, u64),
+    load: LoadMeter,
 }
 
 impl Task {
@@ -156,7 +153,7 @@ impl Task {
                     true => self.waiter.found(|| before),
                     false => self.waiter.abandon(),
                 }
-                self.window.1 += now.0 - before.0;
+                self.load.busy += now.0 - before.0;
             }
             let spins = self.waiter.spins(now);
             if self.holding {
@@ -330,16 +327,12 @@ impl Task {
         if let Some(member) = self.members.get_mut(index) {
             member.is_due |= !member.is_parked || self.waiter.is_spinning() || member.is_stale(now);
         }
-        let (began, busy) = self.window;
-        if now < began + WINDOW {
-            return true;
+        match self.load.judge(now) {
+            Load::Light => return self.is_first,
+            Load::Heavy(since) if self.has_workers => self.split(since),
+            Load::Fair | Load::Heavy(_) => {}
         }
-        self.window = (now, 0);
-        let quarters = 4 * busy / (now.0 - began.0);
-        if quarters >= 3 && self.has_workers {
-            self.split(began);
-        }
-        self.is_first || quarters > 0
+        true
     }
 
     /// Gives a new poller every other member that has had work `since`.

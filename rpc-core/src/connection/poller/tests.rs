@@ -7,9 +7,23 @@ use std::task::{Wake, Waker};
 use loom::sync::{Arc, Mutex, Notify};
 use loom::thread;
 
+use super::load::{Load, LoadMeter, WINDOW};
 use super::mailbox::{Mailbox, STALL, Then, Verdict};
 use crate::connection::LinkOwner;
 use crate::sys::clock::Moment;
+
+#[test]
+fn only_a_whole_window_of_work_asks_for_another_poller_and_half_of_it_keeps_one() {
+    let mut meter = LoadMeter::new(Moment(0));
+    let mut judge = |percent: u64, now| {
+        meter.busy += WINDOW * percent / 100;
+        meter.judge(Moment(now))
+    };
+    assert_eq!(judge(50, WINDOW / 2), Load::Fair);
+    assert_eq!(judge(26, WINDOW), Load::Heavy(Moment(0)));
+    assert_eq!(judge(38, 2 * WINDOW), Load::Fair);
+    assert_eq!(judge(20, 3 * WINDOW), Load::Light);
+}
 
 /// A running poller whose watchdog runs too.
 fn running() -> Mailbox<()> {
