@@ -26,8 +26,6 @@ pub(super) struct Sweep {
     pub(super) polls: u32,
     /// The watchdog runs, or is of no use.
     pub(super) is_guarded: bool,
-    /// A look found nothing.
-    pub(super) waited: bool,
     pub(super) worked: bool,
     /// Tasks were woken.
     pub(super) woke: bool,
@@ -126,10 +124,7 @@ impl Member {
         state.owner = LinkOwner::Poller;
         let lingers = !self.is_due && !matches!(self.sign, Sign::Word(_));
         let polls = if lingers { sweep.polls } else { 1 };
-        worked |= holding || state.protocol.has_accepted() || state.receive() || {
-            sweep.waited = true;
-            linger(state, polls)
-        };
+        worked |= holding || state.protocol.has_accepted() || poll_link(state, polls);
         sweep.woke |= !state.protocol.woken.is_empty();
         // New calls are answered first, so that credit can ride on their replies.
         if holding || state.protocol.has_accepted() {
@@ -151,8 +146,10 @@ impl Member {
         let expects = state.protocol.is_listening() || state.protocol.calls() > 0;
         self.is_endless = expects && state.spin == Spin::Always;
         let is_recent = !self.is_stale(sweep.batch.now);
-        let stays = state.closed.is_none()
-            && (self.is_endless || (expects && is_recent && state.spin == Spin::Adaptive));
+        // A lone caller that has chosen to sleep has done so for the poller too.
+        let is_lone = !state.protocol.is_listening() && state.protocol.calls() == 1;
+        let adapts = state.spin == Spin::Adaptive && (!is_lone || state.waiter.is_willing());
+        let stays = state.closed.is_none() && (self.is_endless || (expects && is_recent && adapts));
         let spins = waiter.is_spinning() || (worked && waiter.is_willing());
         let spins = stays && (spins || self.is_endless);
         if !spins && sweep.dispatched != Dispatched::Holding {
@@ -195,13 +192,14 @@ impl Member {
     }
 }
 
-/// Makes the rest of `polls` after one that found nothing, and says whether anything came.
+/// Polls the link up to `polls` times, and says whether anything came.
 #[inline]
-fn linger(state: &mut State, polls: u32) -> bool {
-    (1..polls).any(|_| {
-        state.link.linger();
-        state.receive()
-    })
+fn poll_link(state: &mut State, polls: u32) -> bool {
+    state.receive()
+        || (1..polls).any(|_| {
+            state.link.linger();
+            state.receive()
+        })
 }
 
 /// Starts handlers until none is left or it is time to stop, and sends their replies.

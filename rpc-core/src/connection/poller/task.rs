@@ -139,20 +139,16 @@ impl Task {
         let (mut is_quiet, mut woke, mut has_expired) = (true, false, false);
         loop {
             let before = now;
-            let sweep = self.sweep(now, is_quiet, woke, cx);
-            now = match sweep.batch.now {
-                served if served > before => served,
-                _ => Moment::now(),
+            let (served, worked, dispatched) = self.sweep(now, is_quiet, &mut woke, cx);
+            now = if served > before {
+                served
+            } else {
+                Moment::now()
             };
             self.poller.progress.store(now.0, Ordering::Relaxed);
-            (is_quiet, woke) = (!sweep.worked, sweep.woke);
-            if sweep.worked {
-                // Work that was there at once says nothing for spinning. A peer on the same core
-                // leaves it so, when it takes the core by waking.
-                match sweep.waited || !self.waiter.is_spinning() {
-                    true => self.waiter.found(|| before),
-                    false => self.waiter.abandon(),
-                }
+            is_quiet = !worked;
+            if worked {
+                self.waiter.found(|| before);
                 self.load.busy += now.0 - before.0;
             }
             let spins = self.waiter.spins(now);
@@ -165,7 +161,7 @@ impl Task {
             if now >= self.round.1 && !self.make_rounds(now) {
                 return End::Retire;
             }
-            if sweep.dispatched == Dispatched::Spawned || (woke && self.has_workers) {
+            if dispatched == Dispatched::Spawned || (woke && self.has_workers) {
                 return End::Requeue;
             }
             if self.members.is_empty() || (!spins && self.members.iter().all(Member::can_sleep)) {
@@ -183,9 +179,16 @@ impl Task {
         }
     }
 
-    /// Waits a moment for members that want a visit, and visits each of those once.
+    /// Waits a moment for members that want a visit, and visits each of those once. Returns the
+    /// time, if handlers had it read, whether there was work, and what became of the handlers.
     #[inline]
-    fn sweep(&mut self, now: Moment, is_quiet: bool, woke: bool, cx: &mut Context<'_>) -> Sweep {
+    fn sweep(
+        &mut self,
+        now: Moment,
+        is_quiet: bool,
+        woke: &mut bool,
+        cx: &mut Context<'_>,
+    ) -> (Moment, bool, Dispatched) {
         let is_contended = self.waiter.is_contended();
         let is_single = self.members.len() == 1 && !is_contended;
         let mut sweep = Sweep {
@@ -197,13 +200,12 @@ impl Task {
             polls: if is_single { POLLS_PER_CLOCK } else { 1 },
             is_guarded: self.is_guarded,
             worked: false,
-            waited: is_quiet,
-            woke,
+            woke: *woke,
             dispatched: Dispatched::InPlace,
         };
         if self.holding {
             self.visit(&mut sweep, cx);
-        } else if let Some(first) = self.watch(is_contended, &mut sweep.waited) {
+        } else if let Some(first) = self.watch(is_contended) {
             self.cursor = first;
             let slice_end = self.waiter.slice_end(now);
             let mut left = self.members.len();
@@ -218,13 +220,13 @@ impl Task {
                 self.cursor = next;
             }
         }
-        self.is_guarded = sweep.is_guarded;
-        sweep
+        (self.is_guarded, *woke) = (sweep.is_guarded, sweep.woke);
+        (sweep.batch.now, sweep.worked, sweep.dispatched)
     }
 
     /// Looks at the signs for a fraction of a microsecond, until one asks for a visit.
     #[inline]
-    fn watch(&mut self, once: bool, waited: &mut bool) -> Option<usize> {
+    fn watch(&mut self, once: bool) -> Option<usize> {
         let count = self.members.len();
         let spins = self.waiter.is_spinning();
         let looks = || spins || self.members.iter().any(|it| !it.is_parked && !it.is_due);
@@ -244,7 +246,6 @@ impl Task {
             if due.is_some() || signs == 0 {
                 return due;
             }
-            *waited = true;
             std::hint::spin_loop();
         }
     }

@@ -209,7 +209,7 @@ impl Waiter {
         }
     }
 
-    /// Forgets the wait, and learns nothing from it.
+    /// Forgets a wait that nothing ended.
     #[inline]
     pub(super) fn abandon(&mut self) {
         self.wait = Wait::None;
