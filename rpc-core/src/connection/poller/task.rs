@@ -6,6 +6,7 @@ use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake};
 
+use super::load::{Load, LoadMeter};
 use super::mailbox::Mailbox;
 use super::member::{Member, Sweep};
 use super::sockets::Sockets;
@@ -28,9 +29,6 @@ const FEW: usize = 2;
 /// The nanoseconds between two visits that no sign asked for. Connections get them in turn, and so
 /// are parked when they have gone quiet, and have whatever their sign does not show attended to.
 const ROUNDS: u64 = 4_000;
-
-/// The nanoseconds over which a poller's load is judged.
-const WINDOW: u64 = 4_000_000;
 
 /// Starts a poller.
 pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
@@ -57,7 +55,7 @@ pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
         is_parked: true,
         is_guarded: false,
         round: (0, Moment::default()),
-        window: (Moment::now(), 0),
+        load: LoadMeter::new(Moment::now()),
     };
     pollers.runtime.spawn(poll_fn(move |cx| task.poll(cx)));
     poller
@@ -96,8 +94,7 @@ struct Task {
     is_guarded: bool,
     /// The last member to get a visit unasked, and when the next does.
     round: (usize, Moment),
-    /// When the window began, and the nanoseconds of work since.
-    window: (Moment, u64),
+    load: LoadMeter,
 }
 
 impl Task {
@@ -142,21 +139,17 @@ impl Task {
         let (mut is_quiet, mut woke, mut has_expired) = (true, false, false);
         loop {
             let before = now;
-            let sweep = self.sweep(now, is_quiet, woke, cx);
-            now = match sweep.batch.now {
-                served if served > before => served,
-                _ => Moment::now(),
+            let (served, worked, dispatched) = self.sweep(now, is_quiet, &mut woke, cx);
+            now = if served > before {
+                served
+            } else {
+                Moment::now()
             };
             self.poller.progress.store(now.0, Ordering::Relaxed);
-            (is_quiet, woke) = (!sweep.worked, sweep.woke);
-            if sweep.worked {
-                // Work that was there at once says nothing for spinning. A peer on the same core
-                // leaves it so, when it takes the core by waking.
-                match sweep.waited || !self.waiter.is_spinning() {
-                    true => self.waiter.found(|| before),
-                    false => self.waiter.abandon(),
-                }
-                self.window.1 += now.0 - before.0;
+            is_quiet = !worked;
+            if worked {
+                self.waiter.found(|| before);
+                self.load.busy += now.0 - before.0;
             }
             let spins = self.waiter.spins(now);
             if self.holding {
@@ -168,7 +161,7 @@ impl Task {
             if now >= self.round.1 && !self.make_rounds(now) {
                 return End::Retire;
             }
-            if sweep.dispatched == Dispatched::Spawned || (woke && self.has_workers) {
+            if dispatched == Dispatched::Spawned || (woke && self.has_workers) {
                 return End::Requeue;
             }
             if self.members.is_empty() || (!spins && self.members.iter().all(Member::can_sleep)) {
@@ -186,9 +179,16 @@ impl Task {
         }
     }
 
-    /// Waits a moment for members that want a visit, and visits each of those once.
+    /// Waits a moment for members that want a visit, and visits each of those once. Returns the
+    /// time, if handlers had it read, whether there was work, and what became of the handlers.
     #[inline]
-    fn sweep(&mut self, now: Moment, is_quiet: bool, woke: bool, cx: &mut Context<'_>) -> Sweep {
+    fn sweep(
+        &mut self,
+        now: Moment,
+        is_quiet: bool,
+        woke: &mut bool,
+        cx: &mut Context<'_>,
+    ) -> (Moment, bool, Dispatched) {
         let is_contended = self.waiter.is_contended();
         let is_single = self.members.len() == 1 && !is_contended;
         let mut sweep = Sweep {
@@ -200,13 +200,12 @@ impl Task {
             polls: if is_single { POLLS_PER_CLOCK } else { 1 },
             is_guarded: self.is_guarded,
             worked: false,
-            waited: is_quiet,
-            woke,
+            woke: *woke,
             dispatched: Dispatched::InPlace,
         };
         if self.holding {
             self.visit(&mut sweep, cx);
-        } else if let Some(first) = self.watch(is_contended, &mut sweep.waited) {
+        } else if let Some(first) = self.watch(is_contended) {
             self.cursor = first;
             let slice_end = self.waiter.slice_end(now);
             let mut left = self.members.len();
@@ -221,13 +220,13 @@ impl Task {
                 self.cursor = next;
             }
         }
-        self.is_guarded = sweep.is_guarded;
-        sweep
+        (self.is_guarded, *woke) = (sweep.is_guarded, sweep.woke);
+        (sweep.batch.now, sweep.worked, sweep.dispatched)
     }
 
     /// Looks at the signs for a fraction of a microsecond, until one asks for a visit.
     #[inline]
-    fn watch(&mut self, once: bool, waited: &mut bool) -> Option<usize> {
+    fn watch(&mut self, once: bool) -> Option<usize> {
         let count = self.members.len();
         let spins = self.waiter.is_spinning();
         let looks = || spins || self.members.iter().any(|it| !it.is_parked && !it.is_due);
@@ -247,7 +246,6 @@ impl Task {
             if due.is_some() || signs == 0 {
                 return due;
             }
-            *waited = true;
             std::hint::spin_loop();
         }
     }
@@ -330,16 +328,12 @@ impl Task {
         if let Some(member) = self.members.get_mut(index) {
             member.is_due |= !member.is_parked || self.waiter.is_spinning() || member.is_stale(now);
         }
-        let (began, busy) = self.window;
-        if now < began + WINDOW {
-            return true;
+        match self.load.judge(now) {
+            Load::Light => return self.is_first,
+            Load::Heavy(since) if self.has_workers => self.split(since),
+            Load::Fair | Load::Heavy(_) => {}
         }
-        self.window = (now, 0);
-        let quarters = 4 * busy / (now.0 - began.0);
-        if quarters >= 3 && self.has_workers {
-            self.split(began);
-        }
-        self.is_first || quarters > 0
+        true
     }
 
     /// Gives a new poller every other member that has had work `since`.
