@@ -58,7 +58,8 @@ impl<'a, T, E> Call<'a, T, E> {
             channel,
             method,
             request: Some(request),
-            stage: Stage::New,
+            is_new: true,
+            wait: None,
             resends: 0,
             in_flight: None,
             observation: Observation::default(),
@@ -68,7 +69,7 @@ impl<'a, T, E> Call<'a, T, E> {
 
     /// Makes this the rest of a call that has been through the layers, and is observed already.
     pub(super) fn continued(mut self) -> Self {
-        self.untyped.stage = Stage::Unsent;
+        self.untyped.is_new = false;
         self
     }
 
@@ -116,17 +117,17 @@ struct Untyped<'a> {
     method: &'static Method,
     /// Kept for as long as it may have to be sent.
     request: Option<Result<Request<Body>, Status>>,
-    stage: Stage<'a>,
+    /// Neither telemetry nor the middleware has seen it.
+    is_new: bool,
+    wait: Option<Wait<'a>>,
     resends: u8,
     /// Set while a call that may be sent again waits for its server.
     in_flight: Option<InFlight>,
     observation: Observation,
 }
 
-enum Stage<'a> {
-    New,
-    Unsent,
-    /// Connecting, which leads back to `Unsent`; or the layers or gRPC, which give the response.
+enum Wait<'a> {
+    /// Connecting, after which the call is sent; or the layers or gRPC, which give the response.
     Boxed(BoxFuture<'a, Result<Option<Response<Body>>, Status>>),
     Sent(Incoming),
 }
@@ -134,15 +135,15 @@ enum Stage<'a> {
 impl<'a> Untyped<'a> {
     #[inline]
     fn unstarted(&mut self) -> Option<&mut Request<Body>> {
-        match (&self.stage, &mut self.request) {
-            (Stage::New, Some(Ok(request))) => Some(request),
+        match &mut self.request {
+            Some(Ok(request)) if self.is_new => Some(request),
             _ => None,
         }
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
         let budget = ready!(coop::poll_proceed(cx));
-        if let Stage::New = self.stage {
+        if self.is_new {
             let metadata = match &mut self.request {
                 Some(Ok(request)) => request.metadata_mut(),
                 _ => &mut MetadataMap::new(),
@@ -152,7 +153,7 @@ impl<'a> Untyped<'a> {
         let _entered = self.observation.enter();
         let mut yields_by_clock = false;
         let mut result = ready!(self.advance(cx, &mut yields_by_clock));
-        (self.request, self.stage) = (None, Stage::Unsent);
+        self.request = None;
         if self.observation.is_open() {
             self.observe_end(&mut result);
         }
@@ -164,36 +165,25 @@ impl<'a> Untyped<'a> {
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, yields_by_clock: &mut bool) -> Poll<CallResult> {
-        let mut time_left = None;
+        let mut time_left = match std::mem::take(&mut self.is_new) {
+            true => self.intercept()?,
+            false => None,
+        };
         loop {
-            let result = match &mut self.stage {
-                Stage::New => {
-                    time_left = self.intercept()?;
-                    continue;
-                }
-                Stage::Unsent => match ready!(self.send(time_left.take(), cx, yields_by_clock)?) {
+            let result = match &mut self.wait {
+                None => match ready!(self.send(time_left.take(), cx, yields_by_clock)?) {
                     Some(reply) => return Poll::Ready(Ok(one(reply))),
                     None => continue,
                 },
-                Stage::Boxed(step) => {
-                    let result = ready!(step.as_mut().poll(cx)).transpose();
-                    self.stage = Stage::Unsent;
-                    result.and_then(|result| self.land(result))
-                }
-                Stage::Sent(sent) if self.method.shape().streams_replies() => {
-                    let headers = ready!(sent.poll_with(cx, Protocol::take_headers));
-                    let Stage::Sent(sent) = std::mem::replace(&mut self.stage, Stage::Unsent)
-                    else {
-                        unreachable!("it was found to be sent");
-                    };
-                    let replies = Body::Many(sent.into_stream());
-                    self.land(headers.map(|headers| response(headers, replies)))
-                }
-                Stage::Sent(sent) => {
+                Some(Wait::Sent(sent)) if !self.method.shape().streams_replies() => {
                     let reply = ready!(sent.poll_reply(cx));
-                    self.stage = Stage::Unsent;
-                    self.land(reply.map(one))
+                    self.wait = None;
+                    match self.land(reply.as_ref().err()) {
+                        true => continue,
+                        false => return Poll::Ready(reply.map(one)),
+                    }
                 }
+                Some(_) => ready!(self.poll_response(cx)),
             };
             if let Some(result) = result {
                 return Poll::Ready(result);
@@ -201,10 +191,34 @@ impl<'a> Untyped<'a> {
         }
     }
 
+    /// Waits for a boxed step or a stream of replies. It gives nothing if the call is to be sent.
+    #[inline(never)]
+    fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Option<CallResult>> {
+        let head = match &mut self.wait {
+            Some(Wait::Boxed(step)) => ready!(step.as_mut().poll(cx)).transpose(),
+            Some(Wait::Sent(sent)) => {
+                let headers = ready!(sent.poll_with(cx, Protocol::take_headers));
+                let Some(Wait::Sent(sent)) = self.wait.take() else {
+                    unreachable!("it was found to be sent");
+                };
+                Some(headers.map(|headers| response(headers, Body::Many(sent.into_stream()))))
+            }
+            None => None,
+        };
+        self.wait = None;
+        Poll::Ready(head.and_then(|mut result| {
+            if let Some(replies) = replies(&mut result)
+                && let Some(in_flight) = self.in_flight.take()
+            {
+                *replies = in_flight.follow(std::mem::replace(replies, Streaming::iter([])));
+            }
+            (!self.land(result.as_ref().err())).then_some(result)
+        }))
+    }
+
     /// Shows the request to the middleware. That fixes its deadline, so it gives the time left.
     #[inline]
     fn intercept(&mut self) -> Result<Option<TimeLeft>, Status> {
-        self.stage = Stage::Unsent;
         let (Some(middleware), Some(Ok(request))) = (&self.channel.middleware, &mut self.request)
         else {
             return Ok(None);
@@ -217,7 +231,7 @@ impl<'a> Untyped<'a> {
             && let Some(Ok(request)) = self.request.take()
         {
             let call = before(deadline, layers.run(request));
-            self.stage = Stage::Boxed(Box::pin(async { call.await.map(Some) }));
+            self.wait = Some(Wait::Boxed(Box::pin(async { call.await.map(Some) })));
         }
         Ok(time_left.filter(|time| Some(time.deadline) == deadline))
     }
@@ -294,14 +308,24 @@ impl<'a> Untyped<'a> {
         connection: &Arc<Connection>,
         key: Key,
     ) {
-        self.stage = Stage::Sent(Incoming::new(connection.clone(), key));
+        self.wait = Some(Wait::Sent(Incoming::new(connection.clone(), key)));
         let balanced = self.channel.balancer.balanced;
         self.in_flight = balanced.then(|| InFlight::new(subchannel));
-        let streams = |request: &Request<Body>| matches!(request.message, Body::Many(_));
-        let spent = (self.request).take_if(|it| !balanced || it.as_ref().is_ok_and(streams));
-        if let Some(Ok(Body::Many(requests))) = spent.map(|it| it.map(Request::into_inner))
-            && let Some(runtime) = subchannel.runtime.handle()
+        match &self.request {
+            Some(Ok(request)) if matches!(request.message, Body::Many(_)) => {
+                self.send_stream(subchannel, connection, key);
+            }
+            _ if balanced => {}
+            _ => self.request = None,
+        }
+    }
+
+    #[inline(never)]
+    fn send_stream(&mut self, subchannel: &Subchannel, connection: &Arc<Connection>, key: Key) {
+        if let (Some(Ok(request)), Some(runtime)) =
+            (self.request.take(), subchannel.runtime.handle())
         {
+            let requests = request.message.into_many();
             runtime.spawn(send_requests(connection.clone(), key, requests));
         }
     }
@@ -318,7 +342,7 @@ impl<'a> Untyped<'a> {
     fn connect(&mut self, deadline: Option<Instant>) {
         let connected = before(deadline, self.channel.balancer.connect());
         let connected = async { connected.await.map(|()| None).map_err(Status::never_ran) };
-        self.stage = Stage::Boxed(Box::pin(connected));
+        self.wait = Some(Wait::Boxed(Box::pin(connected)));
     }
 
     #[cfg(feature = "grpc")]
@@ -337,7 +361,7 @@ impl<'a> Untyped<'a> {
         self.request = request.try_clone().map(Ok);
         self.in_flight = Some(InFlight::new(subchannel));
         let (client, method) = (client.clone(), self.method);
-        self.stage = Stage::Boxed(Box::pin(async move {
+        self.wait = Some(Wait::Boxed(Box::pin(async move {
             let deadline = request.context.deadline();
             let mut call = std::pin::pin!(client.call(method, request));
             // The call spawns a task for a stream of requests.
@@ -346,20 +370,13 @@ impl<'a> Untyped<'a> {
                 call.as_mut().poll(cx)
             });
             before(deadline, call).await.map(Some)
-        }));
+        })));
     }
 
-    /// Ends a wait. It gives nothing if the call is to be sent again.
+    /// Ends a wait, and says whether the call is to be sent again.
     #[inline]
-    fn land(&mut self, mut result: CallResult) -> Option<CallResult> {
-        let Some(in_flight) = self.in_flight.take() else {
-            return Some(result);
-        };
-        if let Some(replies) = replies(&mut result) {
-            *replies = in_flight.follow(std::mem::replace(replies, Streaming::iter([])));
-            return Some(result);
-        }
-        (!self.answered(&in_flight.end(), result.as_ref().err())).then_some(result)
+    fn land(&mut self, error: Option<&Status>) -> bool {
+        (self.in_flight.take()).is_some_and(|in_flight| self.answered(&in_flight.end(), error))
     }
 
     /// Tells the subchannel how the call ended, and says whether that is to be sent again.

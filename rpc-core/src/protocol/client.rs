@@ -147,7 +147,7 @@ impl Protocol {
     }
 
     /// Frees an id that the server is done with, or never saw, and offers it to the next call.
-    #[inline]
+    #[inline(always)]
     pub(super) fn free_id(&mut self, id: u32) {
         let freed = std::mem::take(&mut self.call_ids[id as usize]);
         if let Some(key) = freed.call

@@ -111,7 +111,7 @@ impl Header {
     }
 
     /// The same for an item's first frame, which may carry a deadline and metadata.
-    #[inline]
+    #[inline(always)]
     pub(super) fn prefix_with<T>(
         mut self,
         timeout: Option<Duration>,
@@ -119,6 +119,9 @@ impl Header {
         len: usize,
         write: impl FnOnce(&[u8]) -> T,
     ) -> T {
+        if timeout.is_none() && indexes.is_empty() {
+            return self.prefix(len, write);
+        }
         let (mut prefix, mut end) = ([0; MAX_PREFIX], HEADER);
         if let Some(timeout) = timeout {
             self.flags |= DEADLINE;

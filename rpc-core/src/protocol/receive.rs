@@ -213,8 +213,14 @@ impl Protocol {
             return self.begin_assembly(key, frame, len);
         }
         self.bytes_copied += len as u64;
-        let payload = Received::Whole(Payload::copy_from_slice(frame.body));
-        self.deliver(key, kind, payload, frame.header.has(LAST))
+        let (payload, last) = (Payload::copy_from_slice(frame.body), frame.header.has(LAST));
+        if kind != Kind::Message {
+            return self.deliver(key, kind, Received::Whole(payload), last);
+        }
+        call.keep(Received::Whole(payload));
+        call.state.ended = last;
+        notify(call, key, self.side, &mut self.server, &mut self.woken);
+        Ok(())
     }
 
     #[inline(never)]
@@ -310,7 +316,7 @@ impl Protocol {
     }
 
     /// Hands over an item whose frames have all arrived.
-    #[inline(always)]
+    #[inline(never)]
     fn deliver(&mut self, key: Key, kind: Kind, item: Received, last: bool) -> Result<(), Status> {
         match (item, self.calls.get(key)) {
             (Received::Whole(payload), _) if kind != Kind::Message => {
@@ -458,7 +464,7 @@ impl Protocol {
 
 /// Wakes a call's receiver. On a server, it queues the call for its handler once a stream's
 /// headers, or the whole of a single request, are here.
-#[inline]
+#[inline(always)]
 fn notify(call: &mut Call, key: Key, side: Side, server: &mut Server, woken: &mut Vec<Waker>) {
     wake(&mut call.receiver, woken);
     if side == Side::Server

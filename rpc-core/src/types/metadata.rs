@@ -440,8 +440,9 @@ impl MetadataMap {
     accessors!(binary Binary: get_bin get_all_bin insert_bin append_bin remove_bin);
 
     /// Whether `key` has a value, text or binary.
+    #[inline]
     pub fn contains_key(&self, key: impl AsRef<str>) -> bool {
-        self.get(&key).is_some() || self.get_bin(&key).is_some()
+        self.0.is_some() && (self.get(&key).is_some() || self.get_bin(&key).is_some())
     }
 
     /// The number of values.

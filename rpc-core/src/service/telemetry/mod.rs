@@ -40,7 +40,9 @@ impl Observation {
     /// Begins a client's call, and puts its trace context in `metadata`.
     #[inline]
     pub(crate) fn begin_client(&mut self, method: &'static Method, metadata: &mut MetadataMap) {
-        self.scope = Scope::client(method, metadata);
+        if span::may_be_on() || Scope::is_ambient() {
+            self.scope = Scope::client(method, metadata);
+        }
         self.timing = Timing::begin(Side::Client, method);
     }
 

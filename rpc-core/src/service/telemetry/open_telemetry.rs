@@ -15,10 +15,14 @@ pub(super) fn place(span: &Span, parent: Option<&TraceContext>) -> Option<TraceC
     ids(&span.context())
 }
 
-/// The span that this thread is in.
 #[inline]
+pub(super) fn is_in_span() -> bool {
+    Context::map_current(Context::has_active_span)
+}
+
+/// The span that this thread is in.
 pub(super) fn current() -> Option<TraceContext> {
-    Context::map_current(|context| context.has_active_span().then(|| ids(context))?)
+    Context::map_current(ids)
 }
 
 pub(super) fn remote(parent: &TraceContext) -> Context {

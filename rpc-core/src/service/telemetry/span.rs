@@ -1,6 +1,6 @@
 //! The `tracing` span of a call, and its place in a trace.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
@@ -22,6 +22,8 @@ use crate::types::{Code, MetadataMap, Method, Peer, Status};
 thread_local! {
     /// The call whose code this thread is running.
     static CURRENT: RefCell<Scope> = const { RefCell::new(Scope(None)) };
+    /// The scopes that it is in. With no destructor, this is quicker to ask.
+    static DEPTH: Cell<u32> = const { Cell::new(0) };
 }
 
 /// Stands for the spans of calls, so that subscribers can say once that they never want them.
@@ -90,22 +92,20 @@ macro_rules! call_span {
 }
 
 impl Scope {
-    /// Puts the trace context of a new call in `metadata`.
+    /// Whether this thread's code may be in a trace.
     #[inline]
-    pub(super) fn client(method: &Method, metadata: &mut MetadataMap) -> Self {
-        match (Self::ambient(), may_be_on()) {
-            (None, false) => Self(None),
-            (ambient, _) => Self::client_under(ambient, method, metadata),
+    pub(super) fn is_ambient() -> bool {
+        #[cfg(feature = "opentelemetry")]
+        if open_telemetry::is_in_span() {
+            return true;
         }
+        DEPTH.get() > 0
     }
 
+    /// Puts the trace context of a new call in `metadata`.
     #[inline(never)]
-    fn client_under(
-        ambient: Option<TraceContext>,
-        method: &Method,
-        metadata: &mut MetadataMap,
-    ) -> Self {
-        let parent = TraceContext::read(metadata).or(ambient);
+    pub(super) fn client(method: &Method, metadata: &mut MetadataMap) -> Self {
+        let parent = TraceContext::read(metadata).or_else(Self::ambient);
         let scope = Self::new(Side::Client, parent, || call_span!(Side::Client, method));
         if let Some(traced) = &scope.0 {
             traced.context.write(metadata);
@@ -151,7 +151,6 @@ impl Scope {
     }
 
     /// The trace that this thread's code is in.
-    #[inline]
     fn ambient() -> Option<TraceContext> {
         #[cfg(feature = "opentelemetry")]
         if let Some(context) = open_telemetry::current() {
@@ -160,7 +159,6 @@ impl Scope {
         Some(Self::current().0?.context.clone())
     }
 
-    #[inline]
     fn current() -> Self {
         let current = CURRENT.try_with(|current| current.borrow().clone());
         current.unwrap_or_default()
@@ -232,6 +230,7 @@ pub(crate) struct Entered {
 impl Entered {
     #[inline(never)]
     fn new(traced: &Arc<Traced>) -> Self {
+        DEPTH.set(DEPTH.get() + 1);
         Self {
             _span: traced.span.clone().entered(),
             #[cfg(feature = "opentelemetry")]
@@ -244,6 +243,7 @@ impl Entered {
 
 impl Drop for Entered {
     fn drop(&mut self) {
+        DEPTH.set(DEPTH.get() - 1);
         std::mem::take(&mut self.outer).install();
     }
 }
