@@ -125,8 +125,10 @@ fn stub(service: &Service, method: &Method) -> TokenStream {
         output.extend(quote!(, ::ringcall::CallError<#error>));
         finish.extend(quote!(.map_err(::ringcall::stub::decode_error::<#codec, #error>)));
     }
+    // Inlined, it builds the call in the caller's future, which spares two copies of that.
     quote! {
         #(#attributes)*
+        #[inline(always)]
         #visibility fn #ident #signature -> ::ringcall::Call<'_, #output> {
             #method_static
             self.0.call(&__METHOD, #request, #finish)

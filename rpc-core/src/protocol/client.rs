@@ -257,7 +257,7 @@ impl Protocol {
 
     /// The result of a call with one reply, once it has ended. The call is then released.
     /// Trailers join the metadata.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
         let call = self.calls.get(key).filter(|call| call.is_complete())?;
         let metadata = call.headers.take().unwrap_or_default();

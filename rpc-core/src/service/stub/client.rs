@@ -59,7 +59,7 @@ impl<T> RequestStream<T, OfResults> for Request<Streaming<T>> {
 }
 
 /// Encodes a request of one message.
-#[inline]
+#[inline(always)]
 pub fn send_request<C: Encode<T>, T>(request: Request<T>) -> Encoded {
     let payload = encode::<C, T>(request.get_ref(), "the request").map_err(Status::never_ran)?;
     Ok(request.map(|_| Body::One(payload)))
@@ -71,7 +71,7 @@ pub fn send_stream<C: Encode<T>, T: 'static>(request: Request<Streaming<T>>) -> 
 }
 
 /// Encodes the arguments of a trait's method.
-#[inline]
+#[inline(always)]
 pub fn send_arguments<C: Encode<A>, A: ?Sized>(arguments: &A) -> Encoded {
     let payload = encode::<C, A>(arguments, "the request").map_err(Status::never_ran)?;
     Ok(Request::new(Body::One(payload)))
