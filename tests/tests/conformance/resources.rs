@@ -159,14 +159,14 @@ async fn spinning_all_but_stops_when_both_ends_share_one_core(route: Route) {
         let (_server, client) = route.pair_with(settings, settings).await;
         for _ in 0..CALLS {
             client.ping().await;
-            // The connection's task gets the turns that it needs to park.
+            // The poller gets the turns that it needs to park.
             for _ in 0..4 {
                 tokio::task::yield_now().await;
             }
         }
         client.channel.counters().parks
     };
-    // The task parks after each reply. A caller that spins in vain wakes it, so it parks twice.
+    // The connection parks after each reply. A caller that spins in vain wakes it, so it parks twice.
     let parks = on_a_thread(move || settings.runtime().block_on(test)).await;
     assert!(parks <= CALLS * 5 / 4, "{parks} parks in {CALLS} calls");
 }
