@@ -24,7 +24,7 @@ use ringcall_codegen::macros;
 /// | `#[service(name = "…")]`, `#[rpc(name = "…")]` | The name on the wire, if not the Rust name |
 /// | `#[service(codec = …)]` | `MessagePack` (the default), `Prost`, `Rkyv` or your own codec |
 /// | `#[rpc(run_to_completion)]` | The handler finishes even if its call is dropped or times out |
-/// | `#[rpc(always_spawn)]` | The handler never runs on the connection's task |
+/// | `#[rpc(always_spawn)]` | The handler never runs on a poller |
 /// | `#[rpc(retired = ["…"])]` | The server drops these arguments, which old clients still send |
 /// | `#[rpc(ignorable)]` on an argument | A server that lacks it drops it, and does not fail the call |
 #[proc_macro_attribute]

@@ -24,7 +24,7 @@ use crate::types::{Address, Code, Origin, Status, Streaming};
 /// load.
 pub(super) struct Subchannel {
     pub(super) carrier: Carrier,
-    /// Where the connection's task runs, and so those of its streams of requests.
+    /// Where the connection is driven, and so the tasks of its streams of requests.
     pub(super) runtime: Runtime,
     health: Health,
 }

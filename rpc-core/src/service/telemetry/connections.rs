@@ -23,7 +23,7 @@ const TOTALS: [Total; 7] = [
     ("ringcall_doorbells_total", "Times that a transport was told of work", |c| c.doorbells),
     ("ringcall_inline_sends_total", "RDMA sends with their data inline", |c| c.inline_sends),
     ("ringcall_signalled_sends_total", "RDMA sends with a completion", |c| c.signalled_sends),
-    ("ringcall_parks_total", "Times that a connection's task slept", |c| c.parks),
+    ("ringcall_parks_total", "Times that a connection was left to sleep", |c| c.parks),
     ("ringcall_copied_bytes_total", "Bytes of messages that the CPU copied", |c| c.bytes_copied),
 ];
 
