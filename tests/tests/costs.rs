@@ -197,7 +197,7 @@ fn connected<T>(
     })
 }
 
-/// The allocations of `runs` runs whose handlers all ran in the connection's task. A handler that
+/// The allocations of `runs` runs whose handlers all ran in place, on the poller. A handler that
 /// lost its core is spawned for a while, as a new one is, and that allocates.
 async fn allocations(client: &Client, runs: u64) -> u64 {
     let so_far = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;

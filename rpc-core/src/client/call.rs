@@ -257,6 +257,7 @@ impl<'a> Untyped<'a> {
             self.connect(time_left.map(|time| time.deadline));
             return Poll::Ready(Ok(None));
         };
+        #[cfg_attr(not(feature = "grpc"), expect(clippy::infallible_destructuring_match))]
         let connection = match &subchannel.carrier {
             Carrier::Ringcall(connection) => connection,
             #[cfg(feature = "grpc")]

@@ -35,7 +35,7 @@ fn link(stream: TlsStream<TcpStream>) -> Box<dyn Link> {
     tcp::link(Stream::Tls(stream.into())).unwrap()
 }
 
-/// Sleeps until the link's descriptor fires, as a connection's task does.
+/// Sleeps until the link's descriptor fires, as a poller does.
 async fn woken(link: &mut dyn Link) {
     link.arm().unwrap();
     let wake = poll_fn(|cx| link.poll_wake(cx));
