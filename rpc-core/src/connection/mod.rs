@@ -95,8 +95,8 @@ impl Connection {
         }
         let spare = SPARE.try_with(Cell::take).unwrap_or_default();
         let mut woken = std::mem::replace(&mut guard.protocol.woken, spare);
-        self.unlock(guard);
-        woken.drain(..).for_each(Waker::wake);
+        self.state.unlock(guard);
+        deferred_drop::end_after(|| woken.drain(..).for_each(Waker::wake));
         // This fails only on a thread that is exiting.
         let _ = SPARE.try_with(|spare| spare.set(woken));
     }

@@ -65,7 +65,15 @@ pub(crate) fn begin() {
 /// This thread has unlocked it.
 #[inline]
 pub(crate) fn end() {
-    if PHASE.replace(Phase::Free) == Phase::Owing {
+    end_after(|| {});
+}
+
+/// The same, but `urgent` goes before the drops, which may block. It may lock connections.
+#[inline]
+pub(crate) fn end_after(urgent: impl FnOnce()) {
+    let owes = PHASE.replace(Phase::Free) == Phase::Owing;
+    urgent();
+    if owes {
         settle();
     }
 }
@@ -133,6 +141,19 @@ mod tests {
         drop(guard(Bytes::from_owner(Faulty(sender))));
         assert!(dropped.try_recv().is_err());
         end();
+        dropped.try_recv().unwrap();
+    }
+
+    #[test]
+    fn owners_are_dropped_after_what_is_urgent_even_if_that_locks_a_connection() {
+        let (sender, dropped) = mpsc::channel();
+        begin();
+        drop(guard(Bytes::from_owner(Faulty(sender))));
+        end_after(|| {
+            begin();
+            end();
+            assert!(dropped.try_recv().is_err());
+        });
         dropped.try_recv().unwrap();
     }
 }
