@@ -18,12 +18,14 @@ use crate::harness::{Client, Route, connect, on_a_thread, until};
 on_every_transport!(
     one_task_serves_many_quiet_connections,
     calls_are_answered_beside_a_handler_that_blocks,
+    calls_run_once_while_their_connections_move_between_pollers,
 );
 
 on_any_transport!(
     calls_that_arrive_with_one_that_blocks_are_answered,
     a_backlog_on_one_connection_is_shared_between_workers,
     a_handler_that_asks_an_actor_needs_no_task,
+    a_runtime_that_is_driven_now_and_then_gets_its_replies,
     pollers_end_with_their_last_connection,
 );
 
@@ -34,12 +36,18 @@ enum Work {
     AskActor,
     Block,
     BlockInPlace,
+    AskActorAndBlock,
+    /// Blocks for long enough to retire a poller, and to make its load heavy.
+    Nap,
 }
 
 #[ringcall::service]
 trait Shop {
     /// Returns the id of the task in which it ended.
     async fn work(&self, work: Work) -> Result<String, Status>;
+
+    /// Notes the number, and returns it. A `work` that blocks does not get this one spawned.
+    async fn note(&self, number: u32, work: Work) -> Result<u32, Status>;
 }
 
 #[derive(Default)]
@@ -49,6 +57,7 @@ struct Floor {
     opened: Condvar,
     computing: AtomicU32,
     overlapped: AtomicBool,
+    noted: Mutex<Vec<u32>>,
 }
 
 impl Floor {
@@ -74,20 +83,34 @@ impl Floor {
 
 struct Handler(Arc<Floor>, mpsc::UnboundedSender<oneshot::Sender<()>>);
 
+impl Handler {
+    async fn ask_actor(&self) {
+        let (question, answer) = oneshot::channel();
+        self.1.send(question).unwrap();
+        answer.await.unwrap();
+    }
+}
+
 impl Shop for Handler {
     async fn work(&self, work: Work) -> Result<String, Status> {
         match work {
             Work::None => {}
             Work::Compute => self.0.compute(),
-            Work::AskActor => {
-                let (question, answer) = oneshot::channel();
-                self.1.send(question).unwrap();
-                answer.await.unwrap();
-            }
+            Work::AskActor => self.ask_actor().await,
             Work::Block => self.0.block(),
             Work::BlockInPlace => task::block_in_place(|| self.0.block()),
+            Work::AskActorAndBlock => {
+                self.ask_actor().await;
+                self.0.block();
+            }
+            Work::Nap => std::thread::sleep(Duration::from_millis(5)),
         }
         Ok(task::id().to_string())
+    }
+
+    async fn note(&self, number: u32, work: Work) -> Result<u32, Status> {
+        self.0.noted.lock().unwrap().push(number);
+        self.work(work).await.map(|_| number)
     }
 }
 
@@ -174,7 +197,8 @@ async fn one_task_serves_many_quiet_connections(route: Route) {
 }
 
 async fn calls_are_answered_beside_a_handler_that_blocks(route: Route) {
-    for (workers, blocking) in [(2, Work::Block), (1, Work::BlockInPlace)] {
+    let held = (2, Work::AskActorAndBlock);
+    for (workers, blocking) in [(2, Work::Block), (1, Work::BlockInPlace), held] {
         let rig = Rig::start(route, workers).await;
         let clients = rig.clients(2).await;
         warm_up(&clients[0], Work::None).await;
@@ -230,6 +254,63 @@ async fn a_handler_that_asks_an_actor_needs_no_task(route: Route) {
         let rig = Rig::start(route, workers).await;
         warm_up(&rig.clients(1).await[0], Work::AskActor).await;
     }
+}
+
+/// The load invites splits and the naps retirements, but the test waits for neither.
+async fn calls_run_once_while_their_connections_move_between_pollers(route: Route) {
+    const CLIENTS: u32 = 16;
+    const ROUNDS: u32 = 6;
+    const CALLS: u32 = 64;
+    let rig = Rig::start(route, 3).await;
+    let clients = rig.clients(CLIENTS as usize).await;
+    let numbers = AtomicU32::new(0);
+    let keep_busy = async |(client, index): (&ShopClient, u32)| {
+        for call in 0..CALLS {
+            let work = match (call + index) % 32 {
+                0 => Work::AskActor,
+                _ => Work::Compute,
+            };
+            let number = numbers.fetch_add(1, SeqCst);
+            assert_eq!(client.note(number, work).await.unwrap(), number);
+            if call == CALLS / 2 && index == 0 {
+                client.work(Work::Nap).await.unwrap();
+            }
+        }
+    };
+    for _ in 0..ROUNDS {
+        burst(&clients[0]).await;
+        join_all(clients.iter().zip(0..).map(keep_busy)).await;
+    }
+    let mut noted = std::mem::take(&mut *rig.floor.noted.lock().unwrap());
+    noted.sort_unstable();
+    assert!(noted.into_iter().eq(0..CLIENTS * ROUNDS * CALLS));
+
+    // The server, the actor, a task for each connection, and the first poller.
+    let tasks = || rig.runtime.metrics().num_alive_tasks();
+    until(async || tasks() <= 2 + clients.len() + 1).await;
+    drop(clients);
+    until(async || tasks() == 2).await;
+}
+
+async fn a_runtime_that_is_driven_now_and_then_gets_its_replies(route: Route) {
+    let rig = Rig::start(route, 2).await;
+    let settings = Settings {
+        workers: 0,
+        ..Settings::default()
+    };
+    on_a_thread(move || {
+        let runtime = settings.runtime();
+        let clients = runtime.block_on(rig.clients(4));
+        // The longer pauses outlast a lone caller's hold on its link, and a poller's on a member.
+        for millis in [0, 2, 45, 60] {
+            let pause = || std::thread::sleep(Duration::from_millis(millis));
+            runtime.block_on(join_all(clients.iter().map(burst)));
+            pause();
+            runtime.block_on(async { clients[0].work(Work::Nap).await.unwrap() });
+            pause();
+        }
+    })
+    .await;
 }
 
 async fn pollers_end_with_their_last_connection(route: Route) {

@@ -1,5 +1,6 @@
 //! A poller's visit to one connection.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Weak};
 use std::task::{Context, Wake, Waker};
 
@@ -112,6 +113,11 @@ impl Member {
         cx: &mut Context<'_>,
     ) -> bool {
         let mut locked = self.connection.lock();
+        // Nothing watches a retired poller, so it must take in no calls that could wait behind one
+        // that blocks. One that retires after this look is followed by the next poller's visit.
+        if poller.has_mail.load(Ordering::Relaxed) && !holding && poller.is_retired() {
+            return true;
+        }
         let state: &mut State = &mut locked;
         let mut worked = false;
         if self.is_woken || state.owner == LinkOwner::Caller {

@@ -347,7 +347,11 @@ impl Task {
         };
         for index in leaving.into_iter().rev() {
             let connection = self.remove(index);
-            if let Some(seat) = &mut *lock(&connection.seat) {
+            // If this poller has been retired, the next has the connection, and only while it has
+            // the seat too does it learn that the connection has closed.
+            if let Some(seat) = &mut *lock(&connection.seat)
+                && Arc::ptr_eq(&seat.poller, &self.poller)
+            {
                 seat.poller = other.clone();
             }
             connection.wake();
@@ -372,7 +376,7 @@ impl Drop for Task {
     fn drop(&mut self) {
         if self.generation.is_inherited() {
             std::mem::forget(std::mem::take(&mut self.members));
-        } else if std::thread::panicking() && !self.members.is_empty() {
+        } else if std::thread::panicking() && !self.is_parked {
             // A panic costs the connection that was being visited, and no other.
             if let Some(member) = self.members.get(self.cursor) {
                 let reason = Status::internal("serving the connection panicked; see the log");
