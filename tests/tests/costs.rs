@@ -152,7 +152,7 @@ fn connected<T>(
         let mut builder = Server::builder().spin(spin).keepalive(LONG);
         if usage == Usage::Service {
             // An earlier test of this process may have installed it.
-            _ = tracing_subscriber::fmt().try_init();
+            _ = tracing_subscriber::fmt().with_test_writer().try_init();
             builder =
                 builder.interceptor(|request| match request.metadata().get("authorization") {
                     Some(token) if token == TOKEN => Ok(request),

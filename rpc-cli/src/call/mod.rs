@@ -12,7 +12,7 @@ mod to_msgpack;
 use std::path::PathBuf;
 
 use ringcall::codec::{Codec, MessagePack};
-use ringcall::{Address, Body, MetadataMap, Method, Payload, Request, Shape, Status};
+use ringcall::{Address, Body, Code, MetadataMap, Method, Payload, Request, Shape, Status};
 use serde::Deserialize;
 use serde::de::IntoDeserializer;
 
@@ -121,6 +121,11 @@ fn explain(status: Status, method: &Method, fields: &[String]) -> Failure {
         && let Ok(json) = from_msgpack::decode(Payload::copy_from_slice(status.details()))
     {
         return Failure::call(status).with_value(json);
+    }
+    // A server that hides its names answers this from behind its middleware, as a handler would.
+    if status.code() == Code::Unimplemented && status.message() == "the server has no such method" {
+        let failure = Failure::with_status(Exit::BadInput, status);
+        return failure.advise(format!("check the name and the shape of {method}"));
     }
     // A listing does not reach inside the user's types, so there the server finds the mistakes.
     let cause = status

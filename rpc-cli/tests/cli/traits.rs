@@ -112,7 +112,7 @@ fn a_shape_stands_in_for_the_listing() {
     let address = start(all().listing(false));
     let count = |method, shape| run(&["call", &address, method, r#"{"to": 2}"#, "--shape", shape]);
     assert_eq!(count("shop.Till/count", "server-streaming").text(), "1\n2");
-    count("shop.Till/count", "unary").fails(2, &["ServerStreaming"]);
+    count("shop.Till/count", "unary").fails(2, &["shape of shop.Till/count"]);
     count("shop.Till/cuont", "unary").fails(2, &["cuont"]);
     count("count", "unary").fails(2, &["Service/method"]);
     let double = [
