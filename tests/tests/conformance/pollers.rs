@@ -15,19 +15,29 @@ use tokio::task;
 
 use crate::harness::{Client, Route, connect, on_a_thread, until};
 
-on_every_transport!(
-    one_task_serves_many_quiet_connections,
-    calls_are_answered_beside_a_handler_that_blocks,
-    calls_run_once_while_their_connections_move_between_pollers,
-);
+on_every_transport!(calls_run_once_while_their_connections_move_between_pollers);
 
 on_any_transport!(
-    calls_that_arrive_with_one_that_blocks_are_answered,
-    a_backlog_on_one_connection_is_shared_between_workers,
-    a_handler_that_asks_an_actor_needs_no_task,
     a_runtime_that_is_driven_now_and_then_gets_its_replies,
     pollers_end_with_their_last_connection,
 );
+
+// These wait until a handler runs in place. Under emulation none is quick enough for that, so they
+// have no RDMA route.
+on!(in_place [
+    shm: Shm,
+    tcp: Tcp,
+    #[cfg(feature = "tls")]
+    tls: Tls,
+    #[cfg(feature = "ucx")]
+    ucx: Ucx
+] [
+    one_task_serves_many_quiet_connections,
+    calls_are_answered_beside_a_handler_that_blocks,
+    calls_that_arrive_with_one_that_blocks_are_answered,
+    a_backlog_on_one_connection_is_shared_between_workers,
+    a_handler_that_asks_an_actor_needs_no_task,
+]);
 
 #[derive(Clone, Copy, Serialize, Deserialize)]
 enum Work {
