@@ -17,7 +17,7 @@ mod waiter;
 
 use std::cell::Cell;
 use std::ops::{Deref, DerefMut};
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
 pub(crate) use poller::{Batch, Dispatch, Dispatched, drive};
@@ -30,12 +30,16 @@ pub(crate) use waiter::next_epoch;
 
 use crate::protocol::{Budget, Protocol, Side};
 use crate::sys::deferred_drop;
+use crate::sys::fork::LeakInChild;
 use crate::sys::mutex::{Guard, Mutex};
 use crate::transport::{ControlSocket, Established};
 use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
-    state: Mutex<State>,
+    /// Even dropping it in a forked child would act on the parent's rings, queues and `epoll`.
+    state: LeakInChild<Mutex<State>>,
+    /// What such a child locks instead, since one of the parent's threads may have held the lock.
+    stand_in: OnceLock<Box<Mutex<State>>>,
     seat: std::sync::Mutex<Option<poller::Seat>>,
     peer: Peer,
 }
@@ -53,7 +57,8 @@ impl Connection {
             let timers =
                 tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
             Self {
-                state: Mutex::new(State::new(hello.link, protocol, spin, timers)),
+                state: LeakInChild::new(Mutex::new(State::new(hello.link, protocol, spin, timers))),
+                stand_in: OnceLock::new(),
                 seat: None.into(),
                 peer: hello.peer,
             }
@@ -64,42 +69,41 @@ impl Connection {
 
     #[inline(always)]
     pub(crate) fn lock(&self) -> Locked<'_> {
-        let mut guard = self.guard();
-        if guard.generation.is_inherited() {
-            guard.disown();
-        }
+        let mutex = match self.state.is_inherited() {
+            true => self.stand_in(),
+            false => &self.state,
+        };
         Locked {
-            connection: self,
-            guard: Some(guard),
+            mutex,
+            guard: Some(acquire(mutex)),
         }
     }
 
-    #[inline(always)]
-    fn guard(&self) -> Guard<'_, State> {
-        let guard = self.state.lock();
-        deferred_drop::begin();
-        guard
+    #[cold]
+    fn stand_in(&self) -> &Mutex<State> {
+        (self.stand_in).get_or_init(|| Box::new(Mutex::new(State::inherited())))
     }
+}
 
-    #[inline(always)]
-    fn unlock(&self, guard: Guard<'_, State>) {
-        self.state.unlock(guard);
-        deferred_drop::end();
-    }
+#[inline(always)]
+fn acquire(mutex: &Mutex<State>) -> Guard<'_, State> {
+    let guard = mutex.lock();
+    deferred_drop::begin();
+    guard
+}
 
-    #[inline(never)]
-    fn unlock_and_wake(&self, mut guard: Guard<'_, State>) {
-        thread_local! {
-            /// Swapped with the connection's list, so that waking allocates nothing.
-            static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
-        }
-        let spare = SPARE.try_with(Cell::take).unwrap_or_default();
-        let mut woken = std::mem::replace(&mut guard.protocol.woken, spare);
-        self.state.unlock(guard);
-        deferred_drop::end_after(|| woken.drain(..).for_each(Waker::wake));
-        // This fails only on a thread that is exiting.
-        let _ = SPARE.try_with(|spare| spare.set(woken));
+#[inline(never)]
+fn unlock_and_wake(mutex: &Mutex<State>, mut guard: Guard<'_, State>) {
+    thread_local! {
+        /// Swapped with the connection's list, so that waking allocates nothing.
+        static SPARE: Cell<Vec<Waker>> = const { Cell::new(Vec::new()) };
     }
+    let spare = SPARE.try_with(Cell::take).unwrap_or_default();
+    let mut woken = std::mem::replace(&mut guard.protocol.woken, spare);
+    mutex.unlock(guard);
+    deferred_drop::end_after(|| woken.drain(..).for_each(Waker::wake));
+    // This fails only on a thread that is exiting.
+    let _ = SPARE.try_with(|spare| spare.set(woken));
 }
 
 impl Origin for Connection {
@@ -114,7 +118,7 @@ impl Origin for Connection {
 
 /// The connection's state, locked. Tasks are woken when the lock is released, never under it.
 pub(crate) struct Locked<'a> {
-    connection: &'a Connection,
+    mutex: &'a Mutex<State>,
     /// Empty only inside [`Locked::unlocked`].
     guard: Option<Guard<'a, State>>,
 }
@@ -126,14 +130,14 @@ impl Locked<'_> {
         self.unlock();
         let output = f();
         // Forgetting the `None` spares the code that would drop something else.
-        std::mem::forget(self.guard.replace(self.connection.guard()));
+        std::mem::forget(self.guard.replace(acquire(self.mutex)));
         output
     }
 
     /// Gives blocked threads their turn.
     #[inline]
     fn let_others_in(&mut self) {
-        let mutex = &self.connection.state;
+        let mutex = self.mutex;
         if mutex.is_wanted() {
             self.unlocked(|| mutex.stand_back());
         }
@@ -143,8 +147,11 @@ impl Locked<'_> {
     fn unlock(&mut self) {
         match self.guard.take() {
             None => {}
-            Some(guard) if guard.protocol.woken.is_empty() => self.connection.unlock(guard),
-            Some(guard) => self.connection.unlock_and_wake(guard),
+            Some(guard) if guard.protocol.woken.is_empty() => {
+                self.mutex.unlock(guard);
+                deferred_drop::end();
+            }
+            Some(guard) => unlock_and_wake(self.mutex, guard),
         }
     }
 }

@@ -1,14 +1,14 @@
 //! What the connection's lock guards, and the steps that move bytes between protocol and link.
 
+use std::sync::Weak;
 use std::task::{Context, Poll, Waker};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use rustix::time::Timespec;
 
 use super::tick::Timers;
 use super::waiter::{Epoch, Spin, Waiter};
-use crate::protocol::{Key, MIN_FRAME, Protocol, Wire};
-use crate::sys::fork::Generation;
+use crate::protocol::{Budget, Key, Limits, MIN_FRAME, Protocol, Side, Wire};
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Code, Counters, Status};
 
@@ -54,7 +54,6 @@ pub(crate) struct State {
     pub(super) timers: Timers,
     pub(super) parks: u64,
     pub(super) closed: Option<Status>,
-    pub(super) generation: Generation,
 }
 
 impl State {
@@ -75,7 +74,6 @@ impl State {
             timers,
             parks: 0,
             closed: None,
-            generation: Generation::current(),
         }
     }
 
@@ -227,16 +225,22 @@ impl State {
         self.protocol.woken.extend(self.driver.take());
     }
 
-    /// In a forked child, closes the connection and leaves its link as the parent has it. Even
-    /// dropping that would act on the parent's rings, queues and `epoll`.
-    #[cold]
-    pub(super) fn disown(&mut self) {
-        self.generation = Generation::current();
-        let closed = Box::new(Closed(Counters::default()));
-        std::mem::forget(std::mem::replace(&mut self.link, closed));
-        self.close(Status::unavailable(
+    /// A connection as a forked child sees it: closed, and with no call.
+    pub(super) fn inherited() -> Self {
+        let limits = Limits {
+            message: 0,
+            metadata: 0,
+            calls: 0,
+            buffered: 0,
+        };
+        let protocol = Protocol::new(Side::Client, limits, Budget::unlimited());
+        let timers = Timers::new(Weak::new(), Duration::ZERO, Duration::ZERO);
+        let link = Box::new(Closed(Counters::default()));
+        let mut state = Self::new(link, protocol, Spin::Never, timers);
+        state.close(Status::unavailable(
             "the connection belongs to the process that this one was forked from",
         ));
+        state
     }
 
     pub(super) fn counters(&self) -> Counters {

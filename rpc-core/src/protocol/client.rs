@@ -259,7 +259,12 @@ impl Protocol {
     /// Trailers join the metadata.
     #[inline(always)]
     pub(crate) fn take_reply(&mut self, key: Key) -> Option<Result<Reply, Status>> {
-        let call = self.calls.get(key).filter(|call| call.is_complete())?;
+        let Some(call) = self.calls.get(key) else {
+            return Some(Err(super::call_over()));
+        };
+        if !call.is_complete() {
+            return None;
+        }
         let metadata = call.headers.take().unwrap_or_default();
         let reply = match (call.status.take(), call.message.take()) {
             (None, Some(message)) => Ok((metadata, message)),
@@ -271,7 +276,9 @@ impl Protocol {
 
     /// The metadata that begins a stream of replies, or the error that came instead.
     pub(crate) fn take_headers(&mut self, key: Key) -> Option<Result<MetadataMap, Status>> {
-        let call = self.calls.get(key)?;
+        let Some(call) = self.calls.get(key) else {
+            return Some(Err(super::call_over()));
+        };
         if call.headers.is_some() || call.state.heard_message {
             return Some(Ok(call.headers.take().unwrap_or_default()));
         }

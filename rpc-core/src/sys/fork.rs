@@ -41,11 +41,17 @@ impl<T> LeakInChild<T> {
     pub(crate) fn new(value: T) -> Self {
         Self(Some(value), Generation::current())
     }
+
+    #[inline]
+    pub(crate) fn is_inherited(&self) -> bool {
+        self.1.is_inherited()
+    }
 }
 
 impl<T> Deref for LeakInChild<T> {
     type Target = T;
 
+    #[inline]
     fn deref(&self) -> &T {
         self.0.as_ref().expect("it is taken only on drop")
     }

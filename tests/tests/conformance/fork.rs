@@ -13,6 +13,7 @@ use crate::harness::{Client, KIB, MIB, Route, failure, isolated, on_a_thread};
 on!([shm: Shm, socket_file: SocketFile, tcp: Tcp] [
     a_child_makes_connections_of_its_own_and_cannot_harm_its_parent,
     a_child_that_drops_a_server_leaves_it_to_the_parent,
+    a_child_can_look_at_a_connection_that_was_busy_at_the_fork,
 ]);
 
 /// Runs `child` on the child's copy of `inherited`, and returns the parent's.
@@ -93,4 +94,25 @@ async fn a_child_that_drops_a_server_leaves_it_to_the_parent(route: Route) {
     let address = server.local_addr().to_string();
     tokio::spawn(server.serve());
     Client::connect(&address).await.ping().await;
+}
+
+async fn a_child_can_look_at_a_connection_that_was_busy_at_the_fork(route: Route) {
+    if !isolated(&[]).await {
+        return;
+    }
+    let (_server, client) = route.pair().await;
+    let channel = client.channel.clone();
+    // A lone caller holds the connection's lock nearly all the time.
+    let busy = tokio::spawn(async move {
+        loop {
+            client.ping().await;
+        }
+    });
+    for _ in 0..20 {
+        fork(channel.clone(), |inherited| {
+            assert_eq!(inherited.counters().calls, 0)
+        })
+        .await;
+    }
+    busy.abort();
 }
