@@ -36,6 +36,11 @@ impl PayloadWriter {
         }
     }
 
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.tail.len == 0 && self.heap.is_none()
+    }
+
     /// Appends `bytes`, by reference if they are large.
     #[inline]
     pub fn put_shared(&mut self, bytes: &Bytes) {

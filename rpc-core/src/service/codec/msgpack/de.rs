@@ -1,17 +1,15 @@
 //! Reads MessagePack as serde's data model. It refuses whatever it could read only by guessing.
 
-use std::any::TypeId;
 use std::mem;
-use std::sync::LazyLock;
 
-use bytes::Bytes;
 use serde::de::value::{BorrowedStrDeserializer, SeqDeserializer};
 use serde::de::{
     self, Deserialize, DeserializeSeed, Deserializer as _, Error as _, Unexpected, Visitor,
 };
 
 use super::input::{Input, Token};
-use super::{Fault, MAX_DEPTH};
+use super::reading::Reading;
+use super::{Fault, MAX_DEPTH, MAX_WRAPPERS, numbers, visitors};
 use crate::service::codec::cast;
 
 /// A collection is told its length only up to this, since the length is just the peer's claim.
@@ -22,8 +20,10 @@ pub(super) struct Deserializer<'de> {
     /// A token that was read and put back.
     next: Option<Token<'de>>,
     depth: usize,
+    wrappers: usize,
     /// The name of the field whose value comes next, for errors.
     field: &'de str,
+    reading: Reading,
 }
 
 impl<'de> Deserializer<'de> {
@@ -33,15 +33,26 @@ impl<'de> Deserializer<'de> {
             input,
             next: None,
             depth: 0,
+            wrappers: 0,
             field: "",
+            reading: Reading::default(),
         }
     }
 
+    /// Reads all of the input as a `T`.
     #[inline]
-    pub(super) fn end(&self) -> Result<(), Fault> {
-        match self.input.is_empty() {
-            true => Ok(()),
-            false => Err(Fault::new("there are bytes after the end of the message")),
+    pub(super) fn message<T: Deserialize<'de>>(&mut self) -> Result<T, Fault> {
+        let start = self.input;
+        loop {
+            let fault = match T::deserialize(&mut *self) {
+                Ok(_) if !self.input.is_empty() => {
+                    return Err(Fault::new("there are bytes after the end of the message"));
+                }
+                Ok(message) if self.reading.is_final() => return Ok(message),
+                other => other.err(),
+            };
+            self.reading.revise(fault)?;
+            (self.input, self.next, self.field) = (start, None, "");
         }
     }
 
@@ -62,7 +73,7 @@ impl<'de> Deserializer<'de> {
         })
     }
 
-    /// Every step that a type could repeat without end passes through here.
+    /// Every step that a type could repeat without end passes through here or through `wrapped`.
     #[inline]
     fn nested<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Fault> {
         if self.depth == MAX_DEPTH {
@@ -71,6 +82,17 @@ impl<'de> Deserializer<'de> {
         self.depth += 1;
         let value = read(self);
         self.depth -= 1;
+        value
+    }
+
+    #[inline]
+    fn wrapped<T>(&mut self, read: impl FnOnce(&mut Self) -> Result<T, Fault>) -> Result<T, Fault> {
+        if self.wrappers == MAX_WRAPPERS {
+            return Err(Fault::too_wrapped());
+        }
+        self.wrappers += 1;
+        let value = read(self);
+        self.wrappers -= 1;
         value
     }
 
@@ -100,7 +122,40 @@ impl<'de> Deserializer<'de> {
     #[inline]
     fn some<V: Visitor<'de>>(&mut self, token: Token<'de>, visitor: V) -> Result<V::Value, Fault> {
         self.next = Some(token);
-        self.nested(|deserializer| visitor.visit_some(deserializer))
+        self.wrapped(|deserializer| visitor.visit_some(deserializer))
+    }
+
+    /// A nil inside `somes` of `Some`. A field that tells a null from its absence writes
+    /// `Some(None)`, and reads that with the inner option alone.
+    #[cold]
+    fn some_nil<V: Visitor<'de>>(&mut self, somes: u8, visitor: V) -> Result<V::Value, Fault> {
+        let option = typeid::of::<V>();
+        if self.reading.is_shallow(option) {
+            return visitor.visit_none();
+        }
+        (self.some(Token::Nil(somes - 1), visitor))
+            .inspect_err(|_| self.reading.note_shallow(option))
+    }
+
+    /// Reads the next token ahead, if it is a key that JSON would have as a string.
+    #[cold]
+    fn quote_key(&mut self) -> Result<(), Fault> {
+        self.next = Some(match self.token()? {
+            Token::Unsigned(value) => Token::UnsignedKey(value),
+            Token::Signed(value) => Token::SignedKey(value),
+            other => other,
+        });
+        Ok(())
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn visit_unusual<V: Visitor<'de>>(
+        &mut self,
+        token: Token<'de>,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.visit(token, visitor)
     }
 
     #[inline]
@@ -115,7 +170,10 @@ impl<'de> Deserializer<'de> {
             Token::BigSigned(bytes) => visitor.visit_i128(i128::from_be_bytes(*bytes)),
             Token::F32(value) => visitor.visit_f32(value),
             Token::F64(value) => visitor.visit_f64(value),
-            Token::Str(value) => visitor.visit_borrowed_str(value),
+            Token::Str(value) | Token::Quoted(value) => visitor.visit_borrowed_str(value),
+            Token::Numeral(text) => numbers::any(text, visitor),
+            Token::UnsignedKey(value) => visitor.visit_string(value.to_string()),
+            Token::SignedKey(value) => visitor.visit_string(value.to_string()),
             Token::Bin(value) => visitor.visit_borrowed_bytes(value),
             Token::Octets(value) => {
                 SeqDeserializer::new(value.iter().copied()).deserialize_any(visitor)
@@ -127,16 +185,17 @@ impl<'de> Deserializer<'de> {
 }
 
 #[cold]
-fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
+pub(super) fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
     let found = match token {
         Token::Nil(_) => Unexpected::Other("nil"),
         Token::Bool(value) => Unexpected::Bool(value),
-        Token::Unsigned(value) => Unexpected::Unsigned(value),
-        Token::Signed(value) => Unexpected::Signed(value),
+        Token::Unsigned(value) | Token::UnsignedKey(value) => Unexpected::Unsigned(value),
+        Token::Signed(value) | Token::SignedKey(value) => Unexpected::Signed(value),
         Token::BigUnsigned(_) | Token::BigSigned(_) => Unexpected::Other("128-bit integer"),
         Token::F32(value) => Unexpected::Float(value.into()),
         Token::F64(value) => Unexpected::Float(value),
-        Token::Str(_) => Unexpected::Other("string"),
+        Token::Numeral(_) => Unexpected::Other("number"),
+        Token::Str(_) | Token::Quoted(_) => Unexpected::Other("string"),
         Token::Bin(value) => Unexpected::Bytes(value),
         Token::Octets(_) | Token::Array(_) => Unexpected::Seq,
         Token::Map(_) => Unexpected::Map,
@@ -144,17 +203,78 @@ fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
     Fault::invalid_type(found, expected)
 }
 
+/// Methods that give the visitor whatever comes, in the form that it has.
+macro_rules! as_it_comes {
+    ($($method:ident)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+            match self.token()? {
+                Token::Str(text) => visitor.visit_borrowed_str(text),
+                other => self.visit(other, visitor),
+            }
+        }
+    )*};
+}
+
+macro_rules! integers {
+    ($($method:ident)*) => {$(
+        #[inline]
+        fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+            match self.token()? {
+                Token::Unsigned(value) | Token::UnsignedKey(value) => visitor.visit_u64(value),
+                Token::Signed(value) | Token::SignedKey(value) => visitor.visit_i64(value),
+                Token::Numeral(text) | Token::Quoted(text) => numbers::integer(text, visitor),
+                other => self.visit_unusual(other, visitor),
+            }
+        }
+    )*};
+}
+
 impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
     type Error = Fault;
 
     #[inline]
     fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let token = self.token()?;
+        let token = match self.token()? {
+            Token::Bin(bytes) => (self.reading.bytes(bytes, visitors::buffers::<V>()))
+                .map_or(Token::Octets(bytes), Token::Bin),
+            Token::Nil(1..) if self.reading.buffers_plain_nils() => Token::Nil(0),
+            other => other,
+        };
         self.visit(token, visitor)
     }
 
-    serde::forward_to_deserialize_any! {
-        bool u8 u16 u32 u64 u128 i8 i16 i32 i64 i128 char str string unit unit_struct map
+    as_it_comes!(deserialize_char deserialize_str deserialize_string deserialize_map);
+
+    integers! {
+        deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
+        deserialize_i8 deserialize_i16 deserialize_i32 deserialize_i64 deserialize_i128
+    }
+
+    #[inline]
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Bool(value) => visitor.visit_bool(value),
+            Token::Quoted(text @ ("true" | "false")) => visitor.visit_bool(text == "true"),
+            other => self.visit_unusual(other, visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_unit<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Nil(_) => visitor.visit_unit(),
+            other => self.visit(other, visitor),
+        }
+    }
+
+    #[inline]
+    fn deserialize_unit_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        visitor: V,
+    ) -> Result<V::Value, Fault> {
+        self.deserialize_unit(visitor)
     }
 
     #[inline]
@@ -167,29 +287,31 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
         self.deserialize_bytes(visitor)
     }
 
-    /// serde would round any other number to fit.
+    #[inline]
     fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match self.token()? {
-            Token::F32(value) => visitor.visit_f32(value),
-            other => Err(mismatch(other, &visitor)),
-        }
+        let value = match self.token()? {
+            Token::F32(value) => value,
+            other => numbers::float(other, &visitor, |wide| wide as f32)?,
+        };
+        visitor.visit_f32(value)
     }
 
+    #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match self.token()? {
-            Token::F32(value) => visitor.visit_f32(value),
-            Token::F64(value) => visitor.visit_f64(value),
-            other => Err(mismatch(other, &visitor)),
-        }
+        let value = match self.token()? {
+            Token::F64(value) => value,
+            Token::F32(value) => value.into(),
+            other => numbers::float(other, &visitor, |wide| wide)?,
+        };
+        visitor.visit_f64(value)
     }
 
     /// serde has no way to hand a visitor shared bytes, so the visitor of `Bytes` is bypassed.
     #[inline]
     fn deserialize_byte_buf<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        static OF_BYTES: LazyLock<Option<TypeId>> = LazyLock::new(visitor_of::<Bytes>);
         let token = self.token_as_bin()?;
         if let Token::Bin(contents) = token
-            && Some(typeid::of::<V>()) == *OF_BYTES
+            && visitors::makes_bytes::<V>()
             && let Some(bytes) = cast::from_bytes(self.input.share(contents))
         {
             return Ok(bytes);
@@ -200,11 +322,10 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
     /// The visitor of `Vec<u8>` would take one byte at a time, so it is bypassed too.
     #[inline]
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        static OF_VEC: LazyLock<Option<TypeId>> = LazyLock::new(visitor_of::<Vec<u8>>);
         match self.token_as_bin()? {
             Token::Array(len) => self.items(len, |items| visitor.visit_seq(items)),
             Token::Bin(contents) => {
-                if Some(typeid::of::<V>()) == *OF_VEC
+                if visitors::makes_byte_vec::<V>()
                     && let Some(vec) = cast::from_vec(contents.to_vec())
                 {
                     return Ok(vec);
@@ -233,17 +354,21 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         match self.token()? {
             Token::Nil(0) => visitor.visit_none(),
-            Token::Nil(somes) => self.some(Token::Nil(somes - 1), visitor),
+            Token::Nil(somes) => self.some_nil(somes, visitor),
             other => self.some(other, visitor),
         }
     }
 
     fn deserialize_newtype_struct<V: Visitor<'de>>(
         self,
-        _: &'static str,
+        name: &'static str,
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        self.nested(|deserializer| visitor.visit_newtype_struct(deserializer))
+        // serde_json's `RawValue` writes itself as a struct, and asks for a newtype.
+        if name == "$serde_json::private::RawValue" {
+            return self.deserialize_map(visitor);
+        }
+        self.wrapped(|deserializer| visitor.visit_newtype_struct(deserializer))
     }
 
     /// serde would also fill the fields from an array, by position.
@@ -267,10 +392,11 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
     #[inline]
     fn deserialize_identifier<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
         match self.token()? {
-            Token::Str(name) => {
+            Token::Str(name) | Token::Quoted(name) => {
                 self.field = name;
                 visitor.visit_borrowed_str(name)
             }
+            key @ (Token::UnsignedKey(_) | Token::SignedKey(_)) => self.visit(key, visitor),
             other => Err(mismatch(other, &visitor)),
         }
     }
@@ -282,15 +408,12 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
         visitor: V,
     ) -> Result<V::Value, Fault> {
         match self.token()? {
-            Token::Str(name) => visitor.visit_enum(BorrowedStrDeserializer::new(name)),
+            Token::Str(name) | Token::Quoted(name) => {
+                visitor.visit_enum(BorrowedStrDeserializer::new(name))
+            }
             Token::Map(1) => visitor.visit_enum(self),
             other => Err(mismatch(other, &visitor)),
         }
-    }
-
-    #[inline]
-    fn is_human_readable(&self) -> bool {
-        false
     }
 }
 
@@ -339,6 +462,9 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
             return seed
                 .deserialize(BorrowedStrDeserializer::new(name))
                 .map(Some);
+        }
+        if self.left > 0 && self.deserializer.reading.has_string_keys() {
+            self.deserializer.quote_key()?;
         }
         de::SeqAccess::next_element_seed(self, seed)
     }
@@ -389,28 +515,4 @@ impl<'de> de::VariantAccess<'de> for &mut Deserializer<'de> {
     ) -> Result<V::Value, Fault> {
         self.deserialize_struct("", fields, visitor)
     }
-}
-
-/// The type of the visitor that `T` deserializes with, which is private to `T`'s crate. Another
-/// visitor that yields a `T` may transform the bytes, and must not be bypassed.
-fn visitor_of<T: de::DeserializeOwned>() -> Option<TypeId> {
-    struct Probe<'a>(&'a mut Option<TypeId>);
-
-    impl<'de> de::Deserializer<'de> for Probe<'_> {
-        type Error = Fault;
-
-        fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            *self.0 = Some(typeid::of::<V>());
-            visitor.visit_unit()
-        }
-
-        serde::forward_to_deserialize_any! {
-            bool u8 u16 u32 u64 i8 i16 i32 i64 f32 f64 char str string bytes byte_buf option unit
-            unit_struct newtype_struct seq tuple tuple_struct map struct enum identifier ignored_any
-        }
-    }
-
-    let mut visitor = None;
-    drop(T::deserialize(Probe(&mut visitor)));
-    visitor
 }

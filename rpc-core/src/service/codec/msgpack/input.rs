@@ -3,7 +3,7 @@
 use bytes::Bytes;
 use rmp::Marker;
 
-use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault};
+use super::{EXT_I128, EXT_NUMERAL, EXT_OCTETS, EXT_QUOTED, EXT_SOME, EXT_U128, FIX_STR, Fault};
 use crate::memory::{Payload, copy_bytes};
 
 /// A scalar, or the header of an array or a map.
@@ -19,6 +19,13 @@ pub(super) enum Token<'de> {
     F32(f32),
     F64(f64),
     Str(&'de str),
+    /// A number in decimal, whose type the sender does not know.
+    Numeral(&'de str),
+    /// A string, which spells the number or the `bool` if that is what is asked for.
+    Quoted(&'de str),
+    /// A map's key, which is a string unless an integer is asked for. The input has no such form.
+    UnsignedKey(u64),
+    SignedKey(i64),
     Bin(&'de [u8]),
     /// A sequence of `u8`.
     Octets(&'de [u8]),
@@ -26,6 +33,7 @@ pub(super) enum Token<'de> {
     Map(usize),
 }
 
+#[derive(Clone, Copy)]
 pub(super) struct Input<'de> {
     /// What is left of the current part.
     rest: &'de [u8],
@@ -122,10 +130,13 @@ impl<'de> Input<'de> {
     }
 
     #[inline]
+    fn text(&mut self, len: usize) -> Result<&'de str, Fault> {
+        str::from_utf8(self.take(len)?).map_err(|_| Fault::new("a string is not UTF-8"))
+    }
+
+    #[inline]
     fn str(&mut self, len: usize) -> Result<Token<'de>, Fault> {
-        let text = str::from_utf8(self.take(len)?);
-        text.map(Token::Str)
-            .map_err(|_| Fault::new("a string is not UTF-8"))
+        self.text(len).map(Token::Str)
     }
 
     #[inline]
@@ -183,6 +194,8 @@ impl<'de> Input<'de> {
         };
         match (i8::from_be_bytes(*self.array()?), len) {
             (EXT_OCTETS, _) => self.take(len).map(Token::Octets),
+            (EXT_NUMERAL, _) => self.text(len).map(Token::Numeral),
+            (EXT_QUOTED, _) => self.text(len).map(Token::Quoted),
             (EXT_SOME, 1) => Ok(Token::Nil(self.array::<1>()?[0])),
             (EXT_U128, 16) => self.array().map(Token::BigUnsigned),
             (EXT_I128, 16) => self.array().map(Token::BigSigned),

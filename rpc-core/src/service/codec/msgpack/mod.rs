@@ -2,12 +2,20 @@
 //!
 //! rmp-serde cannot serve here. It reads `Some(None)` as `None` and a tuple as a struct, does not
 //! limit the nesting of enums, and reads only from one piece of memory.
+//!
+//! The format is "human readable" to serde, so that an address or a UUID is text. serde's buffer
+//! for tagged enums and flattened structs always is, and could not read their compact forms.
 
 mod de;
 mod input;
+mod numbers;
+mod reading;
+#[cfg(test)]
+mod round_trips;
 mod ser;
 #[cfg(test)]
 mod tests;
+mod visitors;
 
 use std::fmt;
 
@@ -27,6 +35,12 @@ const EXT_I128: i8 = 2;
 /// The extension type of a `Vec<u8>` or a `&[u8]`. It cannot be bin: to serde it is a sequence, and
 /// in a flattened struct or a tagged enum serde asks what a value is before it knows what it wants.
 const EXT_OCTETS: i8 = 3;
+/// The extension types of JSON's number and string, from a sender that does not know the type.
+const EXT_NUMERAL: i8 = 4;
+const EXT_QUOTED: i8 = 5;
+
+/// How many `Some`s and newtypes may be around a value. As in JSON, they add nothing to its depth.
+const MAX_WRAPPERS: usize = u8::MAX as usize;
 
 /// MessagePack with named fields and variants, for any serde type.
 ///
@@ -42,17 +56,14 @@ impl Codec for MessagePack {
 impl<T: Serialize + ?Sized> Encode<T> for MessagePack {
     #[inline]
     fn encode(message: &T, writer: &mut PayloadWriter) -> Result<(), Error> {
-        Ok(ser::Serializer::new(writer).value(message)?)
+        Ok(ser::message(message, writer)?)
     }
 }
 
 impl<'a, T: Deserialize<'a>> Decode<'a, T> for MessagePack {
     #[inline]
     fn decode(payload: &'a mut Payload) -> Result<T, Error> {
-        let mut deserializer = de::Deserializer::new(input::Input::new(payload));
-        let message = T::deserialize(&mut deserializer)?;
-        deserializer.end()?;
-        Ok(message)
+        Ok(de::Deserializer::new(input::Input::new(payload)).message()?)
     }
 }
 
@@ -70,6 +81,7 @@ struct Details {
 impl Fault {
     #[cold]
     fn new(cause: impl fmt::Display) -> Self {
+        reading::count_fault();
         Self(Box::new(Details {
             cause: cause.to_string(),
             fields: Vec::new(),
@@ -79,6 +91,13 @@ impl Fault {
     #[cold]
     fn too_deep() -> Self {
         Self::new(format_args!("values nest more than {MAX_DEPTH} deep"))
+    }
+
+    #[cold]
+    fn too_wrapped() -> Self {
+        Self::new(format_args!(
+            "options and newtypes nest more than {MAX_WRAPPERS} deep"
+        ))
     }
 
     #[cold]

@@ -6,15 +6,28 @@ use bytes::BufMut;
 use rmp::encode;
 use serde::ser::{self, Serialize};
 
-use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault, MAX_DEPTH};
+use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault, MAX_DEPTH, MAX_WRAPPERS};
 use crate::memory::PayloadWriter;
 use crate::service::codec::cast;
 
 type Done = Result<(), Fault>;
 
+#[inline]
+pub(super) fn message<T: Serialize + ?Sized>(message: &T, writer: &mut PayloadWriter) -> Done {
+    let is_alone = writer.is_empty();
+    let mut serializer = Serializer::new(writer);
+    match serializer.value(message) {
+        Err(fault) if is_alone => serializer.recount(message, fault),
+        done => done,
+    }
+}
+
 pub(super) struct Serializer<'a> {
     writer: &'a mut PayloadWriter,
     depth: usize,
+    wrappers: usize,
+    /// Whether the lengths that collections announce are passed over.
+    counts: bool,
     /// How many `Some`s are directly around the value being written.
     somes: u8,
 }
@@ -32,17 +45,19 @@ fn length(len: usize) -> Result<u32, Fault> {
 
 impl<'a> Serializer<'a> {
     #[inline]
-    pub(super) fn new(writer: &'a mut PayloadWriter) -> Self {
+    fn new(writer: &'a mut PayloadWriter) -> Self {
         Self {
             writer,
             depth: 0,
+            wrappers: 0,
+            counts: false,
             somes: 0,
         }
     }
 
     /// Every value passes through here, where a `Bytes` is still more than a slice.
     #[inline]
-    pub(super) fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+    fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
         if self.depth > MAX_DEPTH {
             return Err(Fault::too_deep());
         }
@@ -54,6 +69,30 @@ impl<'a> Serializer<'a> {
         self.depth += 1;
         let done = value.serialize(&mut *self);
         self.depth -= 1;
+        done
+    }
+
+    /// A hand-written `Serialize` may announce a wrong length, which JSON never notices. The
+    /// message is then written again, with the lengths counted.
+    #[cold]
+    #[inline(never)]
+    fn recount<T: Serialize + ?Sized>(&mut self, message: &T, fault: Fault) -> Done {
+        if !self.counts {
+            return Err(fault);
+        }
+        *self.writer = PayloadWriter::new();
+        self.value(message)
+    }
+
+    /// The contents of a `Some` or a newtype, which are no deeper than it is.
+    #[inline]
+    fn wrapped<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
+        if self.wrappers == MAX_WRAPPERS {
+            return Err(Fault::too_wrapped());
+        }
+        (self.depth, self.wrappers) = (self.depth - 1, self.wrappers + 1);
+        let done = self.value(value);
+        (self.depth, self.wrappers) = (self.depth + 1, self.wrappers - 1);
         done
     }
 
@@ -91,7 +130,7 @@ impl<'a> Serializer<'a> {
     #[inline]
     fn open(&mut self, kind: Kind, len: Option<usize>) -> Result<Compound<'_, 'a>, Fault> {
         self.somes = 0;
-        let length = match len {
+        let length = match len.filter(|_| !self.counts) {
             Some(len) => self.header(kind, len).map(|()| Length::Written(len))?,
             None => Length::Owed(kind, Box::new(mem::take(self.writer))),
         };
@@ -189,9 +228,9 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
 
     #[inline]
     fn serialize_some<T: Serialize + ?Sized>(self, value: &T) -> Done {
-        // `MAX_DEPTH` keeps the count within a byte.
-        self.somes += 1;
-        let done = self.value(value);
+        // `wrapped` refuses the one that would not fit in a byte.
+        self.somes = self.somes.wrapping_add(1);
+        let done = self.wrapped(value);
         self.somes = 0;
         done
     }
@@ -207,7 +246,7 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
     }
 
     fn serialize_newtype_struct<T: Serialize + ?Sized>(self, _: &'static str, value: &T) -> Done {
-        self.value(value)
+        self.wrapped(value)
     }
 
     fn serialize_newtype_variant<T: Serialize + ?Sized>(
@@ -284,11 +323,6 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
         items.try_for_each(|item| array.item(&item))?;
         array.close()
     }
-
-    #[inline]
-    fn is_human_readable(&self) -> bool {
-        false
-    }
 }
 
 /// The values are the markers of the short forms.
@@ -328,7 +362,10 @@ impl Compound<'_, '_> {
     fn close(self) -> Done {
         match self.length {
             Length::Written(len) if len == self.count => Ok(()),
-            Length::Written(_) => Err(Fault::new("a collection gave the wrong length")),
+            Length::Written(_) => {
+                self.serializer.counts = true;
+                Err(Fault::new("a collection gave the wrong length"))
+            }
             Length::Owed(kind, outer) => {
                 let items = mem::replace(self.serializer.writer, *outer).finish();
                 self.serializer.header(kind, self.count)?;

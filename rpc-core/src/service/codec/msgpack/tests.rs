@@ -8,13 +8,13 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 
 use super::*;
 
-fn encode<T: Serialize + ?Sized>(value: &T) -> Payload {
+pub(super) fn encode<T: Serialize + ?Sized>(value: &T) -> Payload {
     let mut writer = PayloadWriter::new();
     MessagePack::encode(value, &mut writer).unwrap();
     writer.finish()
 }
 
-fn decode<T: DeserializeOwned>(mut payload: Payload) -> Result<T, String> {
+pub(super) fn decode<T: DeserializeOwned>(mut payload: Payload) -> Result<T, String> {
     MessagePack::decode(&mut payload).map_err(|error| error.to_string())
 }
 
@@ -23,7 +23,7 @@ fn from_raw<T: DeserializeOwned>(bytes: &[u8]) -> Result<T, String> {
 }
 
 #[track_caller]
-fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T) {
+pub(super) fn survives<T: Serialize + DeserializeOwned + PartialEq + Debug>(value: T) {
     assert_eq!(decode(encode(&value)), Ok(value));
 }
 
@@ -268,9 +268,10 @@ fn nesting_is_accepted_up_to_the_limit_and_refused_beyond_it() {
     let errors = [
         from_raw::<IgnoredAny>(&[0x91; 100_000]).unwrap_err(),
         from_raw::<Tree>(&b"\x81\xa5Boxed".repeat(100_000)).unwrap_err(),
-        from_raw::<Endless>(&[1]).unwrap_err(),
     ];
-    assert_eq!(errors, ["values nest more than 128 deep"; 3]);
+    assert_eq!(errors, ["values nest more than 128 deep"; 2]);
+    let error = from_raw::<Endless>(&[1]).unwrap_err();
+    assert_eq!(error, "options and newtypes nest more than 255 deep");
 }
 
 #[test]
