@@ -5,6 +5,7 @@
 use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::{Mutex, mpsc};
+use std::task::Waker;
 
 use bytes::Bytes;
 
@@ -15,7 +16,7 @@ use crate::sys::lock;
 enum Phase {
     Free,
     Locked,
-    /// Locked, and something waits in `DEFERRED`.
+    /// Locked, and something waits in `DEFERRED` or `WAKERS`.
     Owing,
 }
 
@@ -23,6 +24,7 @@ thread_local! {
     static PHASE: Cell<Phase> = const { Cell::new(Phase::Free) };
     static USER_CODE_ALLOWED: Cell<bool> = const { Cell::new(true) };
     static DEFERRED: RefCell<Vec<Bytes>> = const { RefCell::new(Vec::new()) };
+    static WAKERS: RefCell<Vec<Waker>> = const { RefCell::new(Vec::new()) };
 }
 
 struct Guarded(Bytes);
@@ -55,6 +57,15 @@ pub(crate) fn guard(bytes: Bytes) -> Bytes {
     Bytes::from_owner(Guarded(bytes))
 }
 
+/// Wakes a task, but not between [`begin`] and [`end`].
+pub(crate) fn wake(waker: Waker) {
+    let defer = |list: &RefCell<Vec<Waker>>| list.borrow_mut().push(waker.clone());
+    match PHASE.get() != Phase::Free && WAKERS.try_with(defer).is_ok() {
+        true => PHASE.set(Phase::Owing),
+        false => waker.wake(),
+    }
+}
+
 /// This thread has locked a connection.
 #[inline]
 pub(crate) fn begin() {
@@ -80,7 +91,11 @@ pub(crate) fn end_after(urgent: impl FnOnce()) {
 
 #[inline(never)]
 fn settle() {
-    DEFERRED.take().into_iter().for_each(drop_safely);
+    // These fail only on a thread that is exiting.
+    let wakers = WAKERS.try_with(RefCell::take).unwrap_or_default();
+    wakers.into_iter().for_each(Waker::wake);
+    let deferred = DEFERRED.try_with(RefCell::take).unwrap_or_default();
+    deferred.into_iter().for_each(drop_safely);
 }
 
 /// From now on this thread hands what it would drop of the user's to another.

@@ -8,6 +8,7 @@ use std::task::{Context, Poll};
 use bytes::Bytes;
 
 use crate::memory::Pool;
+use crate::memory::budget::Account;
 use crate::protocol::{Completion, OneSided, Ticket, Wire};
 use crate::types::{Counters, Process, Status};
 
@@ -94,6 +95,10 @@ pub(crate) trait Link: Wire + Send {
             "the peer lent a buffer on a transport that has no loans",
         ))
     }
+
+    /// Gives a server's new link its connection's account, before any other use.
+    #[allow(dead_code)]
+    fn set_account(&mut self, _account: Account) {}
 
     /// The pool whose buffers this link lends with no copy, if it has one of its own.
     fn pool(&mut self) -> Option<Pool> {

@@ -1,0 +1,92 @@
+//! The one rule by which calls and bytes are admitted.
+
+/// The deepest nesting of calls that has room of its own. Deeper calls count as this deep.
+pub(crate) const MAX_DEPTH: u8 = 8;
+
+/// A claim for more than this is large.
+const SMALL: usize = 64 << 10;
+
+pub(super) const CLASSES: usize = 2 * (MAX_DEPTH as usize + 1);
+
+/// Claims that may wait for each other. No claim waits for one of another class, so a nested call
+/// is not stuck behind the calls that wait for it, nor a small message behind large ones.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Class(pub(super) usize);
+
+impl Class {
+    /// `depth` counts the handlers that wait for the call.
+    pub(crate) fn new(depth: u8, amount: usize) -> Self {
+        Self(2 * usize::from(depth.min(MAX_DEPTH)) + usize::from(amount > SMALL))
+    }
+
+    pub(crate) fn is_large(self) -> bool {
+        self.0 % 2 == 1
+    }
+
+    fn depth(self) -> usize {
+        self.0 / 2
+    }
+}
+
+/// The part of a [`Quota`] that something was admitted to: a class's reserve, or the common room.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Place(Option<u8>);
+
+impl Place {
+    pub(crate) const COMMON: Self = Self(None);
+}
+
+/// A limit that all classes share, and beyond it a reserve for each.
+///
+/// The reserves halve with each level of nesting, and together add at most half to the limit. An
+/// empty one takes a claim of any size, so every class always moves.
+#[derive(Debug)]
+pub(crate) struct Quota {
+    limit: usize,
+    common: usize,
+    reserves: [usize; CLASSES],
+}
+
+impl Quota {
+    pub(crate) fn new(limit: usize) -> Self {
+        Self {
+            limit,
+            common: 0,
+            reserves: [0; CLASSES],
+        }
+    }
+
+    #[inline]
+    pub(crate) fn in_common(&self, amount: usize) -> Option<Place> {
+        (self.common.saturating_add(amount) <= self.limit).then_some(Place::COMMON)
+    }
+
+    pub(crate) fn in_reserve(&self, class: Class, amount: usize) -> Option<Place> {
+        let used = self.reserves[class.0];
+        let fits = used == 0 || used.saturating_add(amount) <= self.limit >> (class.depth() + 3);
+        fits.then_some(Place(Some(class.0 as u8)))
+    }
+
+    #[inline]
+    pub(crate) fn add(&mut self, place: Place, amount: usize) {
+        *self.used(place) += amount;
+    }
+
+    #[inline]
+    pub(crate) fn remove(&mut self, place: Place, amount: usize) {
+        *self.used(place) -= amount;
+    }
+
+    #[inline]
+    fn used(&mut self, place: Place) -> &mut usize {
+        match place.0 {
+            None => &mut self.common,
+            Some(class) => &mut self.reserves[usize::from(class)],
+        }
+    }
+
+    #[cfg(any(test, fuzzing))]
+    pub(crate) fn total(&self) -> usize {
+        self.common + self.reserves.iter().sum::<usize>()
+    }
+}
