@@ -94,6 +94,7 @@ impl Buffer {
     /// Makes it immutable, with no copy. The memory goes back to its pool once every clone and
     /// slice is dropped, and no peer holds it.
     pub fn freeze(self) -> Bytes {
+        self.slab.freeze(self.offset);
         Bytes::from_owner(self)
     }
 }

@@ -8,6 +8,7 @@ mod exposed;
 mod pages;
 mod payload;
 mod pool;
+mod remnant;
 mod slab;
 mod small_buf;
 mod writer;
@@ -21,7 +22,8 @@ pub(crate) use payload::copy_bytes;
 pub use payload::{Payload, PayloadReader};
 pub(crate) use pool::LoanHolder;
 pub use pool::Pool;
-pub(crate) use slab::Slab;
+pub(crate) use remnant::Remnant;
+pub(crate) use slab::{Lent, Slab};
 pub use writer::PayloadWriter;
 
 use crate::types::Status;

@@ -1,11 +1,12 @@
 //! Mapped memory, private or shared with other processes.
 
-use std::os::fd::{AsFd, OwnedFd};
+use std::ops::Range;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
-use rustix::mm::{self, Advice, MapFlags, ProtFlags};
+use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
@@ -42,11 +43,21 @@ impl Pages {
         Ok(pages)
     }
 
-    /// Zeroed memory, and a descriptor through which others can read it and never write it.
+    /// Zeroed memory for this process alone, of which only the pages that are written cost any.
+    pub(super) fn sparse(len: usize) -> Result<Self> {
+        let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
+        // SAFETY: the kernel chooses the address, so no other mapping is replaced.
+        let start = unsafe { mm::mmap_anonymous(ptr::null_mut(), len, WRITABLE, flags) };
+        let pages = Self::new(start?, len);
+        pages.forbid_huge_pages();
+        Ok(pages)
+    }
+
+    /// Zeroed memory, and its descriptor, which others may have after [`seal_against_writing`].
     /// Unless it is to be `populated`, its page faults come when it is first written. With
     /// `reserved` it takes the host's reserved huge pages, if enough are free.
     pub(super) fn lendable(len: usize, populated: bool, reserved: bool) -> Result<(Self, OwnedFd)> {
-        let create = |flags| Self::create(len, flags, SealFlags::FUTURE_WRITE, populated);
+        let create = |flags| Self::create(len, flags, SealFlags::empty(), populated);
         if reserved
             && len.is_multiple_of(HUGE_PAGE)
             && let Ok(huge) = create(MemfdFlags::HUGETLB | MemfdFlags::HUGE_2MB)
@@ -58,7 +69,7 @@ impl Pages {
 
     /// Zeroed memory, and a descriptor through which others can read and write it.
     pub(crate) fn shared(len: usize) -> Result<(Self, OwnedFd)> {
-        Self::create(len, MemfdFlags::empty(), SealFlags::empty(), true)
+        Self::create(len, MemfdFlags::empty(), SealFlags::SEAL, true)
     }
 
     fn create(
@@ -87,7 +98,7 @@ impl Pages {
                 return Err(error);
             }
         }
-        let fixed = SealFlags::SHRINK | SealFlags::GROW | SealFlags::SEAL;
+        let fixed = SealFlags::SHRINK | SealFlags::GROW;
         fs::fcntl_add_seals(&fd, seals | fixed)?;
         Ok((pages, fd))
     }
@@ -103,6 +114,41 @@ impl Pages {
     /// Takes the page faults of a writable mapping now, all in one system call.
     pub(crate) fn populate(&self) {
         self.advise(Advice::LinuxPopulateWrite);
+    }
+
+    /// Takes the pages around `range` out of this process's count. They stay in their file.
+    ///
+    /// # Safety
+    ///
+    /// The mapping is of a file, and `range` is in it.
+    pub(crate) unsafe fn evict(&self, range: Range<usize>) {
+        // A fault also maps the pages that are near its own.
+        const AROUND: usize = 64 << 10;
+        let base = self.as_ptr().addr();
+        let start = ((base + range.start) / AROUND * AROUND).max(base) - base;
+        let end = ((base + range.end).next_multiple_of(AROUND) - base).min(self.len);
+        let place = self.as_ptr().wrapping_add(start).cast();
+        // SAFETY: the range is in this mapping, and the next access finds the same bytes.
+        let _ = unsafe { mm::madvise(place, end - start, Advice::LinuxDontNeed) };
+    }
+
+    /// Keeps the kernel from filling the gaps between scattered pages.
+    pub(super) fn forbid_huge_pages(&self) {
+        self.advise(Advice::LinuxNoHugepage);
+    }
+
+    /// Moves the pages of `new`, which is as long, to this address in one step.
+    ///
+    /// # Safety
+    ///
+    /// Whoever uses this mapping finds what it expects in `new`.
+    pub(super) unsafe fn replace(&self, new: Self) -> Result<()> {
+        assert_eq!(new.len, self.len);
+        let (from, to) = (new.as_ptr().cast(), self.as_ptr().cast());
+        // SAFETY: both are whole mappings, and the caller's promise.
+        unsafe { mm::mremap_fixed(from, new.len, new.len, MremapFlags::MAYMOVE, to) }?;
+        std::mem::forget(new);
+        Ok(())
     }
 
     /// Gives a hint, which a host may lack the means to follow.
@@ -132,6 +178,11 @@ impl Pages {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
+}
+
+/// Leaves only the mappings that exist able to write a file. None of its pages can be freed then.
+pub(super) fn seal_against_writing(fd: BorrowedFd<'_>) -> Result<()> {
+    fs::fcntl_add_seals(fd, SealFlags::FUTURE_WRITE | SealFlags::SEAL)
 }
 
 impl Drop for Pages {

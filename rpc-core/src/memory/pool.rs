@@ -1,5 +1,9 @@
 //! Size-classed memory that transports can lend.
 
+mod shrink;
+#[cfg(test)]
+mod tests;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::atomic::Ordering::Relaxed;
@@ -7,6 +11,7 @@ use std::sync::{Arc, Mutex};
 
 use rustix::io::Errno;
 
+use super::budget::Account;
 use super::pages::{HUGE_PAGE, Pages};
 use super::slab::Usage;
 use super::{Buffer, Slab};
@@ -27,8 +32,9 @@ const PROCESS_LIMIT: usize = 1 << 30;
 /// Memory for large messages, which shared memory and RDMA send with no copy.
 ///
 /// Clones are the same pool. It maps nothing until it is used, and then grows in steps, on
-/// transparent huge pages where the host offers them. Shared-memory peers read it in place once it
-/// has been given to a builder's `share_pool`.
+/// transparent huge pages where the host offers them. It gives back what has not been used for a
+/// few seconds. Shared-memory peers read it in place once it has been given to a builder's
+/// `share_pool`.
 ///
 /// ```
 /// let pool = ringcall::Pool::new(64 << 20);
@@ -52,6 +58,8 @@ struct Inner {
     /// Held while the pool grows, which is slow and must not hold up those who find a free block.
     growing: Mutex<()>,
     holders: Mutex<Vec<Arc<dyn LoanHolder>>>,
+    /// The process in which a sweep is due.
+    sweeper: Mutex<Option<Generation>>,
 }
 
 type Register = Box<dyn Fn(&Slab) -> Result<(), Status> + Send + Sync>;
@@ -59,8 +67,8 @@ type Register = Box<dyn Fn(&Slab) -> Result<(), Status> + Send + Sync>;
 enum Kind {
     /// The user's own.
     Shareable { reserved_pages: bool },
-    /// A shared-memory connection's.
-    OnePeer,
+    /// A shared-memory connection's. On a server its slabs count in the connection's account.
+    OnePeer(Option<Account>),
     Private {
         node: Option<u32>,
         generation: Generation,
@@ -100,8 +108,8 @@ impl Pool {
     }
 
     /// The pool of one shared-memory connection.
-    pub(crate) fn for_one_peer(limit: usize) -> Self {
-        Self::of_kind(Kind::OnePeer, limit)
+    pub(crate) fn for_one_peer(limit: usize, account: Option<Account>) -> Self {
+        Self::of_kind(Kind::OnePeer(account), limit)
     }
 
     /// A pool that no other process can map, on NUMA node `node`. A new slab is used only if
@@ -134,6 +142,7 @@ impl Pool {
             classes: Mutex::default(),
             growing: Mutex::default(),
             holders: Mutex::default(),
+            sweeper: Mutex::default(),
         }))
     }
 
@@ -197,8 +206,11 @@ impl Pool {
         if let Some(buffer) = self.take(block..=block, len) {
             return Ok(buffer);
         }
-        self.grow(block, need)
-            .or_else(|error| self.take(block..=usize::MAX, len).ok_or(error))
+        self.grow(block, need).or_else(|error| {
+            let retiring = || (!need.hurried).then(|| self.grow_by_retiring(block, need))?;
+            let larger = self.take(block..=usize::MAX, len);
+            larger.or_else(retiring).ok_or(error)
+        })
     }
 
     /// A buffer that holds a copy of `bytes`.
@@ -211,6 +223,11 @@ impl Pool {
 
     pub(crate) fn is_half_held(&self) -> bool {
         self.0.usage.in_use.load(Relaxed) >= self.0.limit / 2
+    }
+
+    /// The bytes that shared-memory peers hold. A block counts once for each loan.
+    pub(crate) fn lent(&self) -> usize {
+        self.0.usage.lent.load(Relaxed)
     }
 
     pub(crate) fn owns(&self, slab: &Slab) -> bool {
@@ -247,14 +264,17 @@ impl Pool {
         let step = self.mapped(|size| size == block).max(FIRST_STEP);
         // Large steps stall their caller, and strand memory that other sizes may need.
         let largest = HUGE_PAGE.clamp(self.0.limit / 64, self.0.limit / 16);
-        let slab = self.map(block, step.min(largest), need).or_else(|_| {
+        let (slab, is_stand_in) = self.map(block, step.min(largest), need).or_else(|_| {
             self.unmap_unused();
             self.map(block, block, need)
         })?;
         let buffer = Buffer::take(&slab, need.len).expect("a new slab has a free block");
         // A stand-in is not kept, so that the next buffer is a new attempt.
-        if !slab.is_stand_in {
+        if is_stand_in {
+            slab.unlist();
+        } else {
             lock(&self.0.classes).entry(block).or_default().push(slab);
+            self.keep_sweeping();
         }
         Ok(buffer)
     }
@@ -267,9 +287,10 @@ impl Pool {
         slabs.map(|slab| slab.len()).sum()
     }
 
-    /// Makes a slab of about `step` bytes.
-    fn map(&self, block: usize, step: usize, need: Need) -> Result<Arc<Slab>, Status> {
-        let mapped = self.mapped(|_| true) + self.0.usage.stand_ins.load(Relaxed);
+    /// Makes a slab of about `step` bytes, and says whether it only stands in for one that peers
+    /// could map.
+    fn map(&self, block: usize, step: usize, need: Need) -> Result<(Arc<Slab>, bool), Status> {
+        let mapped = self.mapped(|_| true) + self.0.usage.unlisted.load(Relaxed);
         // A forked child may hold buffers in slabs that it has given up.
         let taken = mapped.max(self.0.usage.in_use.load(Relaxed));
         let room = self.0.limit.saturating_sub(taken);
@@ -283,18 +304,28 @@ impl Pool {
         }
         let populated = !need.hurried || size <= 2 * HUGE_PAGE;
         let private = |size, node| Pages::private(size, node).map(|pages| (pages, None));
+        let stand_in = || private(block.max(PAGE).min(size), None);
         let lendable = |reserved| match Pages::lendable(size, populated, reserved) {
             Ok((pages, fd)) => Ok((pages, Some(fd))),
             // The host has memory and no file for it. Such a buffer is sent by copy.
             Err(error) if !need.hurried && !matches!(error, Errno::NOMEM | Errno::NOSPC) => {
-                private(block.max(PAGE).min(size), None)
+                stand_in()
             }
             Err(error) => Err(error),
         };
+        let mut charge = None;
         let mapped = match self.0.kind {
             Kind::Private { node, .. } => private(size, node),
             Kind::Shareable { reserved_pages } => lendable(reserved_pages),
-            Kind::OnePeer => lendable(false),
+            Kind::OnePeer(None) => lendable(false),
+            Kind::OnePeer(Some(ref account)) => {
+                charge = account.try_charge_spare(size);
+                match charge {
+                    Some(_) => lendable(false),
+                    None if need.hurried || step > block => Err(Errno::NOMEM),
+                    None => stand_in(),
+                }
+            }
         };
         let (pages, fd) = mapped.map_err(|error| {
             Status::resource_exhausted(format!(
@@ -303,7 +334,14 @@ impl Pool {
             .with_source(error)
         })?;
         let is_stand_in = fd.is_none() && !matches!(self.0.kind, Kind::Private { .. });
-        let slab = Slab::new(pages, fd, block, self.0.usage.clone(), is_stand_in);
+        let slab = Slab::new(pages, fd, charge, block, self.0.usage.clone());
+        if let Kind::Shareable {
+            reserved_pages: true,
+        } = self.0.kind
+        {
+            // No part of a reserved page can be freed, just as none of a sealed file can.
+            slab.share(|_| ());
+        }
         if let Kind::Private {
             generation,
             register,
@@ -313,17 +351,7 @@ impl Pool {
         {
             register(&slab)?;
         }
-        Ok(slab)
-    }
-
-    /// Gives up the slabs that hold no buffer, so that another size can have their room.
-    pub(crate) fn unmap_unused(&self) {
-        let mut classes = lock(&self.0.classes);
-        let unused: Vec<_> = (classes.values_mut())
-            .flat_map(|slabs| slabs.extract_if(.., |slab| slab.is_unused()))
-            .collect();
-        drop(classes);
-        drop(unused);
+        Ok((slab, is_stand_in))
     }
 
     fn exhausted(&self, len: usize) -> Status {
@@ -356,6 +384,3 @@ fn size_class(len: usize) -> Option<usize> {
     len.max(1)
         .checked_next_multiple_of((power / 8).max(PAGE).min(power))
 }
-
-#[cfg(test)]
-mod tests;

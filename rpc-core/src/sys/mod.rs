@@ -1,5 +1,6 @@
 //! What ringcall needs of the operating system: clocks, the timer's thread, locks and forks.
 
+pub(crate) mod background;
 pub(crate) mod clock;
 pub(crate) mod deferred_drop;
 pub(crate) mod fork;

@@ -22,6 +22,7 @@ mod choice;
 mod completion;
 mod counters;
 mod deadlines;
+mod footprint;
 mod fork;
 mod hosts;
 mod interop;

@@ -111,12 +111,12 @@ fn a_pool_that_can_make_no_file_keeps_to_its_limit() {
             return;
         }
         let pool = Pool::new(MIB);
-        // Each size takes a slab of 64 KiB.
+        // Each size takes a slab of 64 KiB, and then keeps one page of it.
         let _scattered = [64, 128, 256, 512].map(|size| pool.alloc(size).unwrap());
         limit(Resource::Fsize, KIB);
         for _ in 0..2 {
             let held: Vec<_> = std::iter::from_fn(|| pool.alloc(64 * KIB).ok()).collect();
-            assert_eq!(held.len(), 12);
+            assert_eq!(held.len(), 15);
         }
     });
 }

@@ -12,7 +12,7 @@ use super::loan::{self, ControlBlock, Loans};
 use super::ring::{self, Reader, Ring, Writer};
 use super::segment::Segment;
 use super::wake::{DATA, Flag, ROOM};
-use crate::memory::Pool;
+use crate::memory::{Pool, budget::Account};
 use crate::protocol::{Lend, Side, Ticket, Wire};
 use crate::transport::{Link, LinkEvent, Options, Sign};
 use crate::types::{Counters, Process, Status};
@@ -171,6 +171,10 @@ impl Wire for ShmLink {
         self.put_off |= matches!(answer, Lend::Later);
         answer
     }
+
+    fn charges_for_loans(&self) -> bool {
+        true
+    }
 }
 
 impl Link for ShmLink {
@@ -255,7 +259,7 @@ impl Link for ShmLink {
     fn refresh(&mut self) {
         self.drained = false;
         self.doorbell.refresh();
-        self.loans.tidy(std::time::Instant::now);
+        self.loans.tidy();
     }
 
     #[inline]
@@ -267,6 +271,10 @@ impl Link for ShmLink {
         self.news |= ROOM;
         self.drained = false;
         self.loans.fetch(ticket, len, token)
+    }
+
+    fn set_account(&mut self, account: Account) {
+        self.loans.account = Some(account);
     }
 
     fn pool(&mut self) -> Option<Pool> {

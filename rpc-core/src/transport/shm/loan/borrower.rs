@@ -8,9 +8,10 @@ use std::sync::{Arc, Weak};
 use bytes::Bytes;
 
 use super::control_block::{ControlBlock, SLABS, SLOTS};
-use super::view::{Borrowed, View, Views};
+use super::detach;
+use super::view::{self, Borrowed, View, Views};
 use super::{COPY, LoanDescriptor, RETURNED, STAGED};
-use crate::memory;
+use crate::memory::{self, budget::Account};
 use crate::protocol::violation;
 use crate::transport::LinkEvent;
 use crate::types::Status;
@@ -67,19 +68,25 @@ impl Borrower {
     }
 
     /// Maps the slab in `fds` under `number`, and says whether this process had the means.
-    pub(super) fn map(&mut self, number: usize, fds: Vec<OwnedFd>) -> Result<bool, Status> {
+    pub(super) fn map(
+        &mut self,
+        number: usize,
+        fds: Vec<OwnedFd>,
+        account: Option<Account>,
+    ) -> Result<bool, Status> {
         if number >= SLABS {
             return Err(violation("a slab's number that is out of range"));
         }
         self.forget_dead_slabs();
         let mut fds = fds.into_iter();
         let (slab, pipe) = (fds.next(), fds.next());
-        self.mapped = self.mapped.take().or(pipe.map(Views::new));
+        let views = pipe.map(|pipe| Views::new(self.control_block.clone(), pipe));
+        self.mapped = self.mapped.take().or(views);
         let (Some(slab), Some(mapped)) = (slab, &self.mapped) else {
             return Ok(false);
         };
         self.views.resize(self.views.len().max(number + 1), None);
-        self.views[number] = mapped.open(slab)?;
+        self.views[number] = mapped.open(slab, account)?;
         Ok(self.views[number].is_some())
     }
 
@@ -97,21 +104,13 @@ impl Borrower {
             return Err(violation("more loans than there are slots"));
         }
         let view = self.views.get(slab).and_then(Option::as_ref);
-        let loan = view.and_then(|view| {
-            Borrowed::new(
-                view,
-                descriptor.offset,
-                len,
-                &self.control_block,
-                descriptor.slot,
-            )
-        });
+        let loan = view.and_then(|view| Borrowed::new(view, descriptor, len));
         let loan = loan.ok_or_else(|| violation("a ticket that lies outside the peer's pool"))?;
         if descriptor.flags & STAGED != 0 {
             self.control_block.add_seen(len as u64);
         }
         let Some(token) = token else { return Ok(()) };
-        let copied = !self.trusted || descriptor.flags & COPY != 0;
+        let copied = !self.trusted || descriptor.flags & COPY != 0 || view::are_many_detached();
         let copy = copied.then(|| memory::reserve(len)).transpose()?;
         let wanted = Wanted { token, loan, copy };
         match descriptor.filled {
@@ -219,5 +218,11 @@ impl Borrower {
         for (number, view) in self.views.iter_mut().enumerate() {
             view.take_if(|_| !self.control_block.is_live(number));
         }
+    }
+}
+
+impl Drop for Borrower {
+    fn drop(&mut self) {
+        detach::schedule(self.in_place.drain(..).map(|(_, loan)| loan).collect());
     }
 }

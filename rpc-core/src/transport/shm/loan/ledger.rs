@@ -4,15 +4,17 @@
 //! link has gone, until the peer has released them all or has died.
 
 use std::io::PipeReader;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::task::Wake;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
-use rustix::event::{PollFd, PollFlags, Timespec, poll};
 
 use super::control_block::{ControlBlock, SLOTS};
-use crate::memory::LoanHolder;
+use super::is_other_end_closed;
+use crate::memory::budget::Charge;
+use crate::memory::{Lent, LoanHolder};
 use crate::sys::lock;
 use crate::sys::timer::Alarm;
 
@@ -20,14 +22,32 @@ use crate::sys::timer::Alarm;
 const FIRST_WAIT: Duration = Duration::from_millis(5);
 const LAST_WAIT: Duration = Duration::from_secs(1);
 
-pub(super) struct Loan {
+/// The ledgers that outlive their link, each with a descriptor and the link's rings.
+static ORPHANS: AtomicUsize = AtomicUsize::new(0);
+
+/// While there are this many, no other is opened. From half as many, peers are asked to copy what
+/// they could not detach.
+pub(super) const MAX_ORPHANS: usize = 256;
+
+pub(super) fn orphans() -> usize {
+    ORPHANS.load(Relaxed)
+}
+
+/// What a loan takes from the moment that its ticket is made.
+pub(super) struct Claim {
     pub(super) slot: u16,
-    pub(super) bytes: Bytes,
-    /// Which of the lender's pools it is from, and how much of that pool it holds.
+    /// Which of the lender's pools it is from.
     pub(super) pool: usize,
-    pub(super) weight: usize,
+    pub(super) block: Lent,
+    /// For a block of a shared pool. One of the connection's own counts through its slab.
+    pub(super) _charge: Option<Charge>,
+}
+
+struct Loan {
+    claim: Claim,
+    bytes: Bytes,
     /// The returns that have arrived. The release may overtake them, and then waits for them.
-    pub(super) returns: u8,
+    returns: u8,
 }
 
 pub(super) struct Ledger {
@@ -40,14 +60,6 @@ struct Peer {
     /// The peer keeps the other end open while it has the link or any loan.
     pipe: PipeReader,
     alarm: Alarm,
-}
-
-impl Peer {
-    fn has_let_go(&self) -> bool {
-        let mut pipe = [PollFd::new(&self.pipe, PollFlags::empty())];
-        poll(&mut pipe, Some(&Timespec::default())).is_ok()
-            && pipe[0].revents().contains(PollFlags::HUP)
-    }
 }
 
 #[derive(Default)]
@@ -79,8 +91,8 @@ impl Ledger {
     /// The slots that are taken, and the bytes of `pool` that their loans hold.
     pub(super) fn held(&self, pool: usize) -> (usize, usize) {
         let book = lock(&self.book);
-        let of_pool = book.loans.iter().filter(|loan| loan.pool == pool);
-        let bytes = of_pool.map(|loan| loan.weight).sum();
+        let of_pool = book.loans.iter().filter(|loan| loan.claim.pool == pool);
+        let bytes = of_pool.map(|loan| loan.claim.block.weight()).sum();
         (book.slots_used - book.free.len(), bytes)
     }
 
@@ -94,22 +106,28 @@ impl Ledger {
         })
     }
 
-    pub(super) fn enter(&self, loan: Loan) {
-        lock(&self.book).loans.push(loan);
+    pub(super) fn enter(&self, claim: Claim, bytes: Bytes) {
+        let returns = 0;
+        lock(&self.book).loans.push(Loan {
+            claim,
+            bytes,
+            returns,
+        });
     }
 
     /// Counts a return, and finds its bytes and their pool.
     pub(super) fn take_back(&self, slot: u16, offset: usize, len: usize) -> Option<(Bytes, usize)> {
         let mut book = lock(&self.book);
-        let loan = book.loans.iter_mut().find(|loan| loan.slot == slot)?;
+        let loan = book.loans.iter_mut().find(|loan| loan.claim.slot == slot)?;
         let end = offset
             .checked_add(len)
             .filter(|end| *end <= loan.bytes.len())?;
         loan.returns = loan.returns.saturating_add(1);
-        Some((loan.bytes.slice(offset..end), loan.pool))
+        Some((loan.bytes.slice(offset..end), loan.claim.pool))
     }
 
     pub(super) fn close(self: &Arc<Self>) {
+        ORPHANS.fetch_add(1, Relaxed);
         lock(&self.book).closed = true;
         self.watch(FIRST_WAIT);
     }
@@ -137,15 +155,16 @@ impl LoanHolder for Ledger {
         let mut guard = lock(&self.book);
         let book = &mut *guard;
         let Some(peer) = &book.peer else { return };
-        let all = book.closed && peer.has_let_go();
+        let all = book.closed && is_other_end_closed(&peer.pipe);
         let is_over = |loan: &mut Loan| {
-            let returns = peer.control_block.released(loan.slot);
+            let returns = peer.control_block.released(loan.claim.slot);
             all || returns.is_some_and(|sent| book.closed || sent <= loan.returns)
         };
         let over: Vec<_> = book.loans.extract_if(.., is_over).collect();
-        book.free.extend(over.iter().map(|loan| loan.slot));
+        book.free.extend(over.iter().map(|loan| loan.claim.slot));
         if book.closed && book.loans.is_empty() {
             *book = Book::default();
+            ORPHANS.fetch_sub(1, Relaxed);
         }
         // The buffers are dropped without the lock, since that may run a user's code.
         drop(guard);

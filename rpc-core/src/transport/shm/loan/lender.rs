@@ -2,14 +2,14 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 
 use super::control_block::{ControlBlock, SLOTS};
-use super::ledger::{Ledger, Loan};
+use super::ledger::{self, Claim, Ledger, MAX_ORPHANS};
 use super::slabs::Slabs;
-use super::{COPY, LoanDescriptor, PIECE, STAGED};
+use super::{COPY, DETACHABLE, LoanDescriptor, PIECE, STAGED};
+use crate::memory::budget::Account;
 use crate::memory::{Buffer, LoanHolder as _, Pool, Slab};
 use crate::protocol::Lend;
 use crate::transport::shm::doorbell::Doorbell;
@@ -21,15 +21,12 @@ pub(super) const POOL_LIMIT: usize = 256 << 20;
 /// waits instead counts toward the connection's limits.
 pub(super) const MAX_UNSEEN: u64 = 4 << 20;
 
-/// The pool gives its unused memory back once nothing has been lent for this long.
-pub(super) const LINGER: Duration = Duration::from_secs(5);
-
 /// The place of the connection's own pool in `Lender::pools`.
 const OWN: usize = 0;
 
 /// A buffer that is lent already, while bytes are still being copied into it.
 struct Fill {
-    slot: u16,
+    claim: Claim,
     source: Bytes,
     target: Buffer,
     done: usize,
@@ -39,6 +36,7 @@ pub(super) struct Lender {
     control_block: ControlBlock,
     /// The pools that the peer may read.
     pools: Vec<Pool>,
+    account: Option<Account>,
     /// These two are made for the first loan.
     ledger: Option<Arc<Ledger>>,
     slabs: Option<Slabs>,
@@ -50,19 +48,22 @@ pub(super) struct Lender {
     promised: u64,
     /// The count of releases when the ledger was last gone through, if that still holds.
     releases: Option<u64>,
-    /// The first tidying since the last loan.
-    idle_since: Option<Instant>,
     /// A piece has been copied since the link last received.
     pub(super) moved: bool,
     pub(super) bytes_copied: u64,
 }
 
 impl Lender {
-    pub(super) fn new(control_block: ControlBlock, mut shared: Vec<Pool>) -> Self {
-        shared.insert(OWN, Pool::for_one_peer(POOL_LIMIT));
+    pub(super) fn new(
+        control_block: ControlBlock,
+        mut shared: Vec<Pool>,
+        account: Option<Account>,
+    ) -> Self {
+        shared.insert(OWN, Pool::for_one_peer(POOL_LIMIT, account.clone()));
         Self {
             control_block,
             pools: shared,
+            account,
             ledger: None,
             slabs: None,
             staged: 0,
@@ -70,7 +71,6 @@ impl Lender {
             filled: 0,
             promised: 0,
             releases: None,
-            idle_since: None,
             moved: false,
             bytes_copied: 0,
         }
@@ -81,7 +81,6 @@ impl Lender {
     }
 
     pub(super) fn lend(&mut self, bytes: &Bytes, doorbell: &Doorbell) -> Lend {
-        self.idle_since = None;
         self.collect();
         self.slabs.iter_mut().for_each(Slabs::settle);
         let descriptor = match self.lend_pooled(bytes, doorbell) {
@@ -95,8 +94,14 @@ impl Lender {
         let (slab, offset) = Slab::of(&**bytes).ok_or(Lend::Refused)?;
         let pool = self.pools.iter().position(|pool| pool.owns(&slab));
         let pool = pool.ok_or(Lend::Refused)?;
-        let descriptor = self.describe_loan(pool, &slab, offset, doorbell)?;
-        self.enter(descriptor.slot, bytes.clone(), pool, slab.block());
+        let (mut descriptor, claim) = self.describe_loan(pool, &slab, offset, doorbell)?;
+        // The owner of a buffer that is not frozen could write to it after the loan.
+        if pool == OWN && slab.is_frozen(offset) {
+            descriptor.flags |= DETACHABLE;
+        } else if ledger::orphans() >= MAX_ORPHANS / 2 {
+            descriptor.flags |= COPY;
+        }
+        self.enter(claim, bytes.clone());
         Ok(descriptor)
     }
 
@@ -113,11 +118,11 @@ impl Lender {
         let target = self.pool().alloc_uncleared(bytes.len());
         let target = target.map_err(|_| Lend::Refused)?;
         let (slab, offset) = target.place();
-        let mut descriptor = self.describe_loan(OWN, slab, offset, doorbell)?;
-        descriptor.flags |= STAGED;
+        let (mut descriptor, claim) = self.describe_loan(OWN, slab, offset, doorbell)?;
+        descriptor.flags |= STAGED | DETACHABLE;
         self.staged += bytes.len() as u64;
         let mut fill = Fill {
-            slot: descriptor.slot,
+            claim,
             source: bytes.clone(),
             target,
             done: 0,
@@ -140,8 +145,8 @@ impl Lender {
         slab: &Arc<Slab>,
         offset: usize,
         doorbell: &Doorbell,
-    ) -> Result<LoanDescriptor, Lend> {
-        if self.ledger.is_none() {
+    ) -> Result<(LoanDescriptor, Claim), Lend> {
+        if self.ledger.is_none() && ledger::orphans() < MAX_ORPHANS {
             self.open_ledger();
         }
         let (Some(ledger), Some(slabs)) = (&self.ledger, &mut self.slabs) else {
@@ -151,17 +156,33 @@ impl Lender {
         if slots == SLOTS {
             return Err(Lend::Refused);
         }
-        let scarce = slots >= SLOTS / 2 || bytes >= self.pools[pool].limit() / 2;
+        let (limit, lent) = (self.pools[pool].limit(), self.pools[pool].lent());
+        let scarce = slots >= SLOTS / 2 || bytes >= limit / 2 || lent >= limit / 4 * 3;
+        let block = slab.lend().ok_or(Lend::Refused)?;
+        let account = self.account.as_ref().filter(|_| pool != OWN);
+        let charge = account.map(|account| account.try_charge_spare(block.weight()));
+        let _charge = charge
+            .map(|charge| charge.ok_or(Lend::Refused))
+            .transpose()?;
         let slab = slabs.number(slab, pool == OWN, doorbell)?;
         let slot = ledger.take_slot();
         self.control_block.hold(slot);
-        Ok(LoanDescriptor {
+        let descriptor = LoanDescriptor {
             flags: if scarce { COPY } else { 0 },
             slot,
             slab,
             offset: offset as u64,
             filled: 0,
-        })
+        };
+        Ok((
+            descriptor,
+            Claim {
+                slot,
+                pool,
+                block,
+                _charge,
+            },
+        ))
     }
 
     /// Does nothing while the process has no descriptors to spare.
@@ -178,20 +199,13 @@ impl Lender {
         self.slabs = Some(Slabs::new(self.control_block.clone(), theirs));
     }
 
-    fn enter(&self, slot: u16, bytes: Bytes, pool: usize, weight: usize) {
+    fn enter(&self, claim: Claim, bytes: Bytes) {
         let ledger = self.ledger.as_ref().expect("the slot is the ledger's");
-        ledger.enter(Loan {
-            slot,
-            bytes,
-            pool,
-            weight,
-            returns: 0,
-        });
+        ledger.enter(claim, bytes);
     }
 
     fn finish(&mut self, fill: Fill) {
-        let weight = fill.target.place().0.block();
-        self.enter(fill.slot, fill.target.freeze(), OWN, weight);
+        self.enter(fill.claim, fill.target.freeze());
     }
 
     /// The bytes that the peer sent back, and whether the application should get only a copy.
@@ -247,11 +261,7 @@ impl Lender {
         !self.fills.is_empty()
     }
 
-    pub(super) fn tidy(&mut self, now: Instant) {
-        if now - *self.idle_since.get_or_insert(now) >= LINGER {
-            self.idle_since = Some(now);
-            self.pool().unmap_unused();
-        }
+    pub(super) fn tidy(&mut self) {
         if let Some(slabs) = &mut self.slabs {
             slabs.settle();
             slabs.report_dead();
@@ -271,6 +281,8 @@ impl Fill {
 
 impl Drop for Lender {
     fn drop(&mut self) {
+        // This keeps the promise of `DETACHABLE`, so it comes before the peer's hang-up counts.
+        self.pool().abandon();
         if let Some(ledger) = &self.ledger {
             ledger.close();
         }

@@ -4,10 +4,12 @@
 //! [`LoanDescriptor`] for each loan. A slab that the borrower cannot map is copied from instead.
 //! The borrower releases a loan with a store to the [`ControlBlock`], which takes no lock, wakes
 //! nobody, and works after the connection has ended. The lender looks there when it flushes, and a
-//! pool does before it grows.
+//! pool does before it grows. After the link has gone, the borrower moves what it still holds to
+//! memory of its own, if it can.
 
 mod borrower;
 mod control_block;
+mod detach;
 mod ledger;
 mod lender;
 mod slabs;
@@ -15,17 +17,19 @@ mod slabs;
 mod tests;
 mod view;
 
-use std::time::Instant;
+use std::os::fd::AsFd;
 
 use borrower::Borrower;
 use bytes::Bytes;
 pub(super) use control_block::ControlBlock;
 use control_block::Offer;
 use lender::Lender;
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use zerocopy::{FromBytes, IntoBytes};
 
 use super::doorbell::Doorbell;
 use crate::memory::Pool;
+use crate::memory::budget::Account;
 use crate::protocol::{Lend, Ticket, violation};
 use crate::transport::LinkEvent;
 use crate::types::Status;
@@ -63,6 +67,16 @@ const COPY: u32 = 1;
 const RETURNED: u32 = 2;
 /// The lender made a copy for this loan, which counts toward [`ControlBlock::seen`].
 const STAGED: u32 = 4;
+/// Unless the loan is released, the lender never writes these bytes again, even if the borrower
+/// hangs up.
+const DETACHABLE: u32 = 8;
+
+/// Lender and borrower each keep an end of a pipe for as long as there may be loans between them.
+fn is_other_end_closed(pipe: &impl AsFd) -> bool {
+    let mut pipe = [PollFd::new(pipe, PollFlags::empty())];
+    poll(&mut pipe, Some(&Timespec::default())).is_ok()
+        && (pipe[0].revents()).intersects(PollFlags::HUP | PollFlags::ERR)
+}
 
 /// Both directions of a link's loans. Each half is made when it is first needed.
 pub(super) struct Loans {
@@ -72,6 +86,8 @@ pub(super) struct Loans {
     peer_control_block: ControlBlock,
     shared_pools: Vec<Pool>,
     trusted: bool,
+    /// On a server, what slabs and loans count in. It is set before either half is made.
+    pub(super) account: Option<Account>,
     /// The last of the peer's offers to be answered.
     answered: Offer,
 }
@@ -91,6 +107,7 @@ impl Loans {
             peer_control_block: peer,
             shared_pools,
             trusted,
+            account: None,
             answered: Offer::default(),
         }
     }
@@ -98,7 +115,8 @@ impl Loans {
     fn lender(&mut self) -> &mut Lender {
         self.lender.get_or_insert_with(|| {
             let shared = std::mem::take(&mut self.shared_pools);
-            Box::new(Lender::new(self.own_control_block.clone(), shared))
+            let control_block = self.own_control_block.clone();
+            Box::new(Lender::new(control_block, shared, self.account.clone()))
         })
     }
 
@@ -125,7 +143,8 @@ impl Loans {
     pub(super) fn answer_offer(&mut self, doorbell: &mut Doorbell) -> Result<(), Status> {
         let offer = self.peer_control_block.offer();
         self.answered = offer;
-        let mapped = self.borrower().map(offer.slab(), doorbell.take_passed())?;
+        let (fds, account) = (doorbell.take_passed(), self.account.clone());
+        let mapped = self.borrower().map(offer.slab(), fds, account)?;
         self.peer_control_block.set_answer(offer, mapped);
         Ok(())
     }
@@ -189,9 +208,9 @@ impl Loans {
     }
 
     /// Unmaps what is no longer needed. It is called now and then, even on an idle link.
-    pub(super) fn tidy(&mut self, clock: impl Fn() -> Instant) {
+    pub(super) fn tidy(&mut self) {
         if let Some(lender) = &mut self.lender {
-            lender.tidy(clock());
+            lender.tidy();
         }
         if let Some(borrower) = &mut self.borrower {
             borrower.forget_dead_slabs();

@@ -65,7 +65,7 @@ impl Slabs {
             Some(true) => {
                 (self.state, self.pipe) = (State::Free, None);
                 if let Some(slab) = self.known[number].upgrade().filter(|_| exclusive) {
-                    *slab.fd() = None;
+                    slab.stop_sharing();
                 }
             }
             Some(false) => (self.state, self.known[number]) = (State::Declined(PAUSE), Weak::new()),
@@ -103,10 +103,12 @@ impl Slabs {
         self.report_dead();
         let dead = self.known.iter().position(|old| old.strong_count() == 0);
         let number = dead.or(Some(self.known.len()).filter(|next| *next < SLABS))?;
-        let file = slab.fd();
-        let mut fds = vec![file.as_ref()?.as_fd()];
-        fds.extend(self.pipe.as_ref().map(AsFd::as_fd));
-        doorbell.pass(&fds).ok()?;
+        let pipe = self.pipe.as_ref().map(AsFd::as_fd);
+        let passed = slab.share(|file| match pipe {
+            Some(pipe) => doorbell.pass(&[file, pipe]),
+            None => doorbell.pass(&[file]),
+        });
+        passed?.ok()?;
         let len = self.known.len().max(number + 1);
         self.known.resize(len, Weak::new());
         self.known[number] = Arc::downgrade(slab);
@@ -117,10 +119,11 @@ impl Slabs {
         Some(())
     }
 
-    /// Lets the peer unmap the slabs that are gone.
-    pub(super) fn report_dead(&self) {
-        for (number, slab) in self.known.iter().enumerate() {
-            if slab.strong_count() == 0 {
+    /// Lets the peer unmap the slabs that are gone or retired.
+    pub(super) fn report_dead(&mut self) {
+        for (number, slab) in self.known.iter_mut().enumerate() {
+            if slab.upgrade().is_none_or(|slab| slab.is_retired()) {
+                *slab = Weak::new();
                 self.control_block.set_live(number, false);
             }
         }

@@ -1,3 +1,5 @@
+mod footprint;
+
 use std::os::fd::{AsFd, OwnedFd};
 use std::sync::Arc;
 
@@ -5,7 +7,7 @@ use rustix::fs::{self, MemfdFlags, SealFlags};
 use tokio::net::UnixStream;
 
 use super::control_block::{SLABS, SLOTS};
-use super::lender::{LINGER, MAX_UNSEEN, POOL_LIMIT};
+use super::lender::{MAX_UNSEEN, POOL_LIMIT};
 use super::view::Views;
 use super::*;
 use crate::memory::{Pages, Slab};
@@ -222,12 +224,12 @@ async fn both_sides_unmap_the_pool_of_an_idle_connection() {
         bytes,
     ));
     a.loans.work();
-    let start = Instant::now();
-    for (waited, mapped) in [(0, true), (1, true), (2, false)] {
-        a.loans.tidy(|| start + waited * LINGER / 2);
+    for mapped in [true, false] {
+        a.loans.pool().sweep();
         assert_eq!(slab.strong_count() > 0, mapped);
     }
-    b.loans.tidy(Instant::now);
+    a.loans.tidy();
+    b.loans.tidy();
     assert!(b.fetch(descriptor, THRESHOLD).is_err());
     assert_eq!(a.send(&pattern(MIB), &mut b), pattern(MIB));
 }
@@ -291,7 +293,8 @@ fn a_file_that_could_fault_is_not_mapped() {
         fd
     };
     let pipe = || OwnedFd::from(std::io::pipe().unwrap().1);
-    let views = Views::new(pipe());
+    let segment = Arc::new(Segment::create(4096).unwrap().0);
+    let views = Views::new(ControlBlock::new(segment, 0), pipe());
     let both = SealFlags::SHRINK | SealFlags::FUTURE_WRITE;
     for fd in [
         memfd(true, SealFlags::SHRINK),
@@ -300,12 +303,12 @@ fn a_file_that_could_fault_is_not_mapped() {
         Pages::shared(4096).unwrap().1,
         pipe(),
     ] {
-        assert!(views.open(fd).is_err());
+        assert!(views.open(fd, None).is_err());
     }
     let good = memfd(true, both);
     let open = || {
         views
-            .open(good.as_fd().try_clone_to_owned().unwrap())
+            .open(good.as_fd().try_clone_to_owned().unwrap(), None)
             .unwrap()
     };
     let mapped: Vec<_> = std::iter::from_fn(open).take(4 * SLABS).collect();
@@ -357,8 +360,8 @@ async fn a_slab_that_is_gone_is_unmapped_by_the_peer_of_a_busy_connection() {
     // It takes the room of the slab that was lent from.
     let _whole = pool.alloc(MIB).unwrap();
     a.send(&pattern(THRESHOLD), &mut b);
-    a.loans.tidy(Instant::now);
-    b.loans.tidy(Instant::now);
+    a.loans.tidy();
+    b.loans.tidy();
     assert!(b.fetch(zerocopy::transmute!(ticket), THRESHOLD).is_err());
 }
 
@@ -368,6 +371,6 @@ async fn the_descriptor_of_a_slab_is_closed_even_if_its_message_is_never_sent() 
     let bytes = pooled(a.loans.pool(), THRESHOLD);
     assert!(matches!(a.offer(&bytes), Lend::Later));
     b.loans.answer_offer(&mut b.doorbell).unwrap();
-    a.loans.tidy(Instant::now);
-    assert!(Slab::of(&*bytes).unwrap().0.fd().is_none());
+    a.loans.tidy();
+    assert!(Slab::of(&*bytes).unwrap().0.share(|_| ()).is_none());
 }

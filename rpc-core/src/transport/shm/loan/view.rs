@@ -2,16 +2,19 @@
 
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU8, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
 
 use bytes::Bytes;
 use rustix::fs::SealFlags;
 
 use super::control_block::{ControlBlock, MAX_RETURNS, SLABS};
-use crate::memory::Pages;
+use super::{DETACHABLE, LoanDescriptor, is_other_end_closed};
+use crate::memory::budget::{Account, Charge};
+use crate::memory::{Pages, Remnant};
 use crate::protocol::violation;
-use crate::sys::fork::Generation;
+use crate::sys::fork::LeakInChild;
+use crate::sys::lock;
 use crate::transport::shm::segment::sealed_size;
 use crate::types::Status;
 
@@ -29,27 +32,39 @@ pub(super) fn allowance(total: usize) -> usize {
     (MAX_VIEWS.saturating_sub(total) / 16).min(2 * SLABS)
 }
 
-/// All that is mapped of one peer.
-pub(super) struct Views(Arc<Account>);
+/// Those of them that outlive their link.
+static DETACHED: AtomicUsize = AtomicUsize::new(0);
 
-struct Account {
+/// Whether further loans should be copied, so that they leave no more mappings behind.
+pub(super) fn are_many_detached() -> bool {
+    DETACHED.load(Relaxed) >= MAX_VIEWS / 2
+}
+
+/// All that is mapped of one peer.
+pub(super) struct Views(Arc<Peer>);
+
+struct Peer {
+    control_block: ControlBlock,
     /// Its closing tells the lender that every loan is over, even if this process is killed.
-    _pipe: OwnedFd,
+    pipe: OwnedFd,
     mapped: AtomicUsize,
-    generation: Generation,
 }
 
 impl Views {
-    pub(super) fn new(pipe: OwnedFd) -> Self {
-        Self(Arc::new(Account {
-            _pipe: pipe,
+    pub(super) fn new(control_block: ControlBlock, pipe: OwnedFd) -> Self {
+        Self(Arc::new(Peer {
+            control_block,
+            pipe,
             mapped: AtomicUsize::new(0),
-            generation: Generation::current(),
         }))
     }
 
     /// Maps a slab, unless this peer or this process has too much mapped.
-    pub(super) fn open(&self, fd: OwnedFd) -> Result<Option<Arc<View>>, Status> {
+    pub(super) fn open(
+        &self,
+        fd: OwnedFd,
+        account: Option<Account>,
+    ) -> Result<Option<Arc<View>>, Status> {
         // This seal also keeps the owner from punching holes.
         let len = sealed_size(&fd, SealFlags::FUTURE_WRITE);
         let len = len.ok_or_else(|| violation("a slab that is not sealed and allocated"))?;
@@ -63,52 +78,110 @@ impl Views {
         };
         self.0.mapped.fetch_add(len, Relaxed);
         VIEWS.fetch_add(1, Relaxed);
-        let account = self.0.clone();
-        Ok(Some(Arc::new(View { pages, account })))
+        let residence = account.map_or(Residence::Free, |account| {
+            let charge = account.try_charge_spare(len);
+            charge.map_or(Residence::WhileLent, |_charge| Residence::Charged {
+                _charge,
+            })
+        });
+        Ok(Some(Arc::new(View {
+            pages,
+            backing: LeakInChild::new(Mutex::new(Backing::Lent(self.0.clone(), residence))),
+        })))
     }
 }
 
-/// One slab, read-only.
+/// One slab, which is only read.
 pub(super) struct View {
     pages: Pages,
-    account: Arc<Account>,
+    /// A forked child leaves it alone, since the parent may still be reading its loans.
+    backing: LeakInChild<Mutex<Backing>>,
+}
+
+enum Backing {
+    /// The peer's file.
+    Lent(Arc<Peer>, Residence),
+    /// This process's copy of the loans that it still held after the link had gone.
+    Detached(Remnant),
+}
+
+/// How long the pages that have been read stay in this process's resident set.
+enum Residence {
+    Free,
+    Charged {
+        _charge: Charge,
+    },
+    /// The server has no memory to spare, so each loan pays for its page faults.
+    WhileLent,
+}
+
+impl View {
+    /// Moves `loans` to private memory at the same addresses and lets go of the peer, unless that
+    /// might yet write to their pages: a disk or a NIC may still be reading those. Says whether it
+    /// did.
+    ///
+    /// # Safety
+    ///
+    /// The link has gone, and no other loan of this view is read again.
+    pub(super) unsafe fn detach(&self, loans: &[Arc<Borrowed>]) -> bool {
+        let mut backing = lock(&self.backing);
+        let Backing::Lent(peer, _) = &*backing else {
+            return true;
+        };
+        if !loans.iter().all(|loan| loan.is_detachable) && !is_other_end_closed(&peer.pipe) {
+            return false;
+        }
+        let kept: Vec<_> = loans.iter().map(|loan| loan.range.clone()).collect();
+        // SAFETY: the caller's promise, and the lender has promised the rest or is dead. These
+        // loans are never released, since the lender may not have seen the link's end yet.
+        let Ok(remnant) = (unsafe { Remnant::copied(&self.pages, &kept) }) else {
+            return false;
+        };
+        (loans.iter()).for_each(|loan| loan.is_detached.store(true, Relaxed));
+        *backing = Backing::Detached(remnant);
+        DETACHED.fetch_add(1, Relaxed);
+        true
+    }
 }
 
 impl Drop for View {
     fn drop(&mut self) {
-        self.account.mapped.fetch_sub(self.pages.len(), Relaxed);
+        if self.backing.is_inherited() {
+            return;
+        }
+        match &*lock(&self.backing) {
+            Backing::Lent(peer, _) => peer.mapped.fetch_sub(self.pages.len(), Relaxed),
+            Backing::Detached(_) => DETACHED.fetch_sub(1, Relaxed),
+        };
         VIEWS.fetch_sub(1, Relaxed);
     }
 }
 
 /// A loan from the peer. Dropping it releases it.
 pub(super) struct Borrowed {
-    view: Arc<View>,
+    pub(super) view: Arc<View>,
     range: Range<usize>,
-    control_block: ControlBlock,
     slot: u16,
     returns: AtomicU8,
+    is_detachable: bool,
+    /// It is one of the ranges of its view's remnant. The view's lock guards this.
+    is_detached: AtomicBool,
 }
 
 impl Borrowed {
-    /// `None` if the bytes are not inside the view. `slot` must be on the control block.
-    pub(super) fn new(
-        view: &Arc<View>,
-        offset: u64,
-        len: usize,
-        control_block: &ControlBlock,
-        slot: u16,
-    ) -> Option<Self> {
-        let start = usize::try_from(offset).ok()?;
+    /// `None` if the bytes are not inside the view. The slot must be on the control block.
+    pub(super) fn new(view: &Arc<View>, descriptor: LoanDescriptor, len: usize) -> Option<Self> {
+        let start = usize::try_from(descriptor.offset).ok()?;
         let end = start
             .checked_add(len)
             .filter(|end| *end <= view.pages.len())?;
         Some(Self {
             view: view.clone(),
             range: start..end,
-            control_block: control_block.clone(),
-            slot,
+            slot: descriptor.slot,
             returns: AtomicU8::new(0),
+            is_detachable: descriptor.flags & DETACHABLE != 0,
+            is_detached: false.into(),
         })
     }
 
@@ -156,10 +229,22 @@ impl Borrowed {
 
 impl Drop for Borrowed {
     fn drop(&mut self) {
-        // The parent of a forked child may still be reading it.
-        if !self.view.account.generation.is_inherited() {
-            self.control_block
-                .release(self.slot, *self.returns.get_mut());
+        if self.view.backing.is_inherited() {
+            return;
+        }
+        match &mut *lock(&self.view.backing) {
+            Backing::Lent(peer, residence) => {
+                if let Residence::WhileLent = residence {
+                    // SAFETY: the view is of the peer's file while its lock is held.
+                    unsafe { self.view.pages.evict(self.range.clone()) };
+                }
+                (peer.control_block).release(self.slot, *self.returns.get_mut());
+            }
+            // SAFETY: the range was kept for this loan.
+            Backing::Detached(remnant) if self.is_detached.load(Relaxed) => unsafe {
+                remnant.release(&self.view.pages, self.range.clone());
+            },
+            Backing::Detached(_) => {}
         }
     }
 }
@@ -169,7 +254,7 @@ struct InPlace(Arc<Borrowed>);
 impl AsRef<[u8]> for InPlace {
     fn as_ref(&self) -> &[u8] {
         // SAFETY: the range is inside the view, which this keeps mapped. A trusted lender leaves
-        // it alone until the release, even if the connection ends first.
+        // it alone until the release, even if the connection ends first, and detaching keeps it.
         unsafe { std::slice::from_raw_parts(self.0.as_ptr(), self.0.len()) }
     }
 }
