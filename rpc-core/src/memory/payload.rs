@@ -17,37 +17,25 @@ impl Payload {
     /// A payload with a copy of these bytes.
     #[inline]
     pub fn copy_from_slice(bytes: &[u8]) -> Self {
-        let mut payload = Self::default();
-        if !payload.0.push(bytes) {
-            payload.append_copy(bytes);
-        }
-        payload
+        SmallBuf::copy(bytes, 0).map_or_else(|| Self::copy_large(bytes), Self)
     }
 
     #[inline(never)]
-    fn append_copy(&mut self, bytes: &[u8]) {
-        self.append(Bytes::copy_from_slice(bytes));
+    fn copy_large(bytes: &[u8]) -> Self {
+        Self::join([Bytes::copy_from_slice(bytes)])
     }
 
     /// Joins parts whose owners are ringcall's own, or guarded already.
     pub(crate) fn join(parts: impl IntoIterator<Item = Bytes>) -> Self {
         let mut payload = Self::default();
-        parts.into_iter().for_each(|part| payload.append(part));
+        parts.into_iter().for_each(|part| payload.0.append(part));
         payload
-    }
-
-    /// Adds a part to a payload that is empty, or made of parts.
-    pub(super) fn append(&mut self, part: Bytes) {
-        if !part.is_empty() {
-            self.0.len += part.len();
-            self.0.parts.push(part);
-        }
     }
 
     /// The number of bytes.
     #[inline]
     pub fn len(&self) -> usize {
-        self.0.len
+        self.0.data.len() + self.0.in_parts
     }
 
     /// Whether there are no bytes.
@@ -67,7 +55,7 @@ impl Payload {
     #[inline]
     pub(crate) fn pieces(&self) -> (&[u8], &[Bytes]) {
         match &self.0.parts[..] {
-            [] => (&self.0.data[..self.0.len], &[]),
+            [] => (&self.0.data, &[]),
             parts => (&parts[0], parts),
         }
     }
@@ -93,17 +81,17 @@ impl Payload {
     #[inline]
     pub(crate) fn decode_protobuf<T: Message + Default>(&mut self) -> Result<T, DecodeError> {
         match self.pieces() {
-            (small, []) => T::decode(SliceReader(small)),
-            _ => std::mem::take(self).decode_large(),
+            (rest, parts @ ([] | [_])) => T::decode(SliceReader {
+                rest,
+                owner: parts.first(),
+            }),
+            _ => std::mem::take(self).decode_parts(),
         }
     }
 
     #[inline(never)]
-    fn decode_large<T: Message + Default>(self) -> Result<T, DecodeError> {
-        match self.as_slice() {
-            Some(_) => T::decode(self.into_bytes()),
-            None => T::decode(self.into_reader()),
-        }
+    fn decode_parts<T: Message + Default>(self) -> Result<T, DecodeError> {
+        T::decode(self.into_reader())
     }
 
     /// The pieces in order, none of them empty.
@@ -156,30 +144,36 @@ pub(crate) fn copy_bytes(bytes: &[u8]) -> Bytes {
     Box::<[u8]>::from(bytes).into()
 }
 
-/// Reads a small payload's bytes. A plain slice would take three times as long to give `Bytes`.
-struct SliceReader<'a>(&'a [u8]);
+/// Reads a payload of one piece. A plain slice would take three times as long to give `Bytes`.
+struct SliceReader<'a> {
+    rest: &'a [u8],
+    owner: Option<&'a Bytes>,
+}
 
 impl Buf for SliceReader<'_> {
     #[inline]
     fn remaining(&self) -> usize {
-        self.0.len()
+        self.rest.len()
     }
 
     #[inline]
     fn chunk(&self) -> &[u8] {
-        self.0
+        self.rest
     }
 
     #[inline]
     fn advance(&mut self, count: usize) {
-        self.0 = &self.0[count..];
+        self.rest = &self.rest[count..];
     }
 
     #[inline]
     fn copy_to_bytes(&mut self, len: usize) -> Bytes {
         let bytes;
-        (bytes, self.0) = self.0.split_at(len);
-        copy_bytes(bytes)
+        (bytes, self.rest) = self.rest.split_at(len);
+        match self.owner {
+            Some(owner) => owner.slice_ref(bytes),
+            None => copy_bytes(bytes),
+        }
     }
 }
 

@@ -6,26 +6,44 @@ use std::ops::{Deref, DerefMut};
 
 use bytes::Bytes;
 
-/// The bytes that a storage holds by itself.
-pub(super) const CAPACITY: usize = 240;
+/// The capacity of the first size class. Each of the others has twice that of the one before.
+pub(super) const SMALLEST: usize = 256;
 
-/// The buffers that a thread keeps. Any more go back to the allocator.
-const KEPT: u32 = 256;
+const CLASSES: usize = 4;
 
-/// A message: the first `len` bytes of `data`, unless it has parts.
-#[repr(C, align(16))]
+/// The most bytes that a reused buffer holds.
+pub(super) const LARGEST: usize = SMALLEST << (CLASSES - 1);
+
+/// The bytes of each class that a thread keeps. Any more go back to the allocator.
+const KEPT: usize = 64 << 10;
+
+/// A message: its parts, and then `data`.
 pub(super) struct Storage {
-    pub(super) data: [u8; CAPACITY],
-    pub(super) len: usize,
+    pub(super) data: Vec<u8>,
     /// None of them is empty.
     pub(super) parts: Vec<Bytes>,
-    /// While it is spare: how many lie below it, and the next of them.
-    depth: u32,
+    /// The bytes of all the parts.
+    pub(super) in_parts: usize,
+    /// The next spare one, while this is spare.
     below: Option<Box<Storage>>,
 }
 
+/// A stack of the spare buffers of one class.
+struct Spare {
+    top: Cell<Option<Box<Storage>>>,
+    bytes: Cell<usize>,
+}
+
 thread_local! {
-    static SPARE: Cell<Option<Box<Storage>>> = const { Cell::new(None) };
+    static SPARE: [Spare; CLASSES] = const {
+        [const { Spare { top: Cell::new(None), bytes: Cell::new(0) } }; CLASSES]
+    };
+}
+
+/// The first class that holds `len` bytes, which is past the last if none does.
+#[inline]
+fn class_for(len: usize) -> usize {
+    (usize::BITS - (len.saturating_sub(1) / SMALLEST).leading_zeros()) as usize
 }
 
 /// An empty [`Storage`] at first. It is one pointer, because a message is moved many times on its
@@ -35,63 +53,85 @@ pub(super) struct SmallBuf(ManuallyDrop<Box<Storage>>);
 impl SmallBuf {
     #[inline]
     pub(super) fn new() -> Self {
+        Self::of_class(0)
+    }
+
+    /// A copy of `bytes` with room for `extra` more, if some class is that large.
+    #[inline]
+    pub(super) fn copy(bytes: &[u8], extra: usize) -> Option<Self> {
+        let mut buffer = match bytes.len().saturating_add(extra) {
+            ..=SMALLEST => Self::new(),
+            len @ ..=LARGEST => Self::of_class(class_for(len)),
+            _ => return None,
+        };
+        buffer.data.extend_from_slice(bytes);
+        Some(buffer)
+    }
+
+    #[inline]
+    fn of_class(class: usize) -> Self {
         let spare = SPARE.try_with(|spare| {
-            let mut top = spare.take()?;
+            let Spare { top, bytes } = spare.get(class)?;
+            let mut storage = top.take()?;
             // Forgetting the `None` spares the code that would drop something else.
-            std::mem::forget(spare.replace(top.below.take()));
-            Some(top)
+            std::mem::forget(top.replace(storage.below.take()));
+            bytes.set(bytes.get() - (SMALLEST << class));
+            Some(storage)
         });
-        let mut storage = spare.ok().flatten().unwrap_or_else(allocate);
-        storage.len = 0;
+        let storage = spare.ok().flatten().unwrap_or_else(|| allocate(class));
         Self(ManuallyDrop::new(storage))
     }
 }
 
 impl Storage {
-    /// Appends `bytes` to `data` if they fit.
-    #[inline]
-    pub(super) fn push(&mut self, bytes: &[u8]) -> bool {
-        let end = self.len + bytes.len();
-        let Some(free) = self.data.get_mut(self.len..end) else {
-            return false;
-        };
-        self.len = end;
-        free.copy_from_slice(bytes);
-        true
+    /// Adds a part, while `data` is empty.
+    pub(super) fn append(&mut self, part: Bytes) {
+        if !part.is_empty() {
+            self.in_parts += part.len();
+            self.parts.push(part);
+        }
     }
 }
 
 #[cold]
-fn allocate() -> Box<Storage> {
+fn allocate(class: usize) -> Box<Storage> {
     Box::new(Storage {
-        data: [0; CAPACITY],
-        len: 0,
+        data: Vec::with_capacity(SMALLEST << class),
         parts: Vec::new(),
-        depth: 0,
+        in_parts: 0,
         below: None,
     })
 }
 
-fn recycle(mut storage: Box<Storage>) {
-    if storage.parts.capacity() > 0 {
-        return recycle_large(storage);
+fn recycle(storage: Box<Storage>) {
+    match storage.parts.capacity() == 0 && storage.data.capacity() == SMALLEST {
+        true => keep(storage, 0),
+        false => recycle_large(storage),
     }
-    // This fails only on a thread that is exiting.
-    let _ = SPARE.try_with(|spare| {
-        let below = spare.take();
-        storage.depth = below.as_ref().map_or(0, |below| below.depth + 1);
-        if storage.depth == KEPT {
-            return spare.set(below);
-        }
-        std::mem::forget(std::mem::replace(&mut storage.below, below));
-        std::mem::forget(spare.replace(Some(storage)));
-    });
 }
 
 #[inline(never)]
 fn recycle_large(mut storage: Box<Storage>) {
     storage.parts = Vec::new();
-    recycle(storage);
+    let class = class_for(storage.data.capacity());
+    if class < CLASSES && storage.data.capacity() == SMALLEST << class {
+        keep(storage, class);
+    }
+}
+
+#[inline(always)]
+fn keep(mut storage: Box<Storage>, class: usize) {
+    storage.data.clear();
+    storage.in_parts = 0;
+    // This fails only on a thread that is exiting.
+    let _ = SPARE.try_with(|spare| {
+        let Spare { top, bytes } = &spare[class];
+        if bytes.get() < KEPT {
+            bytes.set(bytes.get() + (SMALLEST << class));
+            std::mem::forget(std::mem::replace(&mut storage.below, top.take()));
+            std::mem::forget(top.replace(Some(storage)));
+        }
+    });
 }
 
 impl Drop for SmallBuf {
@@ -115,5 +155,19 @@ impl DerefMut for SmallBuf {
     #[inline]
     fn deref_mut(&mut self) -> &mut Storage {
         &mut self.0
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_short_message_never_holds_the_buffer_of_a_long_one() {
+        for len in (0..=LARGEST).rev() {
+            let capacity = SmallBuf::copy(&vec![0; len], 0).unwrap().data.capacity();
+            assert_eq!(capacity, len.next_power_of_two().max(SMALLEST));
+        }
+        assert!(SmallBuf::copy(&[0; LARGEST], 1).is_none());
     }
 }

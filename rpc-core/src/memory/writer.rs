@@ -3,37 +3,21 @@
 use bytes::buf::UninitSlice;
 use bytes::{Buf, BufMut, Bytes};
 
-use super::Payload;
-use super::small_buf::{self, SmallBuf};
+use super::small_buf::{LARGEST, SMALLEST, SmallBuf};
+use super::{Payload, copy_bytes};
 use crate::sys::deferred_drop;
 
 /// `Bytes` of this size or more are kept by reference. Below it a copy is cheaper than a part.
 const BY_REFERENCE: usize = 8 << 10;
 
 /// Builds a [`Payload`]. Large `Bytes` given to `BufMut::put` are kept by reference.
-pub struct PayloadWriter {
-    /// The latest bytes. Every small write goes here, so that it takes only a few instructions.
-    tail: SmallBuf,
-    /// Whatever came before them.
-    heap: Option<Box<Heap>>,
-}
-
-#[derive(Default)]
-struct Heap {
-    /// The copied bytes, which `references` are to be set among.
-    copied: Vec<u8>,
-    /// Each `Bytes` kept by reference, with the length that `copied` had when it came.
-    references: Vec<(usize, Bytes)>,
-}
+pub struct PayloadWriter(SmallBuf);
 
 impl PayloadWriter {
     /// An empty writer.
     #[inline]
     pub fn new() -> Self {
-        Self {
-            tail: SmallBuf::new(),
-            heap: None,
-        }
+        Self(SmallBuf::new())
     }
 
     #[inline]
@@ -50,59 +34,62 @@ impl PayloadWriter {
         self.put_reference(bytes.clone());
     }
 
+    /// Appends a payload, with its large parts by reference.
+    #[inline]
+    pub(crate) fn put_payload(&mut self, payload: &Payload) {
+        match payload.pieces() {
+            (small, []) => self.put_slice(small),
+            (_, parts) => parts.iter().for_each(|part| self.put_shared(part)),
+        }
+    }
+
     /// The finished payload.
     #[inline]
-    pub fn finish(self) -> Payload {
-        match self.heap {
-            None => Payload(self.tail),
-            Some(_) => self.finish_large(),
+    pub fn finish(mut self) -> Payload {
+        if !self.0.parts.is_empty() || self.0.data.capacity() > LARGEST {
+            self.end_part();
         }
+        Payload(self.0)
     }
 
+    /// Makes a part of the bytes that were copied since the last one.
     #[inline(never)]
-    fn finish_large(mut self) -> Payload {
-        let Heap { copied, references } = std::mem::take(self.heap(0));
-        let (mut copied, mut payload) = (Bytes::from(copied), Payload(self.tail));
-        let mut done = 0;
-        for (at, reference) in references {
-            payload.append(copied.split_to(at - done));
-            payload.append(reference);
-            done = at;
-        }
-        payload.append(copied);
-        payload
-    }
-
-    /// Moves the tail to the heap, and leaves room there for `extra` more bytes.
-    fn heap(&mut self, extra: usize) -> &mut Heap {
-        let heap = self.heap.get_or_insert_default();
-        let len = std::mem::take(&mut self.tail.len);
-        if heap.copied.capacity() - heap.copied.len() < len + extra {
-            // With room for the last tail too, which would otherwise double a large buffer.
-            heap.copied.reserve(len + extra + small_buf::CAPACITY);
-        }
-        heap.copied.extend_from_slice(&self.tail.data[..len]);
-        heap
+    fn end_part(&mut self) {
+        let data = &mut self.0.data;
+        let part = match data.capacity() {
+            ..=LARGEST => copy_bytes(data),
+            _ => std::mem::replace(data, Vec::with_capacity(SMALLEST)).into(),
+        };
+        data.clear();
+        self.0.append(part);
     }
 
     #[inline(never)]
     fn put_reference(&mut self, bytes: Bytes) {
-        let heap = self.heap(0);
-        let reference = (heap.copied.len(), deferred_drop::guard(bytes));
-        heap.references.push(reference);
+        self.end_part();
+        self.0.append(deferred_drop::guard(bytes));
     }
 
-    /// Kept out of line, so that the small case of `put_slice` needs no stack frame.
-    #[cold]
-    #[inline(never)]
-    fn put_on_heap(&mut self, bytes: &[u8]) {
-        self.heap(bytes.len()).copied.extend_from_slice(bytes);
+    /// The buffer, with room for `extra` more bytes.
+    #[inline(always)]
+    fn room(&mut self, extra: usize) -> &mut Vec<u8> {
+        if self.0.data.capacity() - self.0.data.len() < extra {
+            self.grow(extra);
+        }
+        let data = &mut self.0.data;
+        // SAFETY: there was that much room, or `grow` has made it.
+        unsafe { std::hint::assert_unchecked(data.capacity() - data.len() >= extra) };
+        data
     }
 
     #[cold]
     #[inline(never)]
-    fn put_byte_on_heap(&mut self, byte: u8) {
-        self.put_on_heap(&[byte]);
+    fn grow(&mut self, extra: usize) {
+        match SmallBuf::copy(&self.0.data, extra) {
+            Some(mut larger) => std::mem::swap(&mut self.0.data, &mut larger.data),
+            // With room for a few more fields, which would otherwise double a large buffer.
+            None => self.0.data.reserve(extra.saturating_add(SMALLEST)),
+        }
     }
 
     #[inline(never)]
@@ -131,47 +118,41 @@ impl std::fmt::Debug for PayloadWriter {
     }
 }
 
-// SAFETY: `chunk_mut` and `advance_mut` both act on the heap's `Vec`, so the `Vec`'s own
-// implementation upholds the contract. `chunk_mut` empties the tail, so `advance_mut` moves
-// nothing.
+// SAFETY: `chunk_mut` is the spare capacity of the `Vec`, and `advance_mut` is the `Vec`'s own.
 unsafe impl BufMut for PayloadWriter {
-    /// A constant, so that prost's check for room, and the length that it computes, fold away.
     #[inline]
     fn remaining_mut(&self) -> usize {
         usize::MAX
     }
 
+    #[inline]
     unsafe fn advance_mut(&mut self, count: usize) {
         // SAFETY: the caller has initialised `count` bytes of `chunk_mut`, which is the `Vec`'s.
-        unsafe { self.heap(0).copied.advance_mut(count) }
+        unsafe { self.0.data.advance_mut(count) }
     }
 
+    #[inline]
     fn chunk_mut(&mut self) -> &mut UninitSlice {
-        self.heap(0).copied.chunk_mut()
+        self.room(1).spare_capacity_mut().into()
     }
 
     #[inline]
     fn put_slice(&mut self, bytes: &[u8]) {
-        if !self.tail.push(bytes) {
-            self.put_on_heap(bytes);
-        }
+        self.room(bytes.len()).extend_from_slice(bytes);
     }
 
     #[inline]
     fn put_u8(&mut self, byte: u8) {
-        let tail = &mut *self.tail;
-        let Some(free) = tail.data.get_mut(tail.len) else {
-            return self.put_byte_on_heap(byte);
-        };
-        *free = byte;
-        tail.len += 1;
+        self.put_slice(&[byte]);
     }
 
     #[inline]
     fn put<B: Buf>(&mut self, source: B) {
-        let chunk = source.chunk();
-        if chunk.len() != source.remaining() || !self.tail.push(chunk) {
-            self.put_chunks(source);
+        match source.chunk() {
+            all if all.len() == source.remaining() && all.len() < BY_REFERENCE => {
+                self.put_slice(all);
+            }
+            _ => self.put_chunks(source),
         }
     }
 }
@@ -212,12 +193,13 @@ mod tests {
     }
 
     #[test]
-    fn bytes_keep_their_order_across_the_move_to_the_heap() {
+    fn bytes_keep_their_order_as_the_buffer_grows() {
         for len in [
             0,
-            small_buf::CAPACITY - 1,
-            small_buf::CAPACITY,
-            small_buf::CAPACITY + 1,
+            SMALLEST,
+            SMALLEST + 1,
+            LARGEST,
+            LARGEST + 1,
             3 * BY_REFERENCE,
         ] {
             let bytes: Vec<u8> = (0..len).map(|i| i as u8).collect();
