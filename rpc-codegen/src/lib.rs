@@ -25,6 +25,7 @@ pub use proto::builder::{Builder, compile_protos, configure, load_protos};
 #[doc(hidden)]
 pub mod macros {
     pub use crate::proto::inline::expand as proto;
+    pub use crate::proto::views::well_known as well_known_views;
     pub use crate::traits::{
         expand as service, fingerprint::expand as fingerprint, message::expand as message,
     };

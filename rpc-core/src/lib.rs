@@ -36,6 +36,7 @@
 //! | Start from a Rust trait | [`service`], and [`message`] for its types |
 //! | Start from a `.proto` file | [`proto!`], or [`include_proto!`] with a build script |
 //! | Choose how messages are encoded | [`codec`] |
+//! | Read protobuf messages in place | [`View`] |
 //! | Stream requests or replies | [`Streaming`], [`Sender`] |
 //! | Fail a call | [`Status`] and its [`Code`], or a type of your own and [`CallError`] |
 //!
@@ -98,6 +99,9 @@
 #[doc = include_str!("../README.md")]
 struct Readme;
 
+// For the generated views of the well-known types.
+extern crate self as ringcall;
+
 // The rooms, each of which imports only from those below it: see docs/architecture.md.
 mod client;
 mod server;
@@ -119,6 +123,7 @@ mod sys;
 // Defining a service.
 pub use ringcall_macros::{async_trait, message, proto, service};
 pub use service::codec;
+pub use service::codec::view::{View, public as view};
 #[doc(inline)]
 pub use service::stub::{CallError, RequestStream};
 pub use types::{Code, Sender, Status, Streaming};

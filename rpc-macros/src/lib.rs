@@ -67,9 +67,19 @@ pub fn fingerprint(item: TokenStream) -> TokenStream {
 ///
 /// `run_to_completion = ["Service.Method"]` and `always_spawn = [".package.Service"]` do for those
 /// methods what `#[rpc(…)]` does in a trait.
+///
+/// `views = ["Service.Method"]` makes those methods take and return `View`s, which are read in
+/// place. Naming a message gives it a view that a trait can use.
 #[proc_macro]
 pub fn proto(input: TokenStream) -> TokenStream {
     macros::proto(input.into()).into()
+}
+
+/// The views of the well-known types, for the runtime.
+#[doc(hidden)]
+#[proc_macro]
+pub fn well_known_views(_: TokenStream) -> TokenStream {
+    macros::well_known_views().into()
 }
 
 /// Does nothing. Handlers are plain `async fn`s; this lets code written for tonic keep its

@@ -9,7 +9,7 @@ use prost_types::FileDescriptorSet;
 use syn::parse::Parser;
 
 use super::packages::{self, Target};
-use super::{load, selects, tree};
+use super::{load, selects, tree, views};
 use crate::Error;
 
 /// Starts setting up the generator.
@@ -75,8 +75,11 @@ pub(super) struct Options {
     pub(super) bytes: Vec<(String, bool)>,
     /// Paths of methods, each with the setter of `ringcall::Method` to apply.
     pub(super) flags: Vec<(String, &'static str)>,
-    externs: Vec<String>,
-    compile_well_known_types: bool,
+    /// Paths of the methods and messages that get views.
+    pub(super) views: Vec<String>,
+    /// Protobuf paths, each with its Rust path.
+    externs: Vec<(String, String)>,
+    pub(super) compile_well_known_types: bool,
 }
 
 impl Default for Options {
@@ -88,6 +91,7 @@ impl Default for Options {
             server_attributes: Vec::new(),
             bytes: Vec::new(),
             flags: Vec::new(),
+            views: Vec::new(),
             externs: Vec::new(),
             compile_well_known_types: false,
         }
@@ -97,9 +101,14 @@ impl Default for Options {
 impl Options {
     /// Whether this package or type is defined elsewhere.
     pub(super) fn is_extern(&self, full_name: &str) -> bool {
-        let well_known = (!self.compile_well_known_types).then_some(".google.protobuf");
-        let mut paths = self.externs.iter().map(String::as_str).chain(well_known);
-        paths.any(|path| selects(path, full_name))
+        self.externs().any(|(path, _)| selects(path, full_name))
+    }
+
+    /// The protobuf paths of what is defined elsewhere, each with its Rust path.
+    pub(super) fn externs(&self) -> impl Iterator<Item = (&str, &str)> {
+        let well_known = (".google.protobuf", "::ringcall::prost_types");
+        let given = self.externs.iter().map(|(proto, rust)| (&**proto, &**rust));
+        given.chain((!self.compile_well_known_types).then_some(well_known))
     }
 }
 
@@ -160,7 +169,7 @@ impl Builder {
             self.mistake
                 .get_or_insert(Error(format!("`{rust_path}` is not a Rust path: {error}")));
         }
-        self.options.externs.push(proto_path.to_owned());
+        (self.options.externs).push((proto_path.into(), rust_path.into()));
         self.config.extern_path(proto_path, rust_path);
         self
     }
@@ -237,6 +246,13 @@ impl Builder {
         self
     }
 
+    /// Makes the selected methods take and return `ringcall::View`s, which are read in place. A
+    /// path that selects no method may select messages, whose views a trait can then use.
+    pub fn views(mut self, path: impl AsRef<str>) -> Self {
+        self.options.views.push(path.as_ref().into());
+        self
+    }
+
     /// Puts the selected message fields in a `Box`.
     pub fn boxed(mut self, path: impl AsRef<str>) -> Self {
         self.config.boxed(path);
@@ -303,7 +319,11 @@ impl Builder {
             .include_file
             .as_ref()
             .map_or(Target::Files, |_| Target::NestedFiles);
-        let packages = packages::generate(pool, self.config, &self.options, target)?;
+        let mut packages = packages::generate(pool, self.config, &self.options, target)?;
+        for (module, code) in views::generate(pool, &self.options)? {
+            let file = syn::parse2(code).map_err(|error| Error(error.to_string()))?;
+            *packages.entry(module).or_default() += &prettyplease::unparse(&file);
+        }
 
         let file_name = |module: &Module| module.to_file_name_or("_");
         let include = |module: &Module| format!("::core::include!({:?});", file_name(module));

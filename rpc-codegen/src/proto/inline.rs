@@ -10,7 +10,7 @@ use syn::{Ident, LitStr, Token};
 
 use super::builder::Options;
 use super::packages::{self, Target};
-use super::{load, tree};
+use super::{load, tree, views};
 use crate::Error;
 use crate::model::FLAGS;
 
@@ -33,6 +33,8 @@ impl Parse for Input {
                 let key: Ident = tokens.parse().map_err(|_| usage.clone())?;
                 if key == "includes" {
                     input.includes.extend(list(tokens)?);
+                } else if key == "views" {
+                    (input.options.views).extend(list(tokens)?.iter().map(LitStr::value));
                 } else if let Some(flag) = FLAGS.into_iter().find(|flag| key == flag) {
                     input
                         .options
@@ -80,7 +82,11 @@ fn source(input: &Input) -> Result<String, Error> {
             .collect::<Vec<_>>()
     };
     let loaded = load::load(&root, &paths(&input.files), &paths(&input.includes))?;
-    let packages = packages::generate(&loaded.pool, Config::new(), &input.options, Target::Macro)?;
+    let mut packages =
+        packages::generate(&loaded.pool, Config::new(), &input.options, Target::Macro)?;
+    for (module, code) in views::generate(&loaded.pool, &input.options)? {
+        *packages.entry(module).or_default() += &code.to_string();
+    }
 
     let mut source = tree::nest(packages.iter().map(|(module, text)| (module, text.clone())));
     let first = Module::from_protobuf_package_name(&loaded.first_package);

@@ -8,10 +8,12 @@ mod names;
 mod packages;
 mod service;
 mod tree;
+pub(crate) mod views;
 
 /// Generated code is not the user's to fix, so their lints do not apply to it.
 const ALLOW: &str = "#[allow(dead_code, deprecated, missing_docs, non_camel_case_types, \
-    unreachable_pub, unused_qualifications, clippy::all, clippy::nursery, clippy::pedantic)]";
+    unreachable_patterns, unreachable_pub, unused_qualifications, \
+    clippy::all, clippy::nursery, clippy::pedantic)]";
 
 /// Whether a path given to an option selects the item with this full name. As in prost-build,
 /// `.a.b` selects what is under it, `b.C` whatever ends in it, and `.` everything.

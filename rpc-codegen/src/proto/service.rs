@@ -69,23 +69,29 @@ pub(super) fn modules(
 
 fn describe(source: &prost_build::Service, options: &Options) -> syn::Result<Service> {
     // prost-build gives a type's path from the package, and this code is one module further in.
-    let messages = |rust: &str, proto: &str, streamed| {
+    let messages = |rust: &str, proto: &str, streamed, viewed| {
         let up = if options.is_extern(proto.trim_start_matches('.')) {
             ""
         } else {
             "super::"
         };
-        syn::parse_str::<Type>(&format!("{up}{rust}")).map(|ty| Messages { ty, streamed })
+        let ty = match viewed {
+            true => format!("::ringcall::View<{up}{rust}>"),
+            false => format!("{up}{rust}"),
+        };
+        syn::parse_str::<Type>(&ty).map(|ty| Messages { ty, streamed })
     };
     let full_name = format!("{}.{}", source.package, source.proto_name);
     let full_name = full_name.trim_start_matches('.');
     let methods = source.methods.iter().map(|method| {
+        let name = format!("{full_name}.{}", method.proto_name);
+        let viewed = options.views.iter().any(|path| selects(path, &name));
         let request = messages(
             &method.input_type,
             &method.input_proto_type,
             method.client_streaming,
+            viewed,
         )?;
-        let name = format!("{full_name}.{}", method.proto_name);
         let flags = options
             .flags
             .iter()
@@ -100,6 +106,7 @@ fn describe(source: &prost_build::Service, options: &Options) -> syn::Result<Ser
                 &method.output_type,
                 &method.output_proto_type,
                 method.server_streaming,
+                viewed,
             )?,
             error: None,
         })

@@ -13,6 +13,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let out = PathBuf::from(env::var("OUT_DIR")?);
     configure()
         .include_file("all.rs")
+        .views("Bare")
         .compile_protos(&protos_under(AWKWARD.as_ref())?, &[AWKWARD])?;
     configure()
         .out_dir(out.join("options"))
@@ -23,6 +24,14 @@ fn main() -> Result<(), Box<dyn Error>> {
         .bytes_as_vec(".awkward.calls")
         .bytes("Item.named")
         .compile_protos(&["outer.proto", "café au lait/calls.proto"], &[AWKWARD])?;
+    configure()
+        .out_dir(out.join("views"))
+        .include_file("all.rs")
+        .extern_path(".Bare", "crate::awkward::Bare")
+        .views(".")
+        .views(".awkward.viewed")
+        .views("Record")
+        .compile_protos(&protos_under(AWKWARD.as_ref())?, &[AWKWARD])?;
     if env::var_os("CARGO_FEATURE_GRPC_PROTO").is_some() {
         debian(&out.join("debian"))?;
     }
@@ -38,6 +47,7 @@ fn debian(out: &Path) -> Result<(), Box<dyn Error>> {
     configure()
         .out_dir(out)
         .include_file("all.rs")
+        .views(".")
         .file_descriptor_set_path(&set)
         .compile_protos(&files, &[DEBIAN])?;
 

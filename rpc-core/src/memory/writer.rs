@@ -20,9 +20,18 @@ impl PayloadWriter {
         Self(SmallBuf::new())
     }
 
+    /// The most bytes that it can take without allocating.
+    pub(crate) const REUSED: usize = LARGEST;
+
+    /// An empty writer with room for `len` bytes.
+    #[inline]
+    pub(crate) fn with_capacity(len: usize) -> Self {
+        SmallBuf::copy(&[], len).map_or_else(Self::new, Self)
+    }
+
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.tail.len == 0 && self.heap.is_none()
+        self.0.data.is_empty() && self.0.parts.is_empty()
     }
 
     /// Appends `bytes`, by reference if they are large.

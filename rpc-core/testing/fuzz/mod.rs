@@ -5,6 +5,7 @@ mod frames;
 mod hello;
 mod regions;
 mod ring;
+mod views;
 
 use std::sync::LazyLock;
 use std::task::{Context, Poll};
@@ -14,6 +15,7 @@ pub use frames::frames;
 pub use hello::hello;
 pub use ring::ring;
 use tokio::runtime::{Builder, Runtime};
+pub use views::views;
 
 use super::{Link, LinkEvent};
 use crate::protocol::{Lend, MIN_FRAME, Ticket, Wire};
@@ -150,5 +152,10 @@ mod tests {
     #[test]
     fn kept_ring_records_do_no_harm() {
         replay("ring", super::ring);
+    }
+
+    #[test]
+    fn kept_messages_are_viewed_as_prost_reads_them() {
+        replay("views", super::views);
     }
 }

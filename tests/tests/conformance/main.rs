@@ -55,4 +55,5 @@ mod sources;
 mod tls;
 #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
 mod verbs;
+mod views;
 mod windows;

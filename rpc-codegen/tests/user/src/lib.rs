@@ -35,6 +35,11 @@ pub mod options {
     include!(concat!(env!("OUT_DIR"), "/options/awkward.calls.rs"));
 }
 
+/// Every awkward file again, with views.
+pub mod viewed {
+    ringcall::include_proto!("views/all");
+}
+
 /// The services of Debian's grpc-proto package.
 #[cfg(feature = "grpc-proto")]
 pub mod debian {

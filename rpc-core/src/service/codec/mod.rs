@@ -39,7 +39,9 @@ mod cast;
 #[cfg(feature = "rkyv")]
 mod fingerprint;
 mod msgpack;
-mod protobuf;
+pub(crate) mod protobuf;
+mod text;
+pub(crate) mod view;
 
 #[cfg(feature = "rkyv")]
 pub use archive::Rkyv;

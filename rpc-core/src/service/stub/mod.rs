@@ -4,7 +4,6 @@ mod bare;
 mod client;
 mod error;
 mod named;
-pub mod prost;
 mod server;
 
 pub use bare::*;
@@ -12,6 +11,9 @@ pub use client::*;
 pub use error::{CallError, decode_error, encode_error};
 pub use named::*;
 pub use server::*;
+
+pub use crate::service::codec::protobuf::derive as prost;
+pub use crate::service::codec::view::generated as view;
 
 #[cfg(feature = "rkyv")]
 pub use crate::service::codec::archive::{InPlace, RKYV_KEEPS_64_BITS};

@@ -13,3 +13,4 @@ mod probe;
 mod reconnection;
 mod tls;
 mod versions;
+mod views;

@@ -1,11 +1,15 @@
 //! Protocol Buffers, through prost.
 
+pub mod derive;
+
 use prost::Message;
 
 use super::{Codec, Decode, Encode, Error};
 use crate::memory::{Payload, PayloadWriter};
 
-/// Protocol Buffers, for any `prost::Message`. Large `Bytes` fields travel by reference.
+/// Protocol Buffers, for any `prost::Message` and for a [`View`](crate::View) of one.
+///
+/// Large `Bytes` fields travel by reference.
 #[derive(Clone, Copy, Debug)]
 pub struct Prost;
 
@@ -16,7 +20,9 @@ impl Codec for Prost {
 impl<T: Message> Encode<T> for Prost {
     #[inline]
     fn encode(message: &T, writer: &mut PayloadWriter) -> Result<(), Error> {
-        Ok(message.encode(writer)?)
+        // `encode` would first measure the message, to check for room that a writer always has.
+        message.encode_raw(writer);
+        Ok(())
     }
 }
 
