@@ -12,7 +12,7 @@ use std::time::Duration;
 use ringcall::Transport::{SharedMemory, Tcp};
 use ringcall::metadata::AsciiMetadataValue;
 use ringcall::{
-    Call, Channel, Context, Request, Response, Server, Spin, Status, Streaming, Transport,
+    Call, Channel, Context, Request, Response, Server, Spin, Status, Streaming, Transport, View,
 };
 use ringcall_test_support::in_own_process;
 use rustix::process::{Signal, getpid};
@@ -21,12 +21,17 @@ use tokio::runtime::Builder;
 use tokio::sync::oneshot;
 use tokio::task;
 
-use self::pb::Number;
 use self::pb::tally_client::TallyClient;
 use self::pb::tally_server::{Tally, TallyServer};
+use self::pb::{Number, Order};
 
 mod pb {
-    ringcall::proto!("../proto/tally.proto");
+    ringcall::proto!(
+        "../proto/tally.proto",
+        "../proto/shop.proto",
+        views = ["Order"]
+    );
+    pub(crate) use self::shop::{Item, Order};
 }
 
 #[global_allocator]
@@ -52,7 +57,23 @@ trait Plain {
     async fn doorbells(&self, cx: &Context) -> Result<u64, Status>;
 }
 
+#[ringcall::service(codec = Prost)]
+trait Flows {
+    async fn numbers(&self, numbers: Streaming<u64>) -> Result<Streaming<u64>, Status> {
+        Ok(numbers)
+    }
+
+    async fn orders(
+        &self,
+        orders: Streaming<View<Order>>,
+    ) -> Result<Streaming<View<Order>>, Status> {
+        Ok(orders)
+    }
+}
+
 struct Handler;
+
+impl Flows for Handler {}
 
 impl Plain for Handler {
     async fn mirror(&self, value: u64) -> Result<u64, Status> {
@@ -160,6 +181,7 @@ fn connected<T>(
                 });
         }
         let builder = builder.add_service(PlainServer::new(Handler));
+        let builder = builder.add_service(FlowsServer::new(Handler));
         let builder = builder.add_service(TallyServer::new(Handler));
         let server = builder.bind("127.0.0.1:0").await.unwrap();
         bound.send(server.local_addr().over(transport)).unwrap();
@@ -197,17 +219,20 @@ fn connected<T>(
     })
 }
 
+fn allocations_so_far() -> usize {
+    ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations
+}
+
 /// The allocations of `runs` runs whose handlers all ran in place, on the poller. A handler that
 /// lost its core is spawned for a while, as a new one is, and that allocates.
 async fn allocations(client: &Client, runs: u64) -> u64 {
-    let so_far = || ALLOCATOR.stats().allocations + ALLOCATOR.stats().reallocations;
     let changes = || HANDLER_TASK.lock().unwrap().1;
     let (mut counted, mut total) = (0, 0);
     for _ in 0..runs + 10_000 {
-        let before = (so_far(), changes());
+        let before = (allocations_so_far(), changes());
         client.run().await;
         if changes() == before.1 {
-            total += (so_far() - before.0) as u64;
+            total += (allocations_so_far() - before.0) as u64;
             counted += 1;
         } else {
             // Handlers that follow each other find the caches warm, and so count as quick.
@@ -265,6 +290,69 @@ fn assert_no_allocations(usage: Usage) {
         }
         panic!("every run allocated, over TCP with Spin::Adaptive");
     });
+}
+
+/// The fewest allocations of both sides while `BURSTS` bursts of `message` go out and come back.
+async fn stream_allocations<T: Clone + Send + 'static>(
+    message: T,
+    burst: usize,
+    call: impl AsyncFnOnce(Streaming<T>) -> Result<Streaming<T>, Status>,
+    read: impl Fn(T),
+) -> usize {
+    let (sender, requests) = Streaming::channel(burst);
+    let mut replies = call(requests).await.unwrap();
+    // Spare memory grows whenever more messages than before are alive at once.
+    let mut counts = [0; 6];
+    for count in &mut counts {
+        let before = allocations_so_far();
+        for _ in 0..BURSTS {
+            for _ in 0..burst {
+                sender.send(message.clone()).await.unwrap();
+            }
+            for _ in 0..burst {
+                read(replies.message().await.unwrap().unwrap());
+            }
+        }
+        *count = allocations_so_far() - before;
+    }
+    counts.into_iter().min().unwrap()
+}
+
+const BURSTS: usize = 50;
+
+#[test]
+fn streams_of_small_messages_and_of_views_allocate_nothing_for_each() {
+    let _turn = take_turn();
+    if !in_own_process(&[]) {
+        return;
+    }
+    let item = |cents| pb::Item {
+        article: format!("article {cents}"),
+        cents,
+    };
+    let order = View::new(&Order {
+        items: (0..20).map(item).collect(),
+        ..Order::default()
+    });
+    let read = |order: View<Order>| {
+        let items = order.get().items();
+        assert_eq!(items.map(|item| item.cents()).sum::<i64>(), 190);
+    };
+    for (transport, burst) in [(SharedMemory, 1), (SharedMemory, 40), (Tcp, 1), (Tcp, 40)] {
+        let counts = connected(transport, Spin::Never, Usage::Bare, async |client| {
+            let flows = FlowsClient::new(client.plain.as_ref().clone());
+            [
+                stream_allocations(u64::MAX, burst, async |s| flows.numbers(s).await, drop).await,
+                stream_allocations(order.clone(), burst, async |s| flows.orders(s).await, read)
+                    .await,
+            ]
+        });
+        // The frame that opens a window takes one, for many hundreds of messages.
+        assert!(
+            counts.iter().all(|count| *count <= BURSTS * burst / 250),
+            "{counts:?} allocations in {BURSTS} bursts of {burst}, over {transport}"
+        );
+    }
 }
 
 #[test]

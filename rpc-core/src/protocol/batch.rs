@@ -4,11 +4,11 @@ use std::any::Any;
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::task::{Context, Poll, ready};
 
-use bytes::{Buf, Bytes};
+use bytes::BufMut;
 use futures_util::StreamExt;
 
 use super::{Protocol, violation};
-use crate::memory::Payload;
+use crate::memory::{Payload, PayloadWriter};
 use crate::types::{Status, Streaming};
 
 /// The most messages in a batch, and so the most that the first waits for.
@@ -21,16 +21,14 @@ pub(super) const MAX_SIZE: usize = MAX_MESSAGES << u8::BITS;
 pub(crate) enum StreamItem {
     Message(Payload),
     /// Several messages, each after its length in one byte.
-    Batch(Bytes),
+    Batch(Payload),
 }
 
 impl StreamItem {
     #[inline]
     pub(super) fn len(&self) -> usize {
-        match self {
-            Self::Message(message) => message.len(),
-            Self::Batch(batch) => batch.len(),
-        }
+        let (Self::Message(payload) | Self::Batch(payload)) = self;
+        payload.len()
     }
 }
 
@@ -73,7 +71,8 @@ impl Packer {
         let Some(start) = small(&first) else {
             return StreamItem::Message(first);
         };
-        let mut batch = Vec::new();
+        let mut batch = None;
+        let mut room = PayloadWriter::REUSED - (1 + start.len());
         let rest = || {
             for _ in 1..self.most {
                 let next = self.messages.poll_next_unpin(cx);
@@ -81,21 +80,24 @@ impl Packer {
                     Poll::Ready(Some(Ok(message))) => small(message),
                     _ => None,
                 };
-                let Some(bytes) = bytes else {
+                let Some(bytes) = bytes.filter(|bytes| bytes.len() < room) else {
                     return Some(next);
                 };
-                if batch.is_empty() {
-                    batch.reserve(self.most * (1 + bytes.len()));
+                room -= 1 + bytes.len();
+                let batch = batch.get_or_insert_with(|| {
+                    let likely = (self.most * (1 + bytes.len())).min(PayloadWriter::REUSED);
+                    let mut batch = PayloadWriter::with_capacity(likely);
                     pack(&mut batch, start);
-                }
-                pack(&mut batch, bytes);
+                    batch
+                });
+                pack(batch, bytes);
             }
             None
         };
         self.next = catch_unwind(AssertUnwindSafe(rest)).transpose();
-        match batch.is_empty() {
-            true => StreamItem::Message(first),
-            false => StreamItem::Batch(batch.into()),
+        match batch {
+            None => StreamItem::Message(first),
+            Some(batch) => StreamItem::Batch(batch.finish()),
         }
     }
 }
@@ -106,9 +108,9 @@ fn small(message: &Payload) -> Option<&[u8]> {
 }
 
 #[inline]
-fn pack(batch: &mut Vec<u8>, message: &[u8]) {
-    batch.push(message.len() as u8);
-    batch.extend_from_slice(message);
+fn pack(batch: &mut PayloadWriter, message: &[u8]) {
+    batch.put_u8(message.len() as u8);
+    batch.put_slice(message);
 }
 
 /// The first message of a batch, and the rest.
@@ -119,9 +121,11 @@ fn split(batch: &[u8]) -> Option<(&[u8], &[u8])> {
 }
 
 /// A batch from the peer, in one piece, if it is made of whole messages and not too many.
-pub(super) fn check(batch: Payload) -> Result<Bytes, Status> {
-    let batch = batch.into_bytes();
-    let splits = std::iter::successors(split(&batch), |(_, rest)| split(rest));
+pub(super) fn check(mut batch: Payload) -> Result<Payload, Status> {
+    if batch.as_slice().is_none() {
+        batch = Payload::join([batch.into_bytes()]);
+    }
+    let splits = std::iter::successors(split(batch.pieces().0), |(_, rest)| split(rest));
     match splits.take(MAX_MESSAGES).last() {
         Some((_, [])) => Ok(batch),
         _ => Err(violation("a malformed batch")),
@@ -130,7 +134,11 @@ pub(super) fn check(batch: Payload) -> Result<Bytes, Status> {
 
 /// Gives the messages of items one by one.
 #[derive(Default)]
-pub(crate) struct Unpacker(Bytes);
+pub(crate) struct Unpacker {
+    batch: Option<Payload>,
+    /// Where its next message starts.
+    offset: usize,
+}
 
 impl Unpacker {
     /// The first message of `item`. The rest come from [`Unpacker::next`].
@@ -139,7 +147,7 @@ impl Unpacker {
         match item {
             StreamItem::Message(message) => message,
             StreamItem::Batch(batch) => {
-                self.0 = batch;
+                (self.batch, self.offset) = (Some(batch), 0);
                 self.next().expect("a batch is not empty")
             }
         }
@@ -151,8 +159,12 @@ impl Iterator for Unpacker {
 
     #[inline]
     fn next(&mut self) -> Option<Payload> {
-        let message = Payload::copy_from_slice(split(&self.0)?.0);
-        self.0.advance(1 + message.len());
+        let (bytes, rest) = split(self.batch.as_ref()?.pieces().0.get(self.offset..)?)?;
+        let message = Payload::copy_from_slice(bytes);
+        self.offset += 1 + bytes.len();
+        if rest.is_empty() {
+            self.batch = None;
+        }
         Some(message)
     }
 }

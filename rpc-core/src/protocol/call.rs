@@ -4,8 +4,6 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Instant;
 
-use bytes::Bytes;
-
 use super::WINDOW;
 use super::receive::Assembly;
 use super::region::RegionBatch;
@@ -24,7 +22,7 @@ pub(crate) struct Key {
 pub(super) enum Received {
     Whole(Payload),
     /// Several messages of a stream.
-    Batch(Bytes),
+    Batch(Payload),
     /// The link is still fetching some of it.
     Fetching(Box<Assembly>),
 }

@@ -106,7 +106,7 @@ impl Protocol {
         self.check_message(item.len())?;
         let (kind, payload) = match item {
             StreamItem::Message(message) => (Kind::Message, message),
-            StreamItem::Batch(batch) => (Kind::Batch, Payload::join([batch])),
+            StreamItem::Batch(batch) => (Kind::Batch, batch),
         };
         let call = self.calls.get(key).ok_or_else(call_over)?;
         call.queues().send_window -= (payload.len() + OVERHEAD) as isize;

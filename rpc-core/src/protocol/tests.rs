@@ -287,7 +287,7 @@ fn a_stream_pauses_while_one_batch_waits_for_the_link() {
     let mut pair = Pair::new(2, false);
     let key = pair.open(&BOTH_WAYS, None);
     let (client, wire) = pair.side(0);
-    let batch = StreamItem::Batch(Bytes::from_static(&[0; 2]));
+    let batch = StreamItem::Batch(Payload::copy_from_slice(&[0; 2]));
     assert!(!client.send(wire, key, batch).unwrap());
     pair.settle();
     assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());

@@ -194,7 +194,9 @@ impl Victim {
             (11, Some(which)) => self.take(which),
             (12, Some(which)) if self.calls[which].sending => {
                 let item = match zeros(input.size(MAX_MESSAGE)) {
-                    empties if (2..=32).contains(&empties.len()) => StreamItem::Batch(empties),
+                    empties if (2..=32).contains(&empties.len()) => {
+                        StreamItem::Batch(empties.into())
+                    }
                     message => StreamItem::Message(message.into()),
                 };
                 let _ = self.protocol.send(link, self.calls[which].key, item);

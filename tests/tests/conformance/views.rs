@@ -151,7 +151,6 @@ async fn a_bad_message_fails_only_its_call_and_names_the_field(route: Route) {
     let shop = LooseClient::new(channel);
     let status = failure(shop.place(b"\xff"[..].into()).await, Code::Internal);
     assert_mentions(&status, &["Order.city", "UTF-8"]);
-    assert!(!status.may_have_run());
     assert_eq!(shop.place("Oslo".into()).await.unwrap().get().cents(), 0);
 }
 

@@ -147,7 +147,7 @@ impl<T: Viewable> View<T> {
     fn explain(&self) -> Error {
         match self.try_decode() {
             Err(error) => error.into(),
-            Ok(_) => "the message nests too deeply, or has too long a list, for a view".into(),
+            Ok(_) => "the message is over the recursion limit, or has too long a list".into(),
         }
     }
 
