@@ -9,7 +9,7 @@ use prost_types::FileDescriptorSet;
 use syn::parse::Parser;
 
 use super::packages::{self, Target};
-use super::{load, selects, tree, views};
+use super::{load, selects, tree};
 use crate::Error;
 
 /// Starts setting up the generator.
@@ -319,11 +319,7 @@ impl Builder {
             .include_file
             .as_ref()
             .map_or(Target::Files, |_| Target::NestedFiles);
-        let mut packages = packages::generate(pool, self.config, &self.options, target)?;
-        for (module, code) in views::generate(pool, &self.options)? {
-            let file = syn::parse2(code).map_err(|error| Error(error.to_string()))?;
-            *packages.entry(module).or_default() += &prettyplease::unparse(&file);
-        }
+        let packages = packages::generate(pool, self.config, &self.options, target)?;
 
         let file_name = |module: &Module| module.to_file_name_or("_");
         let include = |module: &Module| format!("::core::include!({:?});", file_name(module));

@@ -10,7 +10,7 @@ use syn::{Ident, LitStr, Token};
 
 use super::builder::Options;
 use super::packages::{self, Target};
-use super::{load, tree, views};
+use super::{load, tree};
 use crate::Error;
 use crate::model::FLAGS;
 
@@ -82,11 +82,7 @@ fn source(input: &Input) -> Result<String, Error> {
             .collect::<Vec<_>>()
     };
     let loaded = load::load(&root, &paths(&input.files), &paths(&input.includes))?;
-    let mut packages =
-        packages::generate(&loaded.pool, Config::new(), &input.options, Target::Macro)?;
-    for (module, code) in views::generate(&loaded.pool, &input.options)? {
-        *packages.entry(module).or_default() += &code.to_string();
-    }
+    let packages = packages::generate(&loaded.pool, Config::new(), &input.options, Target::Macro)?;
 
     let mut source = tree::nest(packages.iter().map(|(module, text)| (module, text.clone())));
     let first = Module::from_protobuf_package_name(&loaded.first_package);

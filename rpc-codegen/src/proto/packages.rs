@@ -12,7 +12,7 @@ use prost_types::FileDescriptorProto;
 use quote::quote;
 
 use super::builder::Options;
-use super::{ALLOW, docs, names, selects, service};
+use super::{ALLOW, docs, names, selects, service, views};
 use crate::Error;
 
 /// Where the source is going.
@@ -89,6 +89,11 @@ pub(super) fn generate(
         *packages
             .entry(Module::from_protobuf_package_name(&source.package))
             .or_default() += &text;
+    }
+    for (module, code) in views::generate(pool, options)? {
+        let text = print(code, target);
+        let text = text.map_err(|error| Error(format!("cannot generate views: {error}")))?;
+        *packages.entry(module).or_default() += &text;
     }
     Ok(packages)
 }
