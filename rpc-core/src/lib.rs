@@ -50,6 +50,8 @@
 //! | Give a call a timeout or metadata | [`Call`], [`Request`], [`Response`], [`MetadataMap`] |
 //! | Learn, in a handler, who calls and until when | [`Context`], [`Peer`] |
 //! | Run code around every call | [`middleware`] |
+//! | Take a replica out of service | [`Health`] |
+//! | Compress over gRPC | [`CompressionEncoding`], [`Compression`], [`Compressed`] |
 //! | Trade CPU time for latency | [`Spin`] |
 //!
 //! # Moving large data
@@ -90,7 +92,9 @@
 //! | `rdma-dlopen` | The same, with the libraries loaded at run time |
 //! | `ucx` | UCX, linked to libucp |
 //! | `tls` | TLS and mutual TLS: `ServerTlsConfig`, `ClientTlsConfig` |
-//! | `grpc` | gRPC clients and servers as peers: `ServerBuilder::accept_grpc`, `Health` |
+//! | `tls-native-roots` | The same, and `ClientTlsConfig::with_native_roots` |
+//! | `grpc` | gRPC clients and servers as peers: `ServerBuilder::accept_grpc`, and conversions to and from tonic's `Status` |
+//! | `http` | The same, and other HTTP requests on that port: `ServerBuilder::http_service`, `grpc_web` |
 //! | `rkyv` | The codec `Rkyv`, whose messages are read in place |
 //! | `opentelemetry` | Spans that join the traces of tracing-opentelemetry |
 #![cfg_attr(docsrs, feature(doc_cfg))]
@@ -126,21 +130,21 @@ pub use service::codec;
 pub use service::codec::view::{View, public as view};
 #[doc(inline)]
 pub use service::stub::{CallError, RequestStream};
-pub use types::{Code, Sender, Status, Streaming};
+pub use types::{Code, Result, Sender, Status, Streaming};
 
 // Serving and calling.
 pub use client::{Call, Channel, ChannelBuilder};
 pub use connection::Spin;
-#[cfg(feature = "grpc")]
-pub use server::Health;
-pub use server::{Server, ServerBuilder};
+#[cfg(feature = "http")]
+pub use server::{GrpcService, HttpBody, HttpService};
+pub use server::{Health, Server, ServerBuilder};
 pub use service::middleware;
 pub use transport::rdma::RdmaOptions;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use types::{
-    Address, Context, IntoRequest, IntoStreamingRequest, MetadataMap, Peer, Process, Request,
-    Response, Transport, metadata,
+    Address, Compressed, Compression, CompressionEncoding, Context, IntoRequest,
+    IntoStreamingRequest, MetadataMap, Peer, Process, Request, Response, Transport, metadata,
 };
 
 // Moving large data.

@@ -2,8 +2,6 @@
 
 use std::time::Duration;
 
-use crate::types::Address;
-
 /// Exponential back-off with jitter.
 struct Backoff {
     initial: Duration,
@@ -32,9 +30,9 @@ impl Backoff {
 
 /// The delay after this many failures in a row, given a random number from 0 to 1. A success
 /// has a short one too, for a server that finishes the handshake and hangs up.
-pub(super) fn delay(address: &Address, failures: u32, random: f64) -> Duration {
-    let policy = match (address.grpc, failures) {
-        (Some(_), 1..) => Backoff::GRPC,
+pub(super) fn delay(is_grpc: bool, failures: u32, random: f64) -> Duration {
+    let policy = match (is_grpc, failures) {
+        (true, 1..) => Backoff::GRPC,
         _ => Backoff::RINGCALL,
     };
     let growth = policy.multiplier.powf(failures.saturating_sub(1).into());
@@ -48,7 +46,7 @@ mod tests {
     use super::*;
 
     fn millis(address: &str, failures: u32, random: f64) -> f64 {
-        let delay = delay(&address.parse().unwrap(), failures, random);
+        let delay = delay(address.starts_with("http"), failures, random);
         (delay.as_secs_f64() * 1e3).round()
     }
 
@@ -59,7 +57,6 @@ mod tests {
         assert_eq!(millis("a:1", 8, 0.0), 250.0);
     }
 
-    #[cfg(feature = "grpc")]
     #[test]
     fn a_grpc_server_is_tried_as_its_protocol_says() {
         let delays = [1, 2, 3, u32::MAX].map(|failures| millis("http://a", failures, 0.5));

@@ -10,11 +10,13 @@ use tokio::runtime::Handle;
 use tokio::sync::{oneshot, watch};
 
 use super::health::Progress;
+use super::resolver::{Found, Resolver};
 use super::runtime::Runtime;
 use super::subchannel::{Driver, Subchannel};
 use super::{ChannelBuilder, backoff};
 use crate::sys::fork::Generation;
 use crate::sys::{lock, timer};
+use crate::transport::Refusal;
 use crate::types::{Address, Status};
 
 /// A call waits out a back-off only if it ends within this time, as gRPC's first does. During a
@@ -40,6 +42,9 @@ struct Endpoints {
     /// Numbers the endpoints, and the ends of attempts.
     serial: u64,
     last_success: u64,
+    resolver: Resolver,
+    /// The serial number at which the last finished look-up began.
+    last_lookup: u64,
     /// Why there are no endpoints, if the builder was given a bad address or setting.
     bad_address: Option<Status>,
     /// Where the channel connects: the runtime that made it, and after that a caller's.
@@ -67,12 +72,14 @@ impl Balancer {
     pub(super) fn new(config: ChannelBuilder) -> Arc<Self> {
         let mut endpoints = Endpoints {
             runtime: Runtime::current(),
+            resolver: Resolver::new(config.changeable),
             ..Endpoints::default()
         };
         match &config.addresses {
-            Ok(addresses) => endpoints.assign(addresses, config.connections),
+            Ok(addresses) => endpoints.resolver.set(addresses),
             Err(bad_address) => endpoints.bad_address = Some(bad_address.clone()),
         }
+        endpoints.assign(config.connections);
         Arc::new(Self {
             ready: ArcSwap::default(),
             balanced: config.changeable || config.connections > 1,
@@ -86,13 +93,36 @@ impl Balancer {
     pub(super) fn set_addresses(self: &Arc<Self>, addresses: &[Address]) {
         let mut endpoints = lock(&self.endpoints);
         endpoints.bad_address = None;
-        endpoints.assign(addresses, self.config.connections);
+        endpoints.resolver.set(addresses);
+        endpoints.assign(self.config.connections);
         self.publish(&endpoints);
         let started = endpoints.started;
         drop(endpoints);
         if started {
             self.reconnect(..);
         }
+        self.news.send_replace(());
+    }
+
+    /// The serial number of a new look-up, and its names.
+    pub(super) fn begin_lookup(&self) -> (u64, Vec<Address>) {
+        let mut endpoints = lock(&self.endpoints);
+        endpoints.serial += 1;
+        (
+            endpoints.serial,
+            endpoints.resolver.names().cloned().collect(),
+        )
+    }
+
+    pub(super) fn end_lookup(self: &Arc<Self>, began: u64, found: Found) {
+        let mut endpoints = lock(&self.endpoints);
+        let first_new = endpoints.serial + 1;
+        endpoints.last_lookup = began;
+        endpoints.resolver.note(found);
+        endpoints.assign(self.config.connections);
+        self.publish(&endpoints);
+        drop(endpoints);
+        self.connect_vacant(first_new..);
         self.news.send_replace(());
     }
 
@@ -144,6 +174,23 @@ impl Balancer {
     #[cold]
     pub(super) fn reconnect(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
         let mut endpoints = lock(&self.endpoints);
+        // A server that is lost may have moved.
+        if !endpoints.resolver.hurry() {
+            let Some(runtime) = endpoints.live_runtime() else {
+                return false;
+            };
+            let times = [
+                self.config.dns_refresh_interval,
+                self.config.settings.hello_timeout,
+            ];
+            (endpoints.resolver).start(&runtime, Arc::downgrade(self), times);
+        }
+        drop(endpoints);
+        self.connect_vacant(numbers)
+    }
+
+    fn connect_vacant(self: &Arc<Self>, numbers: impl RangeBounds<u64>) -> bool {
+        let mut endpoints = lock(&self.endpoints);
         endpoints.started = true;
         let (mut lost, mut vacant) = (false, Vec::new());
         for (&number, endpoint) in endpoints.list.range_mut(numbers) {
@@ -178,6 +225,7 @@ impl Balancer {
             let attempt = Attempt {
                 balancer: Arc::downgrade(self),
                 number,
+                is_first: endpoint.failures == 0,
                 outcome: None,
             };
             let (address, config) = (endpoint.address.clone(), self.config.clone());
@@ -260,7 +308,8 @@ impl Endpoints {
     }
 
     /// Keeps the endpoints whose address stays, and adds `connections` for each new address.
-    fn assign(&mut self, addresses: &[Address], connections: usize) {
+    fn assign(&mut self, connections: usize) {
+        let addresses = self.resolver.addresses();
         let wanted: HashSet<_> = addresses.iter().collect();
         (self.list).retain(|_, endpoint| wanted.contains(&endpoint.address));
         let mut known: HashSet<_> = self.list.values().map(|m| m.address.clone()).collect();
@@ -275,6 +324,11 @@ impl Endpoints {
     fn outcome_since(&self, began: u64) -> Option<Result<(), Status>> {
         if self.last_success > began {
             return Some(Ok(()));
+        }
+        // The servers may have moved, so they are down only by a look-up since then.
+        let has_names = self.resolver.names().next().is_some();
+        if self.resolver.is_pending() || (has_names && self.last_lookup <= began) {
+            return None;
         }
         let (mut first, soon) = (None, Instant::now() + MAX_BACKOFF_WAIT);
         for endpoint in self.list.values() {
@@ -313,7 +367,11 @@ impl Endpoint {
     /// Holds the next attempt back, after this many failures in a row.
     fn back_off(&mut self, failures: u32) {
         self.failures = failures;
-        self.not_before = Instant::now() + backoff::delay(&self.address, failures, fastrand::f64());
+        // A server that is up and not serving yet is asked again soon, whatever its protocol.
+        let is_up =
+            (self.failure.as_ref()).is_some_and(|(_, error)| Refusal::NotServing.caused(error));
+        let is_grpc = self.address.grpc.is_some() && !is_up;
+        self.not_before = Instant::now() + backoff::delay(is_grpc, failures, fastrand::f64());
     }
 }
 
@@ -321,6 +379,8 @@ impl Endpoint {
 struct Attempt {
     balancer: Weak<Balancer>,
     number: u64,
+    /// None has failed since the last success.
+    is_first: bool,
     outcome: Option<Result<Subchannel, Status>>,
 }
 
@@ -341,21 +401,26 @@ impl Attempt {
             connected = connect => connected,
         };
         let (balancer, number) = (self.balancer.clone(), self.number);
-        let carry_on = move || {
-            if let Some(balancer) = balancer.upgrade().filter(|balancer| balancer.balanced) {
-                balancer.reconnect(number..=number);
-            }
+        let (failed, balanced) = (connected.is_err(), |balancer: &Arc<Balancer>| {
+            balancer.balanced
+        });
+        let carry_on = move |lost| match balancer.upgrade().filter(balanced) {
+            Some(balancer) if lost => _ = balancer.reconnect(number..=number),
+            Some(balancer) => _ = balancer.connect_vacant(number..=number),
+            None => {}
         };
+        // One that has been down for a while must not keep the resolver busy.
+        let is_news = failed && self.is_first;
         self.outcome = Some(connected.map(|(subchannel, driver)| {
             let carry_on = carry_on.clone();
             tokio::spawn(async move {
                 driver.await;
-                carry_on();
+                carry_on(true);
             });
             subchannel
         }));
         drop(self);
-        carry_on();
+        carry_on(is_news);
     }
 }
 

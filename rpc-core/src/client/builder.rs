@@ -1,9 +1,11 @@
 //! A channel's settings.
 
+use std::time::Duration;
+
 use super::Channel;
 use crate::connection::{Settings, shared_setters};
 use crate::service::middleware::{Stack, middleware_setters};
-use crate::types::setting::within;
+use crate::types::setting::{at_least, within};
 use crate::types::{Address, Status};
 
 /// Sets up a [`Channel`]. A value that is out of range is [refused](crate#settings).
@@ -28,13 +30,14 @@ use crate::types::{Address, Status};
 #[must_use]
 pub struct ChannelBuilder {
     pub(super) addresses: Result<Vec<Address>, Status>,
-    /// The addresses may be replaced later.
+    /// It has replicas, whose addresses may be replaced later.
     pub(super) changeable: bool,
     pub(super) connections: usize,
+    pub(super) dns_refresh_interval: Duration,
     pub(super) settings: Settings,
     pub(super) middleware: Stack,
     #[cfg(feature = "grpc")]
-    pub(super) ping_interval: Option<std::time::Duration>,
+    pub(super) grpc: crate::connection::grpc::Config,
 }
 
 impl ChannelBuilder {
@@ -43,27 +46,45 @@ impl ChannelBuilder {
         // These two protect the server, which alone sets them.
         settings.parameters.calls = u64::MAX;
         settings.parameters.buffered = u64::MAX;
+        let changeable = changeable || addresses.iter().flatten().any(|address| address.dns);
+        settings.transports.health_service = changeable.then(String::new);
         Self {
             addresses,
+            dns_refresh_interval: Duration::from_secs(5),
             changeable,
             connections: 1,
             settings,
             middleware: Stack::default(),
             #[cfg(feature = "grpc")]
-            ping_interval: None,
+            grpc: Default::default(),
         }
     }
 
     shared_setters!(ClientTlsConfig);
     middleware_setters!();
     #[cfg(feature = "grpc")]
-    crate::connection::grpc::ping_setter!();
+    crate::connection::grpc::grpc_setters!();
 
     /// The connections to each server: 1 by default, and from 1 to 1,024. One connection is served
     /// by one task on each side, so more can use more cores. Calls are spread over them as on a
     /// [`balanced`](Channel::balanced) channel, with the same rules.
     pub fn connections(mut self, each: usize) -> Self {
         self.connections = each;
+        self
+    }
+
+    /// How often a [`balanced`](Channel::balanced) channel looks its names up: every 5 s by
+    /// default, and at most every 10 ms. It also does so when a connection is lost.
+    pub fn dns_refresh_interval(mut self, interval: Duration) -> Self {
+        self.dns_refresh_interval = interval;
+        self
+    }
+
+    /// Calls a replica only while its [`Health`](crate::Health), or gRPC's health service, does not
+    /// have this service as not serving. For a [`balanced`](Channel::balanced) channel the default
+    /// is `Some("")`, the server as a whole. For others it is `None`, which ignores health.
+    pub fn health_check(mut self, service: Option<&str>) -> Self {
+        self.settings.transports.health_service = service.map(Into::into);
         self
     }
 
@@ -83,8 +104,13 @@ impl ChannelBuilder {
 
     pub(super) fn check(&self) -> Result<(), Status> {
         within("connections", self.connections, 1..=1024)?;
+        at_least(
+            "dns_refresh_interval",
+            self.dns_refresh_interval,
+            Duration::from_millis(10),
+        )?;
         #[cfg(feature = "grpc")]
-        self.check_ping_interval()?;
+        self.grpc.check()?;
         self.settings.check()
     }
 }

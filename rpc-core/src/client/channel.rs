@@ -64,7 +64,9 @@ impl Channel {
 
     /// Begins a channel over replicas of one service. Each call goes to the less loaded of two
     /// connections drawn at random, and lost connections are replaced in the background. An
-    /// address that is given twice counts once.
+    /// address that is given twice counts once. A name stands for all its IP addresses, which are
+    /// [followed](ChannelBuilder::dns_refresh_interval), and a replica that is
+    /// [not serving](ChannelBuilder::health_check) gets no calls.
     ///
     /// Nobody knows which server a call will reach, so such a channel has no regions, and its
     /// [`alloc`](Self::alloc) takes memory that no server can see.

@@ -21,7 +21,7 @@ pub(super) async fn connect<T, F: Future<Output = Result<T, Status>>>(
     limit: Duration,
     dial: impl Fn(Address) -> F,
 ) -> Result<T, Status> {
-    let Place::Network(place) = &address.place else {
+    let (Place::Network(place), None) = (&address.place, address.socket_addr()) else {
         return dial(address.clone()).await;
     };
     let found = tokio::net::lookup_host(place).await;

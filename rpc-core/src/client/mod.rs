@@ -5,10 +5,13 @@ mod balancer;
 mod builder;
 mod call;
 mod channel;
+#[cfg(feature = "grpc")]
+mod grpc;
 mod happy_eyeballs;
 mod health;
 pub mod inspect;
 mod middleware;
+mod resolver;
 mod runtime;
 mod subchannel;
 

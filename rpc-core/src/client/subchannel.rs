@@ -58,7 +58,11 @@ impl Subchannel {
             dialled.unwrap_or_else(|_| Err(Status::internal(panicked)))
         };
         let dialled = in_time.await.map_err(|error: Status| {
-            let problem = format!("cannot connect to {address}: {}", error.message());
+            let problem = format!(
+                "cannot connect to {}: {}",
+                address.with_ip(),
+                error.message()
+            );
             Status::new(error.code(), problem)
                 .with_source_of([&error])
                 .never_ran()
@@ -214,15 +218,21 @@ async fn dial(address: Address, config: &ChannelBuilder) -> Result<(Carrier, Dri
     let settings = &config.settings;
     #[cfg(feature = "grpc")]
     if address.grpc.is_some() {
-        let connect =
-            crate::connection::grpc::Client::connect(&address, settings, config.ping_interval);
-        let (client, driver) = connect.await?;
-        tracing::info!(%address, "connected");
-        let driver = driver.map(move |reason| tracing::debug!(%address, ?reason, "disconnected"));
-        return Ok((Carrier::Grpc(Arc::new(client)), driver.boxed()));
+        return super::grpc::dial(address, config).await;
     }
     let established =
-        transport::connect(&address, &settings.parameters, &settings.transports).await?;
+        transport::connect(&address, &settings.parameters, &settings.transports).await;
+    // A server may have been rolled back to plain gRPC.
+    #[cfg(feature = "grpc")]
+    if let (Err(error), None) = (&established, address.transport)
+        && transport::Refusal::MaybeGrpc.caused(error)
+    {
+        return super::grpc::dial(address, config).await.map_err(|second| {
+            let problem = format!("{}; as gRPC, {}", error.message(), second.message());
+            Status::new(second.code(), problem).with_source_of([&second])
+        });
+    }
+    let established = established?;
     let peer = &established.peer;
     tracing::info!(%address, transport = %peer.transport, passed_over = ?peer.passed_over, "connected");
     Ok(carry(established, address, settings.spin))

@@ -1,16 +1,17 @@
 //! A server's settings.
 
+use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
 use super::completion::Counts;
-use super::{Routes, Server, Service, inspect};
+use super::{Health, Routes, Server, Service, inspect};
 use crate::connection::{Settings, shared_setters};
 use crate::service::middleware::{Stack, middleware_setters};
 use crate::sys::timer;
 use crate::transport::Listener;
 use crate::types::setting::{at_least, refused};
-use crate::types::{Address, Status};
+use crate::types::{Address, Place, Status};
 
 /// Sets up a [`Server`]. A value that is out of range is [refused](crate#settings).
 ///
@@ -38,15 +39,22 @@ pub struct ServerBuilder {
     pub(super) max_buffered_bytes: usize,
     pub(super) max_connections: usize,
     pub(super) shutdown_grace: Duration,
+    pub(super) max_connection_age: Option<Duration>,
+    pub(super) max_connection_age_grace: Option<Duration>,
     socket_file_mode: u32,
+    reuse_port: bool,
     listing: bool,
-    middleware: Stack,
+    pub(super) middleware: Stack,
+    pub(super) health: Health,
     #[cfg(feature = "grpc")]
-    accept_grpc: bool,
+    pub(super) accept_grpc: bool,
     #[cfg(feature = "grpc")]
-    pub(super) ping_interval: Option<Duration>,
+    pub(super) grpc: crate::connection::grpc::Config,
+    /// The routes without the leading interceptors, which gRPC runs before it reads a message.
     #[cfg(feature = "grpc")]
-    pub(super) health: super::Health,
+    pub(super) grpc_routes: Routes,
+    #[cfg(feature = "http")]
+    pub(super) http: super::http::Services,
 }
 
 impl ServerBuilder {
@@ -58,16 +66,22 @@ impl ServerBuilder {
             max_calls: 1 << 17,
             max_buffered_bytes: usize::try_from(4_u64 << 30).unwrap_or(usize::MAX),
             max_connections: 1 << 14,
-            shutdown_grace: Duration::from_secs(30),
+            shutdown_grace: Duration::from_secs(20),
+            max_connection_age: None,
+            max_connection_age_grace: None,
+            reuse_port: false,
+            health: Health::default(),
             socket_file_mode: 0o600,
             listing: true,
             middleware: Stack::default(),
             #[cfg(feature = "grpc")]
             accept_grpc: false,
             #[cfg(feature = "grpc")]
-            ping_interval: None,
+            grpc: Default::default(),
             #[cfg(feature = "grpc")]
-            health: super::Health::default(),
+            grpc_routes: Routes::new(),
+            #[cfg(feature = "http")]
+            http: Default::default(),
         }
     }
 
@@ -80,7 +94,7 @@ impl ServerBuilder {
     shared_setters!(ServerTlsConfig);
     middleware_setters!();
     #[cfg(feature = "grpc")]
-    crate::connection::grpc::ping_setter!();
+    crate::connection::grpc::grpc_setters!();
 
     /// Also answers gRPC clients, on the same port and with the same handlers, middleware, TLS and
     /// limits, and adds gRPC's [health](crate::Health) and reflection services. Off by default.
@@ -135,10 +149,38 @@ impl ServerBuilder {
         self
     }
 
-    /// How long running calls may go on after the signal to shut down: 30 s by default.
+    /// How long running calls may go on after the signal to shut down: 20 s by default, which is
+    /// within the 30 s after which Kubernetes kills a pod.
     pub fn shutdown_grace(mut self, time: Duration) -> Self {
         self.shutdown_grace = time;
         self
+    }
+
+    /// Asks a client to make its new calls on a new connection once one is about this old, give or
+    /// take a tenth. That spreads clients over the replicas behind a TCP load balancer, and fails
+    /// no call. It is off by default, and at least 10 ms.
+    pub fn max_connection_age(mut self, age: Duration) -> Self {
+        self.max_connection_age = Some(age);
+        self
+    }
+
+    /// Closes a connection this long after its [age](Self::max_connection_age), which fails the
+    /// calls that it still has. By default they may take for ever.
+    pub fn max_connection_age_grace(mut self, time: Duration) -> Self {
+        self.max_connection_age_grace = Some(time);
+        self
+    }
+
+    /// Sets `SO_REUSEPORT`, so that other servers of this user can listen on the same port, and
+    /// the kernel shares new connections among them. Off by default.
+    pub fn reuse_port(mut self, reuse: bool) -> Self {
+        self.reuse_port = reuse;
+        self
+    }
+
+    /// The server's [`Health`], for a probe that must be made before the server is.
+    pub fn health(&self) -> Health {
+        self.health.clone()
     }
 
     /// The permissions of a socket file, whose writers may connect: `0o600` by default, and at most
@@ -148,27 +190,72 @@ impl ServerBuilder {
         self
     }
 
-    /// Listens at `address`. `host:port` offers shared memory, RDMA and TCP, and a scheme only its
-    /// own transport.
+    /// Listens at `address`, and at each IP address of a name. `host:port` offers shared memory,
+    /// RDMA and TCP, and a scheme only its own transport. A socket file, `shm:` or `unix:`, offers
+    /// shared memory.
     pub async fn bind(mut self, address: impl ToString) -> Result<Server, Status> {
-        self.check()?;
+        self.prepare()?;
         let address: Address = address.to_string().parse()?;
-        if address.grpc.is_some() {
-            let problem = format!("cannot listen at {address}; bind host:port, with accept_grpc");
-            return Err(Status::invalid_argument(problem));
+        let is_file = matches!(address.place, Place::File(_));
+        #[cfg(feature = "grpc")]
+        let is_file = is_file && self.accept_grpc;
+        if address.dns || (address.grpc.is_some() && !is_file) {
+            return Err(Status::invalid_argument(format!(
+                "cannot listen at {address}; bind host:port or unix:path, with accept_grpc"
+            )));
+        }
+        let bound = Listener::bind(&address, self.socket_file_mode, self.reuse_port).await;
+        let (listener, address) = bound.map_err(|error| {
+            Status::unavailable(format!("cannot listen at {address}: {error}")).with_source(error)
+        })?;
+        Ok(Server::new(self, listener, address))
+    }
+
+    /// Takes over a socket that listens already, such as one from systemd. It offers all that
+    /// `host:port` does.
+    pub fn listen(mut self, listener: tokio::net::TcpListener) -> Result<Server, Status> {
+        self.prepare()?;
+        let address = Address::new(None, Place::Network(listener.local_addr()?.to_string()));
+        Ok(Server::new(
+            self,
+            Listener::Network(vec![listener]),
+            address,
+        ))
+    }
+
+    /// [Binds](Self::bind) and [serves](Server::serve), as tonic's builder does. The type of
+    /// `"0.0.0.0:7000".parse()?` is inferred here, which it cannot be for `bind`.
+    pub async fn serve(self, address: SocketAddr) -> Result<(), Status> {
+        self.bind(address).await?.serve().await
+    }
+
+    /// The same, [until `signal`](Server::serve_with_shutdown).
+    pub async fn serve_with_shutdown(
+        self,
+        address: SocketAddr,
+        signal: impl Future,
+    ) -> Result<(), Status> {
+        self.bind(address).await?.serve_with_shutdown(signal).await
+    }
+
+    /// Checks the settings, and completes the routes.
+    pub(super) fn prepare(&mut self) -> Result<(), Status> {
+        self.check()?;
+        #[cfg(feature = "http")]
+        if !self.http.is_empty() {
+            let options = &mut self.settings.transports;
+            (options.http1, options.http2) = (true, true);
         }
         #[cfg(feature = "grpc")]
         if self.accept_grpc {
-            if let crate::types::Place::File(_) = address.place {
-                let problem = format!("accept_grpc needs a port, and {address} is a socket file");
-                return Err(Status::invalid_argument(problem));
-            }
             if !self.listing {
                 self.refuse_reflection();
             }
             self.routes.add_standard_services(&self.health)?;
-            self.settings.transports.use_grpc();
+            self.settings.transports.http2 = true;
         }
+        self.health
+            .start(self.routes.methods().map(|method| method.service()));
         let (methods, descriptors) = (self.routes.methods(), &self.routes.descriptors);
         let listing = self.listing.then(|| inspect::listing(methods, descriptors));
         inspect::register(&mut self.routes, listing);
@@ -177,7 +264,13 @@ impl ServerBuilder {
         }
         self.routes.check()?;
         self.routes.protect(&self.counts);
-        self.routes = self.routes.behind(&self.middleware);
+        let routes = std::mem::replace(&mut self.routes, Routes::new());
+        let layered = routes.behind_layers(&self.middleware);
+        self.routes = layered.behind_interceptors(&self.middleware.leading);
+        #[cfg(feature = "grpc")]
+        {
+            self.grpc_routes = layered;
+        }
         let parameters = &mut self.settings.parameters;
         let least = parameters
             .message
@@ -186,12 +279,7 @@ impl ServerBuilder {
         parameters.buffered = parameters.buffered.max(least);
         let least = usize::try_from(least).unwrap_or(usize::MAX);
         self.max_buffered_bytes = self.max_buffered_bytes.max(least);
-        timer::start()?;
-        let bound = Listener::bind(&address, self.socket_file_mode).await;
-        let (listener, address) = bound.map_err(|error| {
-            Status::unavailable(format!("cannot listen at {address}: {error}")).with_source(error)
-        })?;
-        Ok(Server::new(self, listener, address))
+        Ok(timer::start()?)
     }
 
     fn check(&self) -> Result<(), Status> {
@@ -202,6 +290,9 @@ impl ServerBuilder {
         )?;
         at_least("max_calls", self.max_calls, 1)?;
         at_least("max_connections", self.max_connections, 1)?;
+        if let Some(age) = self.max_connection_age {
+            at_least("max_connection_age", age, Duration::from_millis(10))?;
+        }
         if self.socket_file_mode > 0o777 {
             let mode = self.socket_file_mode;
             return Err(refused(
@@ -211,7 +302,7 @@ impl ServerBuilder {
             ));
         }
         #[cfg(feature = "grpc")]
-        self.check_ping_interval()?;
+        self.grpc.check()?;
         self.settings.check()
     }
 

@@ -24,21 +24,22 @@ impl Route {
 }
 
 impl Routes {
-    /// The same methods, each answered by the middleware, with these routes inside it.
-    pub(super) fn behind(self, middleware: &Stack) -> Self {
-        let layered = self.behind_layers(middleware);
-        if middleware.leading.is_empty() {
-            return layered;
-        }
+    /// The same methods, with `interceptors` in front.
+    pub(super) fn behind_interceptors(&self, interceptors: &Interceptors) -> Self {
         let mut outer = Self::new();
-        for route in layered.routes() {
-            let way = Arc::new((middleware.leading.clone(), route.clone()));
-            outer.insert(route.method, Box::new(Intercepting { way, inner: None }));
+        for route in self.routes() {
+            let way = Arc::new((interceptors.clone(), route.clone()));
+            let handler = match interceptors.is_empty() {
+                true => route.handler(),
+                false => Box::new(Intercepting { way, inner: None }),
+            };
+            outer.insert(route.method, handler);
         }
         outer
     }
 
-    fn behind_layers(self, middleware: &Stack) -> Self {
+    /// The same methods, each answered by the layers, with these routes inside them.
+    pub(super) fn behind_layers(self, middleware: &Stack) -> Self {
         if !middleware.has_layers() {
             return self;
         }

@@ -1,10 +1,14 @@
 //! Accepts connections, and dispatches their calls to handlers.
 
 mod builder;
+mod carry;
 mod completion;
 mod dispatch;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod health;
+#[cfg(feature = "http")]
+mod http;
 mod in_flight;
 mod inspect;
 mod layered;
@@ -13,8 +17,9 @@ mod running;
 mod serve;
 mod throttle;
 
+#[cfg(feature = "http")]
+pub use self::http::{GrpcService, HttpBody, HttpService};
 pub use builder::ServerBuilder;
-#[cfg(feature = "grpc")]
-pub use grpc::Health;
+pub use health::Health;
 pub use routes::{Routes, Service};
 pub use serve::Server;

@@ -1,12 +1,15 @@
 //! A server's port or socket file.
 
 use std::fs::{self, File, Permissions};
+use std::future::poll_fn;
 use std::io;
+use std::net::SocketAddr;
 use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::task::Poll;
 
-use socket2::{Domain, SockAddr, SockRef, Type};
-use tokio::net::{TcpListener, TcpStream, UnixListener, UnixStream};
+use socket2::{Domain, SockAddr, Type};
+use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
 use crate::types::{Address, Place};
 
@@ -20,20 +23,25 @@ pub(crate) enum Socket {
 }
 
 pub(crate) enum Listener {
-    Network(TcpListener),
+    /// One for each address of a name.
+    Network(Vec<TcpListener>),
     File(SocketFile),
 }
 
 impl Listener {
     /// Listens at `address`, and returns it with the port filled in. `mode` is a socket file's.
-    pub(crate) async fn bind(address: &Address, mode: u32) -> io::Result<(Self, Address)> {
+    pub(crate) async fn bind(
+        address: &Address,
+        mode: u32,
+        reuse_port: bool,
+    ) -> io::Result<(Self, Address)> {
         let mut address = address.clone();
         let listener = match &mut address.place {
             Place::Network(place) => {
-                let listener = TcpListener::bind(&*place).await?;
-                SockRef::from(&listener).listen(BACKLOG)?;
-                *place = listener.local_addr()?.to_string();
-                Self::Network(listener)
+                let found = tokio::net::lookup_host(&*place).await?.collect();
+                let listeners = bind_each(found, reuse_port)?;
+                *place = listeners[0].local_addr()?.to_string();
+                Self::Network(listeners)
             }
             Place::File(path) => Self::File(SocketFile::bind(path, mode)?),
         };
@@ -42,11 +50,55 @@ impl Listener {
 
     /// Cancel safe.
     pub(crate) async fn accept(&self) -> io::Result<Socket> {
-        Ok(match self {
-            Self::Network(listener) => Socket::Network(listener.accept().await?.0),
-            Self::File(file) => Socket::File(file.listener.accept().await?.0),
+        let listeners = match self {
+            Self::Network(listeners) => listeners,
+            Self::File(file) => return Ok(Socket::File(file.listener.accept().await?.0)),
+        };
+        // A busy one must not keep the others waiting.
+        let (last, first) = listeners.split_at(fastrand::usize(..listeners.len()));
+        poll_fn(|cx| {
+            let ready = (first.iter().chain(last))
+                .map(|it| it.poll_accept(cx))
+                .find(Poll::is_ready);
+            ready
+                .unwrap_or(Poll::Pending)
+                .map_ok(|(socket, _)| Socket::Network(socket))
         })
+        .await
     }
+}
+
+/// Listens on one port at each of these addresses that this host has, of which there must be one.
+fn bind_each(mut addresses: Vec<SocketAddr>, reuse_port: bool) -> io::Result<Vec<TcpListener>> {
+    let mut seen = std::collections::HashSet::new();
+    addresses.retain(|address| seen.insert(*address));
+    let (mut listeners, mut absent) = (Vec::<TcpListener>::new(), None);
+    for mut address in addresses {
+        if let Some(first) = listeners.first() {
+            address.set_port(first.local_addr()?.port());
+        }
+        let not_here = [libc::EADDRNOTAVAIL, libc::EAFNOSUPPORT].map(Some);
+        match bind_one(address, reuse_port) {
+            Ok(listener) => listeners.push(listener),
+            Err(error) if not_here.contains(&error.raw_os_error()) => absent = Some(error),
+            Err(error) => return Err(error),
+        }
+    }
+    if listeners.is_empty() {
+        return Err(absent.unwrap_or_else(|| io::Error::other("the name has no IP address")));
+    }
+    Ok(listeners)
+}
+
+fn bind_one(address: SocketAddr, reuse_port: bool) -> io::Result<TcpListener> {
+    let socket = match address {
+        SocketAddr::V4(_) => TcpSocket::new_v4()?,
+        SocketAddr::V6(_) => TcpSocket::new_v6()?,
+    };
+    socket.set_reuseaddr(true)?;
+    socket.set_reuseport(reuse_port)?;
+    socket.bind(address)?;
+    socket.listen(BACKLOG as u32)
 }
 
 /// A listening socket file, removed on drop.
@@ -65,7 +117,7 @@ impl SocketFile {
         let address = SockAddr::unix(path)?;
         // Two servers that start together must not both find the old file dead. The lock is
         // only a courtesy between them, so a folder that cannot be locked is no error.
-        let _turn = path.parent().and_then(|folder| {
+        let _turn = std::path::absolute(path)?.parent().and_then(|folder| {
             let folder = File::open(folder).ok()?;
             (0..100).find_map(|_| {
                 let locked = folder.try_lock().ok();

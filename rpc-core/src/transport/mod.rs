@@ -16,11 +16,11 @@ pub(crate) mod tls;
 #[cfg_attr(not(feature = "ucx"), path = "ucx/not_built.rs")]
 mod ucx;
 
-#[cfg(feature = "grpc")]
-pub(crate) use handshake::Http2;
 pub(crate) use handshake::{
     Accepted, ControlSocket, Established, Parameters, accept, connect, refuse,
 };
+#[cfg(feature = "grpc")]
+pub(crate) use handshake::{Http, write_to_socket};
 pub(crate) use link::{Dial, Ends, Joining, Link, LinkEvent, Offer, Sign};
 pub(crate) use listener::{Listener, Socket};
 
@@ -34,15 +34,20 @@ pub(crate) struct Options {
     pub(crate) shared_pools: Vec<crate::memory::Pool>,
     /// Whether to use in place what any shared-memory peer lends.
     pub(crate) trust_shared_memory: bool,
-    /// Whether a server takes gRPC clients too.
-    #[cfg(feature = "grpc")]
-    grpc: bool,
+    /// Whether a server takes HTTP/2 too, or a client speaks it instead.
+    #[cfg(any(feature = "grpc", feature = "tls"))]
+    pub(crate) http2: bool,
+    /// Whether a server takes HTTP/1 too.
+    #[cfg(any(feature = "grpc", feature = "tls"))]
+    pub(crate) http1: bool,
+    /// A client wants a connection only while its server's health has this service serving.
+    pub(crate) health_service: Option<String>,
     #[cfg(feature = "tls")]
     pub(crate) tls: Option<tls::Tls>,
 }
 
 impl Options {
-    fn has_tls(&self) -> bool {
+    pub(crate) fn has_tls(&self) -> bool {
         #[cfg(feature = "tls")]
         return self.tls.is_some();
         #[cfg(not(feature = "tls"))]
@@ -69,4 +74,28 @@ fn failed<E: std::error::Error + Send + Sync + 'static>(
 
 fn peer_closed() -> Status {
     Status::unavailable("the peer closed the connection")
+}
+
+/// The source of an error in connecting that calls for more than another try.
+#[derive(Debug, PartialEq, thiserror::Error)]
+pub(crate) enum Refusal {
+    #[error("the server may speak only gRPC")]
+    MaybeGrpc,
+    #[error("the server is not serving, by its health")]
+    NotServing,
+}
+
+impl Refusal {
+    pub(crate) fn caused(&self, status: &Status) -> bool {
+        let source = std::error::Error::source(status);
+        source.and_then(|source| source.downcast_ref()) == Some(self)
+    }
+}
+
+fn maybe_grpc(status: Status) -> Status {
+    status.with_source(Refusal::MaybeGrpc)
+}
+
+pub(crate) fn not_serving() -> Status {
+    Status::unavailable(Refusal::NotServing.to_string()).with_source(Refusal::NotServing)
 }

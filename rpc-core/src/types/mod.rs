@@ -3,6 +3,7 @@
 mod address;
 #[cfg(feature = "tls")]
 mod certificates;
+mod compression;
 mod counters;
 pub(crate) mod deadline;
 mod envelope;
@@ -10,6 +11,7 @@ pub mod metadata;
 mod method;
 mod peer;
 pub(crate) mod setting;
+mod shutdown;
 mod status;
 mod streaming;
 
@@ -19,6 +21,7 @@ pub(crate) use address::Grpc;
 pub(crate) use address::Place;
 #[cfg(feature = "tls")]
 pub(crate) use certificates::Chain;
+pub use compression::{Compressed, Compression, CompressionEncoding};
 pub use counters::Counters;
 pub(crate) use deadline::deadline_passed;
 pub use envelope::{Context, IntoRequest, IntoStreamingRequest, Request, Response};
@@ -26,6 +29,7 @@ pub(crate) use envelope::{Expiry, Origin};
 pub use metadata::MetadataMap;
 pub use method::{Method, Shape};
 pub use peer::{Peer, Process, Transport};
+pub(crate) use shutdown::Shutdown;
 pub(crate) use status::unavailable;
-pub use status::{Code, Status};
+pub use status::{Code, Result, Status};
 pub use streaming::{Sender, Streaming};

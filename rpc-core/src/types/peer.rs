@@ -2,6 +2,9 @@
 
 use std::fmt;
 use std::net::SocketAddr;
+use std::sync::Arc;
+
+use super::{Address, Shutdown};
 
 /// What carries a connection's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -72,6 +75,10 @@ pub struct Peer {
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) process: Option<Process>,
     pub(crate) grpc: bool,
+    /// On a client, the address that led here.
+    pub(crate) dialled: Option<Arc<Address>>,
+    /// On a server, its signal.
+    pub(crate) shutdown: Option<Shutdown>,
     #[cfg(feature = "tls")]
     pub(crate) certificates: Option<super::Chain>,
 }
@@ -87,9 +94,24 @@ impl Peer {
             local_addr: None,
             process: None,
             grpc: false,
+            dialled: None,
+            shutdown: None,
             #[cfg(feature = "tls")]
             certificates: None,
         }
+    }
+
+    /// `reason` for the end of the connection, with the name of this peer.
+    #[cold]
+    #[cfg(feature = "grpc")]
+    pub(crate) fn lost(&self, reason: super::Status) -> super::Status {
+        let name = (self.dialled.as_ref().map(|address| address.with_ip()))
+            .or_else(|| Some(self.remote_addr?.to_string()))
+            .or_else(|| Some(format!("process {}", self.process?.pid?)));
+        let Some(name) = name else { return reason };
+        let problem = format!("lost the connection to {name}: {}", reason.message());
+        let status = super::Status::new(reason.code(), problem).with_source_of([&reason]);
+        status.with_may_have_run(reason.may_have_run())
     }
 
     /// The transport that was chosen.

@@ -26,6 +26,13 @@ macro_rules! codes {
                     _ => Self::Unknown,
                 }
             }
+
+            /// What the code means, in a sentence.
+            pub const fn description(&self) -> &'static str {
+                match self {
+                    $(Self::$name => $doc,)*
+                }
+            }
         }
 
         impl Status {
@@ -75,6 +82,9 @@ impl fmt::Display for Code {
     }
 }
 
+/// The outcome of a call.
+pub type Result<T, E = Status> = std::result::Result<T, E>;
+
 /// The error of a call: a code, a message for people, and optional details and metadata.
 ///
 /// A status that was made from an error of the system or of a layer keeps that as its
@@ -109,15 +119,15 @@ struct Inner {
     source: Option<Arc<Source>>,
 }
 
-type BoxError = Box<dyn Error + Send + Sync>;
+type SharedError = Arc<dyn Error + Send + Sync>;
 
 /// The error behind a status. It may be of a user's type, whose drop must be deferred.
-struct Source(AssertUnwindSafe<Option<BoxError>>);
+struct Source(AssertUnwindSafe<Option<SharedError>>);
 
 impl Drop for Source {
     fn drop(&mut self) {
         struct Owner {
-            _error: Option<BoxError>,
+            _error: Option<SharedError>,
         }
         impl AsRef<[u8]> for Owner {
             fn as_ref(&self) -> &[u8] {
@@ -193,9 +203,14 @@ impl Status {
         self.0.may_have_run
     }
 
-    /// Keeps the error that this status was made from.
-    pub(crate) fn with_source(mut self, error: impl Into<BoxError>) -> Self {
-        self.0.source = Some(Arc::new(Source(AssertUnwindSafe(Some(error.into())))));
+    /// Keeps the error that this status was made from, as its [`source`](Error::source).
+    pub fn set_source(&mut self, error: Arc<dyn Error + Send + Sync>) -> &mut Self {
+        self.0.source = Some(Arc::new(Source(AssertUnwindSafe(Some(error)))));
+        self
+    }
+
+    pub(crate) fn with_source(mut self, error: impl Into<Box<dyn Error + Send + Sync>>) -> Self {
+        self.set_source(error.into().into());
         self
     }
 

@@ -26,7 +26,7 @@ pub fn hello(input: &[u8]) -> usize {
             request: Vec::new(),
             join: Box::new(|reply| join(&reply)),
         };
-        client::negotiate(socket, ends, only, &parameters, |to| {
+        client::negotiate(socket, Some(ends), only, &parameters, None, |to| {
             Ok(moves(to).then(dial))
         })
         .now_or_never()
@@ -35,7 +35,8 @@ pub fn hello(input: &[u8]) -> usize {
             let (reply, join) = (Vec::new(), join(request));
             Ok(moves(to).then_some(Offer { reply, join }))
         };
-        server::negotiate(socket, ends, only, &parameters, offer).now_or_never()
+        server::negotiate(socket, Some(ends), only, &parameters, &str::is_empty, offer)
+            .now_or_never()
     };
     let Ok(agreed) = agreed.expect("the hello waits for a peer that has closed") else {
         return 0;

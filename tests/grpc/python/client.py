@@ -1,6 +1,7 @@
 """gRPC's interoperability client on grpcio. It runs the named cases against a port on loopback."""
 
 import queue
+import random
 import sys
 from types import SimpleNamespace
 
@@ -12,14 +13,15 @@ from grpc_reflection.v1alpha import reflection_pb2
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
     ProtoReflectionDescriptorDatabase,
 )
-from testing import DETAILS, INITIAL, TIME_LEFT, TRAILING, message, methods, pem, zeros
+from testing import DETAILS, INITIAL, LEAVE_COMPRESSED, TIME_LEFT, TRAILING
+from testing import message, methods, pem, unpack, zeros
 
 REQUEST_SIZES = [27182, 8, 1828, 45904]
 REPLY_SIZES = [31415, 9, 2653, 58979]
 
 
-def connect(port):
-    address, options = f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0)]
+def connect(port, *options):
+    address, options = f"127.0.0.1:{port}", [("grpc.enable_http_proxy", 0), *options]
     if not pem("CA"):
         return grpc.insecure_channel(address, options)
     credentials = grpc.ssl_channel_credentials(pem("CA"), pem("KEY"), pem("CERTIFICATE"))
@@ -63,8 +65,8 @@ def open_ended(method, **options):
     return requests, method(iter(requests.get, None), **options)
 
 
-def large_request():
-    return message("SimpleRequest", response_size=314159, payload=zeros(271828))
+def large_request(**fields):
+    return message("SimpleRequest", response_size=314159, payload=zeros(271828), **fields)
 
 
 def empty_unary():
@@ -170,9 +172,55 @@ def status_details():
     same(dict(error.trailing_metadata())[DETAILS], b"\x08\x02")
 
 
-def compression():
-    call = lambda: service.UnaryCall(large_request(), compression=grpc.Compression.Gzip)
-    same("compression" in fails(StatusCode.UNIMPLEMENTED, call).details(), True)
+def client_compressed_unary():
+    expecting = lambda value: large_request(expect_compressed={"value": value})
+    fails(StatusCode.INVALID_ARGUMENT, lambda: service.UnaryCall(expecting(True)))
+    for name in "Gzip", "Deflate", "NoCompression":
+        request = expecting(name != "NoCompression")
+        reply = service.UnaryCall(request, compression=grpc.Compression[name])
+        same(reply.payload.body, bytes(314159))
+
+
+def came_compressed(method, request):
+    """Whether each reply to `request` is compressed."""
+    with connect(sys.argv[1], LEAVE_COMPRESSED) as raw:
+        call = raw.unary_stream(f"/grpc.testing.TestService/{method}")
+        return [unpack(reply)[1] for reply in call(request.SerializeToString())]
+
+
+def server_compressed_unary():
+    for wanted in True, False:
+        request = large_request(response_compressed={"value": wanted})
+        same(service.UnaryCall(request).payload.body, bytes(314159))
+        same(came_compressed("UnaryCall", request), [wanted])
+
+
+def client_compressed_streaming():
+    def request(expected, body):
+        fields = {"expect_compressed": {"value": expected}, "payload": {"body": body}}
+        return message("StreamingInputCallRequest", **fields)
+
+    first = request(True, bytes(27182))
+    fails(StatusCode.INVALID_ARGUMENT, lambda: service.StreamingInputCall(iter([first])))
+    # grpcio has no switch for one request, but leaves plain one that would not shrink.
+    second = request(False, random.Random(0).randbytes(45904))
+    reply = service.StreamingInputCall(iter([first, second]), compression=grpc.Compression.Gzip)
+    same(reply.aggregated_payload_size, 73086)
+
+
+def server_compressed_streaming():
+    request = ask([31415, 92653])
+    request.response_parameters[0].compressed.value = True
+    replies = service.StreamingOutputCall(request)
+    same([reply.payload.body for reply in replies], [bytes(31415), bytes(92653)])
+    same(came_compressed("StreamingOutputCall", request), [True, False])
+
+
+def large_status():
+    for length in [*range(6_000, 18_000, 500), 100_000]:
+        request = message("SimpleRequest", response_status={"code": 10, "message": "x" * length})
+        text = fails(StatusCode.ABORTED, lambda: service.UnaryCall(request)).details()
+        same(len(text) == length or "cut short" in text, True)
 
 
 def health():

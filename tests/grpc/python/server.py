@@ -4,7 +4,8 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
-from testing import DETAILS, INITIAL, TIME_LEFT, TRAILING, message, methods, pem, zeros
+from testing import DETAILS, INITIAL, LEAVE_COMPRESSED, TIME_LEFT, TRAILING
+from testing import message, methods, pem, unpack, zeros
 
 CODES = {code.value[0]: code for code in grpc.StatusCode}
 
@@ -26,8 +27,29 @@ def echo_status(request, context):
         context.abort(CODES[status.code], status.message)
 
 
-def replies(request):
+def parser(kind):
+    """Parses a request, and leaves `expect_compressed` set only if that is disappointed."""
+
+    def parse(raw):
+        plain, compressed = unpack(raw)
+        request = kind.FromString(plain)
+        if hasattr(request, "expect_compressed"):
+            request.expect_compressed.value ^= compressed
+        return request
+
+    return parse
+
+
+def check_compressed(request, context):
+    if request.expect_compressed.value:
+        context.abort(grpc.StatusCode.INVALID_ARGUMENT, "not compressed as expected")
+    return request
+
+
+def replies(request, context):
     for wanted in request.response_parameters:
+        if not wanted.compressed.value:
+            context.disable_next_message_compression()
         yield message("StreamingOutputCallResponse", payload=zeros(wanted.size))
 
 
@@ -36,15 +58,19 @@ class Handlers:
         return request
 
     def UnaryCall(request, context):
+        check_compressed(request, context)
+        if request.response_compressed.value:
+            context.set_compression(grpc.Compression.Gzip)
         echo_metadata(context)
         echo_status(request, context)
         return message("SimpleResponse", payload=zeros(request.response_size))
 
     def StreamingOutputCall(request, context):
-        return replies(request)
+        context.set_compression(grpc.Compression.Gzip)
+        return replies(request, context)
 
     def StreamingInputCall(requests, context):
-        size = sum(len(request.payload.body) for request in requests)
+        size = sum(len(check_compressed(it, context).payload.body) for it in requests)
         return message("StreamingInputCallResponse", aggregated_payload_size=size)
 
     def FullDuplexCall(requests, context):
@@ -53,19 +79,19 @@ class Handlers:
         echo_metadata(context)
         for request in requests:
             echo_status(request, context)
-            yield from replies(request)
+            yield from replies(request, context)
 
 
 def main():
     handlers = {
         name: getattr(grpc, f"{kind}_rpc_method_handler")(
-            getattr(Handlers, name), request.FromString, reply.SerializeToString
+            getattr(Handlers, name), parser(request), reply.SerializeToString
         )
         for name, kind, request, reply in methods("TestService")
         if hasattr(Handlers, name)
     }
     service = grpc.method_handlers_generic_handler("grpc.testing.TestService", handlers)
-    server = grpc.server(ThreadPoolExecutor(8), [service])
+    server = grpc.server(ThreadPoolExecutor(8), [service], options=[LEAVE_COMPRESSED])
     if pem("CA"):
         identity = (pem("KEY"), pem("CERTIFICATE"))
         credentials = grpc.ssl_server_credentials([identity], pem("CA"), require_client_auth=True)

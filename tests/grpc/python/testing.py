@@ -1,5 +1,6 @@
 """The messages and services of Debian's grpc/testing/test.proto, compiled when this is imported."""
 
+import gzip
 import os
 import tempfile
 
@@ -40,6 +41,15 @@ def methods(service):
         kind = "_".join("stream" if streamed else "unary" for streamed in streams)
         classes = map(message_factory.GetMessageClass, (method.input_type, method.output_type))
         yield method.name, kind, *classes
+
+
+# grpcio does not tell whether a message came compressed, except by leaving it so.
+LEAVE_COMPRESSED = ("grpc.per_message_decompression", 0)
+
+
+def unpack(raw):
+    """The bytes of a message that grpcio has left as it came, and whether it was compressed."""
+    return (gzip.decompress(raw), True) if raw.startswith(b"\x1f\x8b") else (raw, False)
 
 
 def zeros(size):

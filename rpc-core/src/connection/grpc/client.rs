@@ -3,10 +3,10 @@
 use std::convert::Infallible;
 use std::panic::AssertUnwindSafe;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use bytes::Bytes;
 use futures_util::{FutureExt, stream};
 use h2::client::{ResponseFuture, SendRequest};
 use h2::{Ping, Reason, SendStream};
@@ -15,27 +15,26 @@ use http::{Extensions, HeaderValue, StatusCode};
 use tokio::sync::oneshot;
 
 use super::header_limit::{self, HeaderLimit};
-use super::receive::Messages;
-use super::send::{check_size, send};
-use super::{MAX_WINDOW, STREAM_WINDOW, Shared, broken, headers, ping};
+use super::receive::{Decoding, Messages};
+use super::send::{Sender, Unsent, check_size};
+use super::{Config, MAX_WINDOW, STREAM_WINDOW, Shared, compression, headers, ping};
 use crate::connection::Settings;
 use crate::memory::{Body, Payload};
-use crate::protocol::Budget;
-use crate::transport::Http2;
+use crate::transport::Http;
 use crate::types::deadline::before;
 use crate::types::{
-    self, Address, Code, MetadataMap, Method, Origin, Request, Response, Status, Streaming,
-    deadline_passed,
+    self, Address, Code, Compression, MetadataMap, Method, Origin, Request, Response, Status,
+    Streaming, deadline_passed,
 };
-
-const AGENT: &str = concat!("grpc-rust-ringcall/", env!("CARGO_PKG_VERSION"));
 
 /// A connection to a gRPC server. It closes once this and its calls are dropped.
 pub(crate) struct Client {
-    streams: SendRequest<Bytes>,
+    streams: SendRequest<Unsent>,
     /// The scheme and the authority.
     base: String,
     shared: Arc<Shared>,
+    is_retired: AtomicBool,
+    alive: Option<oneshot::Sender<()>>,
 }
 
 impl Client {
@@ -43,11 +42,11 @@ impl Client {
     pub(crate) async fn connect(
         address: &Address,
         settings: &Settings,
-        ping_interval: Option<Duration>,
+        config: Config,
     ) -> Result<(Self, impl Future<Output = Option<Status>> + Send + use<>), Status> {
-        let Http2 { stream, peer } =
-            Http2::connect(address, &settings.parameters, &settings.transports).await?;
-        let shared = Shared::new(peer, settings, Budget::unlimited());
+        let Http { stream, peer, .. } =
+            Http::connect(address, &settings.parameters, &settings.transports).await?;
+        let shared = Arc::new(Shared::new(peer, settings, config));
         let handshake = h2::client::Builder::new()
             .initial_window_size(STREAM_WINDOW)
             // Wide, so that calls which nobody reads do not stop the others.
@@ -55,7 +54,7 @@ impl Client {
             .max_header_list_size(header_limit::for_h2(shared.max_metadata))
             .enable_push(false)
             .handshake(HeaderLimit::new(stream, shared.max_metadata));
-        let (streams, mut connection) = handshake.await.map_err(broken)?;
+        let (streams, mut connection) = handshake.await.map_err(|error| shared.broken(error))?;
         let mut pings = connection.ping_pong().expect("nobody has taken it");
         // The pong shows that the server speaks HTTP/2, and comes after its limits.
         let greeted = tokio::select! {
@@ -73,20 +72,20 @@ impl Client {
             ));
             return Err(greeted.err().into_iter().fold(status, Status::with_source));
         }
-        let (base, silence) = (
-            address.to_string(),
-            ping::silence(pings, ping_interval, settings),
-        );
-        let driver = async move {
-            tokio::select! {
-                end = connection => end.err().map(broken),
-                status = silence => Some(status),
-            }
-        };
+        let silence = ping::silence(pings, config.ping_interval, settings);
         let client = Self {
             streams,
-            base,
-            shared,
+            base: address.base_uri(settings.transports.has_tls()),
+            shared: shared.clone(),
+            is_retired: false.into(),
+            alive: None,
+        };
+        let driver = async move {
+            tokio::select! {
+                biased;
+                end = connection => end.err().map(|error| shared.broken(error)),
+                status = silence => Some(status),
+            }
         };
         Ok((client, driver))
     }
@@ -95,13 +94,26 @@ impl Client {
         self.shared.clone()
     }
 
-    /// False once the connection has ended, or the server has asked for no more calls.
+    /// False once the connection has ended or is retired, or the server has asked for no more calls.
     pub(crate) fn takes_calls(&self) -> bool {
         let mut cx = Context::from_waker(Waker::noop());
-        !matches!(
-            self.streams.clone().poll_ready(&mut cx),
-            Poll::Ready(Err(_))
-        )
+        let ready = self.streams.clone().poll_ready(&mut cx);
+        !self.is_retired.load(Ordering::Relaxed) && !matches!(ready, Poll::Ready(Err(_)))
+    }
+
+    /// Drops `alive` when this is dropped.
+    pub(crate) fn hold(&mut self, alive: oneshot::Sender<()>) {
+        self.alive = Some(alive);
+    }
+
+    /// Has the channel make no more calls here.
+    pub(crate) fn retire(&self) {
+        self.is_retired.store(true, Ordering::Relaxed);
+    }
+
+    /// The calls that the server lets this connection have at once.
+    pub(crate) fn max_calls(&self) -> usize {
+        self.streams.current_max_send_streams()
     }
 
     /// Makes one call. Dropping the future, or its stream of replies, cancels it.
@@ -111,7 +123,8 @@ impl Client {
         request: Request<Body>,
     ) -> Result<Response<Body>, Status> {
         let Request { context, message } = request;
-        let opened = self.open(method, &context, &message);
+        let compression = self.shared.compression(&context.extensions);
+        let opened = self.open(method, &context, &message, compression);
         let (response, mut stream) = opened.map_err(Status::never_ran)?;
         let (deadline, shared) = (context.deadline(), &self.shared);
         let streams_replies = method.shape().streams_replies();
@@ -119,17 +132,16 @@ impl Client {
         let sending = if matches!(message, Body::Many(_)) || (streams_replies && deadline.is_some())
         {
             let (failed, failure) = oneshot::channel();
-            let requests = message.into_many();
             tokio::spawn(send_requests(
                 stream,
-                requests,
+                message,
                 deadline,
                 shared.clone(),
                 failed,
             ));
             Sending::Task(failure)
         } else {
-            stream.send_all(message.into_many(), shared).await?;
+            stream.send_all(message, shared).await?;
             Sending::Done { _stream: stream }
         };
         let limit = shared.max_metadata;
@@ -139,7 +151,9 @@ impl Client {
             limit,
             announced: None,
         };
-        let response = call.wait(response.map(|r| r.map_err(unanswered))).await?;
+        let response = call
+            .wait(response.map(|r| r.map_err(|error| unanswered(error, shared))))
+            .await?;
         let (head, body) = response.into_parts();
         let is_grpc = headers::codec(&head.headers).is_some();
         let ended = body.is_end_stream();
@@ -148,7 +162,19 @@ impl Client {
             stated if is_grpc && head.status == StatusCode::OK => stated,
             _ => Some(headers::not_grpc(head.status, &head.headers, limit)),
         };
-        let mut replies = Messages::new(body, shared);
+        let compressed = compression::announced(&head.headers).map_err(|unknown| {
+            let problem = format!("the server chose the compression \"{unknown}\", unasked");
+            (call.announced_error()).unwrap_or_else(|| Status::internal(problem))
+        })?;
+        let mut extensions = Extensions::new();
+        if let Some(compressed) = compressed.clone() {
+            extensions.insert(compressed);
+        }
+        let decoding = Decoding {
+            compressed,
+            limit: None,
+        };
+        let mut replies = Messages::new(body, decoding, shared);
         if ended || !is_grpc {
             let end = stream::iter([Err(ok(call.end(&mut replies)?))]);
             return match streams_replies {
@@ -162,11 +188,13 @@ impl Client {
         let body = if streams_replies {
             Body::Many(call.into_stream(replies))
         } else {
-            let reply = call.read(replies.at_most_one()).await?;
+            let reply = call
+                .read(async { Ok(replies.at_most_one().await?.map(|(reply, _)| reply)) })
+                .await?;
             metadata.merge(call.end(&mut replies)?);
             Body::One(reply.ok_or_else(no_reply)?)
         };
-        Ok(Response::from_parts(metadata, body, Extensions::new()))
+        Ok(Response::from_parts(metadata, body, extensions))
     }
 
     fn open(
@@ -174,6 +202,7 @@ impl Client {
         method: &Method,
         context: &types::Context,
         body: &Body,
+        compression: Option<Compression>,
     ) -> Result<(ResponseFuture, Requests), Status> {
         if let Body::One(message) = body {
             check_size(message, &self.shared)?;
@@ -181,7 +210,9 @@ impl Client {
         let mut head = headers::from_metadata(&context.metadata, self.shared.max_metadata)?;
         head.insert(CONTENT_TYPE, headers::content_type(method.codec())?);
         head.insert(TE, HeaderValue::from_static("trailers"));
-        (head.entry(USER_AGENT)).or_insert(HeaderValue::from_static(AGENT));
+        (head.entry(USER_AGENT)).or_insert(HeaderValue::from_static(headers::AGENT));
+        head.insert(headers::ACCEPT_ENCODING, compression::ACCEPTED);
+        headers::announce(compression.as_ref(), &mut head);
         if let Some(deadline) = context.deadline() {
             let timeout = headers::from_timeout(deadline - Instant::now()).try_into();
             head.insert(headers::TIMEOUT, timeout.expect("a timeout is ASCII"));
@@ -192,30 +223,31 @@ impl Client {
         })?;
         *request.headers_mut() = head;
         let opened = self.streams.clone().send_request(request, false);
-        let (response, stream) = opened.map_err(broken)?;
+        let (response, stream) = opened.map_err(|error| self.shared.broken(error))?;
         self.shared.count_call();
-        Ok((response, Requests(stream)))
+        Ok((response, Requests(stream, compression)))
     }
 }
 
 /// The sending half of a call. Dropping it cancels the call, unless that is over.
-struct Requests(SendStream<Bytes>);
+struct Requests(SendStream<Unsent>, Option<Compression>);
 
 impl Requests {
     /// Fails only for a cause on this side. If the server has ended the call, its answer says why.
-    async fn send_all(
-        &mut self,
-        requests: Streaming<Payload>,
-        shared: &Arc<Shared>,
-    ) -> Result<(), Status> {
-        let sent = send(&mut self.0, requests, shared, None).await;
+    async fn send_all(&mut self, requests: Body, shared: &Arc<Shared>) -> Result<(), Status> {
+        let sender = Sender {
+            shared,
+            compression: self.1.take(),
+            unwritten: None,
+        };
+        let sent = sender.send(&mut self.0, requests).await;
         let mut cx = Context::from_waker(Waker::noop());
         match sent {
             Err(status) if status.code() != Code::Ok && self.0.poll_reset(&mut cx).is_pending() => {
                 Err(status)
             }
             _ => {
-                let _ = self.0.send_data(Bytes::new(), true);
+                let _ = self.0.send_data(Unsent::default(), true);
                 Ok(())
             }
         }
@@ -231,7 +263,7 @@ impl Drop for Requests {
 /// Lives as long as the call does, unless the requests fail or the deadline passes.
 async fn send_requests(
     mut stream: Requests,
-    requests: Streaming<Payload>,
+    requests: Body,
     deadline: Option<Instant>,
     shared: Arc<Shared>,
     mut failed: oneshot::Sender<Status>,
@@ -344,10 +376,10 @@ fn no_reply() -> Status {
 }
 
 /// The status of a call that got no response.
-fn unanswered(error: h2::Error) -> Status {
+fn unanswered(error: h2::Error, shared: &Shared) -> Status {
     // In these two ways a server promises that it has not touched a stream. h2 gives the server's
     // GOAWAY, whatever its code, only to the streams above the last one that it names.
     let refused = error.is_reset() && error.reason() == Some(Reason::REFUSED_STREAM);
     let untouched = error.is_remote() && (refused || error.is_go_away());
-    broken(error).with_may_have_run(!untouched)
+    shared.broken(error).with_may_have_run(!untouched)
 }

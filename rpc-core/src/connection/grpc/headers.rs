@@ -5,37 +5,55 @@ use std::time::Duration;
 use base64::Engine;
 use base64::engine::{DecodePaddingMode, GeneralPurpose, GeneralPurposeConfig};
 use bytes::Bytes;
-use http::header::CONTENT_TYPE;
+use http::header::{CONTENT_TYPE, USER_AGENT};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
-use percent_encoding::percent_decode;
+use percent_encoding::{AsciiSet, CONTROLS, percent_decode, utf8_percent_encode};
 
+use super::compression;
 use crate::protocol::too_large;
 use crate::types::metadata::is_binary;
-use crate::types::{Code, MetadataMap, Status};
+use crate::types::{Code, Compression, MetadataMap, Status};
 
-pub(super) const TIMEOUT: &str = "grpc-timeout";
-pub(super) const ENCODING: &str = "grpc-encoding";
-pub(super) const ACCEPT_ENCODING: &str = "grpc-accept-encoding";
+pub(super) const TIMEOUT: HeaderName = HeaderName::from_static("grpc-timeout");
+pub(super) const ENCODING: HeaderName = HeaderName::from_static("grpc-encoding");
+pub(super) const ACCEPT_ENCODING: HeaderName = HeaderName::from_static("grpc-accept-encoding");
+const STATUS: HeaderName = HeaderName::from_static("grpc-status");
+const MESSAGE: HeaderName = HeaderName::from_static("grpc-message");
+const DETAILS: HeaderName = HeaderName::from_static("grpc-status-details-bin");
 
-/// The headers of gRPC and HTTP themselves. They are never metadata, in either direction.
-const RESERVED: [&str; 16] = [
-    TIMEOUT,
-    ENCODING,
-    ACCEPT_ENCODING,
-    "grpc-message",
-    "grpc-message-type",
-    "grpc-status",
-    "grpc-status-details-bin",
-    "connection",
-    "content-length",
-    "content-type",
-    "host",
-    "keep-alive",
-    "proxy-connection",
-    "te",
-    "transfer-encoding",
-    "upgrade",
-];
+/// What ringcall's clients call themselves.
+pub(super) const AGENT: &str = concat!("grpc-rust-ringcall/", env!("CARGO_PKG_VERSION"));
+
+/// The headers of gRPC and HTTP themselves are never metadata, in either direction.
+fn is_reserved(name: &str) -> bool {
+    match name.strip_prefix("grpc-") {
+        Some(rest) => matches!(
+            rest,
+            "timeout"
+                | "encoding"
+                | "accept-encoding"
+                | "message"
+                | "message-type"
+                | "status"
+                | "status-details-bin"
+        ),
+        None => matches!(
+            name,
+            "connection"
+                | "content-length"
+                | "content-type"
+                | "host"
+                | "keep-alive"
+                | "proxy-connection"
+                | "te"
+                | "transfer-encoding"
+                | "upgrade"
+        ),
+    }
+}
+
+/// What is escaped in a status's message, beside all that is not ASCII.
+const ESCAPED: &AsciiSet = &CONTROLS.add(b' ').add(b'%');
 
 /// What HTTP/2 adds to the size of each header.
 const OVERHEAD: usize = 32;
@@ -58,15 +76,19 @@ pub(super) fn from_metadata(metadata: &MetadataMap, limit: u32) -> Result<Header
     Ok(headers)
 }
 
-fn encode(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
+pub(super) fn encode(metadata: &MetadataMap) -> Result<HeaderMap, Status> {
     let mut headers = HeaderMap::new();
-    for (key, value) in metadata.pairs().filter(|(key, _)| !RESERVED.contains(key)) {
+    for ((key, value), is_sensitive) in metadata.pairs().zip(metadata.sensitivities()) {
+        if is_reserved(key) {
+            continue;
+        }
         let value = match is_binary(key) {
             true => BASE64.encode(value).into(),
             false => value.slice_ref(value.trim_ascii()),
         };
         let mut append = || -> Result<bool, http::Error> {
-            let value = HeaderValue::from_maybe_shared(value.clone())?;
+            let mut value = HeaderValue::from_maybe_shared(value.clone())?;
+            value.set_sensitive(is_sensitive);
             Ok(headers.try_append(HeaderName::try_from(key)?, value)?)
         };
         append().map_err(|error| {
@@ -95,7 +117,7 @@ pub(crate) fn to_metadata(headers: &HeaderMap) -> MetadataMap {
     let mut metadata = MetadataMap::new();
     for (name, value) in headers {
         let (key, value) = (name.as_str(), value.as_bytes());
-        if RESERVED.contains(&key) {
+        if is_reserved(key) {
             continue;
         }
         if !is_binary(key) {
@@ -111,49 +133,107 @@ pub(crate) fn to_metadata(headers: &HeaderMap) -> MetadataMap {
     metadata
 }
 
-/// The trailers that carry `status`, and the status that they carry instead if it is over `limit`.
-pub(super) fn from_status(status: &Status, limit: u32) -> (HeaderMap, Option<Status>) {
-    let trailers = |status: &Status| {
-        let mut headers = encode(status.metadata())?;
-        let code = tonic::Code::from_i32(status.code().into());
-        let details = status.details().to_vec().into();
-        let status = tonic::Status::with_details(code, status.message(), details);
-        let added = status.add_header(&mut headers);
-        added.expect("the message and the details are encoded as ASCII");
-        check_size(OWN_HEADERS + size(&headers), limit).map(|()| headers)
-    };
-    match trailers(status) {
-        Ok(headers) => (headers, None),
-        Err(cause) => {
-            let short = cut_short(status, &cause);
-            let headers = trailers(&short).expect("it fits in the lowest limit");
-            (headers, Some(short))
-        }
+/// The size of the headers that the sender of a request takes, given the limit that it announced.
+pub(super) fn certain_limit(request: &HeaderMap, announced: u32) -> u32 {
+    // gRPC's C core, which Python, C++ and Ruby use, announces its hard limit, and refuses at
+    // random what is over its soft one. That is 8 KiB, or else four fifths of a raised hard limit.
+    let agent = request
+        .get(USER_AGENT)
+        .map_or(&[][..], HeaderValue::as_bytes);
+    match agent.windows(7).any(|word| word == b"grpc-c/") {
+        true if announced <= 16 << 10 => announced.min(8 << 10),
+        true => announced / 5 * 4,
+        false => announced,
     }
 }
+
+/// Names the encoding of the messages that follow `head`.
+pub(super) fn announce(compression: Option<&Compression>, head: &mut HeaderMap) {
+    if let Some(compression) = compression {
+        let name = compression::name(compression.encoding);
+        head.insert(ENCODING, HeaderValue::from_static(name));
+    }
+}
+
+/// The trailers that carry `status`, and the status that they carry instead if it is over `limit`.
+pub(super) fn from_status(status: &Status, limit: u32) -> (HeaderMap, Option<Status>) {
+    let within_limit = |status: &Status| {
+        let headers = trailers(status)?;
+        check_size(OWN_HEADERS + size(&headers), limit).map(|()| headers)
+    };
+    let cause = match within_limit(status) {
+        Ok(headers) => return (headers, None),
+        Err(cause) => cause,
+    };
+    let short = cut_short(status, &cause);
+    // Programs read the details and the metadata, so a long message goes before they do.
+    let (details, metadata) = (status.details().to_vec().into(), status.metadata().clone());
+    let message = format!("{:.KEPT$} [cut short]", status.message());
+    let fuller = Status::with_details_and_metadata(short.code(), message, details, metadata);
+    let bare = Status::new(short.code(), "[cut short]");
+    let forms = [fuller, short]
+        .into_iter()
+        .skip((status.code() == Code::Ok).into());
+    let mut fitting = forms.filter_map(|form| Some((within_limit(&form).ok()?, Some(form))));
+    (fitting.next()).unwrap_or_else(|| (trailers(&bare).unwrap_or_default(), Some(bare)))
+}
+
+fn trailers(status: &Status) -> Result<HeaderMap, Status> {
+    const NUMBERS: [&str; 17] = [
+        "0", "1", "2", "3", "4", "5", "6", "7", "8", "9", "10", "11", "12", "13", "14", "15", "16",
+    ];
+    let ascii = |text: String| HeaderValue::try_from(text).expect("it is encoded as ASCII");
+    let mut headers = encode(status.metadata())?;
+    let mut add = |name, value| {
+        let added = headers.try_insert(name, value);
+        added.map_err(|_| Status::resource_exhausted("HTTP/2 cannot carry so much metadata"))
+    };
+    add(
+        STATUS,
+        HeaderValue::from_static(NUMBERS[status.code() as usize]),
+    )?;
+    if !status.message().is_empty() {
+        add(
+            MESSAGE,
+            ascii(utf8_percent_encode(status.message(), ESCAPED).collect()),
+        )?;
+    }
+    if !status.details().is_empty() {
+        add(DETAILS, ascii(BASE64.encode(status.details())))?;
+    }
+    Ok(headers)
+}
+
+/// The characters of its message that a status keeps when it is cut short.
+const KEPT: usize = 250;
 
 /// What is left of a status that is too large: its code and the start of its message. A success
 /// becomes an error, since without its trailers it would pass for a whole one.
 fn cut_short(status: &Status, cause: &Status) -> Status {
-    let (start, cause) = (status.message(), cause.message());
     match status.code() {
-        Code::Ok => Status::resource_exhausted(cause),
-        code => Status::new(code, format!("{start:.250} [cut short: {cause}]")),
+        Code::Ok => Status::resource_exhausted(cause.message()),
+        code => Status::new(code, marked(status, cause)),
     }
+}
+
+/// The start of the message of `status`, and why the rest of that status is missing.
+pub(super) fn marked(status: &Status, cause: &Status) -> String {
+    let (start, cause) = (status.message(), cause.message());
+    format!("{start:.KEPT$} [cut short: {cause}]")
 }
 
 /// The status in `trailers`, if they have one. A malformed part costs none of the others.
 pub(super) fn to_status(trailers: &HeaderMap, limit: u32) -> Option<Status> {
-    let number = trailers.get(tonic::Status::GRPC_STATUS)?.as_bytes();
+    let number = trailers.get(STATUS)?.as_bytes();
     let field = |name| trailers.get(name).map_or(&[][..], HeaderValue::as_bytes);
-    let encoded = field(tonic::Status::GRPC_MESSAGE);
+    let encoded = field(MESSAGE);
     let decoded = percent_decode(encoded).decode_utf8();
     let mut message = (decoded.unwrap_or_else(|_| String::from_utf8_lossy(encoded))).into_owned();
     let code = Code::from_i32(tonic::Code::from_bytes(number).into());
     if code == Code::Unknown && number != b"2" {
         message += &format!(" [grpc-status is {}]", number.escape_ascii());
     }
-    let details = BASE64.decode(field(tonic::Status::GRPC_STATUS_DETAILS));
+    let details = BASE64.decode(field(DETAILS));
     if details.is_err() {
         message += " [the details are left out: they are not base64]";
     }
@@ -210,9 +290,7 @@ pub(super) fn to_timeout(value: &HeaderValue) -> Result<Duration, Status> {
         Some(Duration::from_nanos(nanos) * count)
     };
     UNITS.into_iter().find_map(parse).ok_or_else(|| {
-        Status::internal(format!(
-            "{TIMEOUT} must be a number and one of the units H, M, S, m, u and n"
-        ))
+        Status::internal("grpc-timeout must be a number and one of the units H, M, S, m, u and n")
     })
 }
 
@@ -224,8 +302,22 @@ pub(super) fn content_type(codec: &str) -> Result<HeaderValue, Status> {
     value.map_err(|_| Status::internal(format!("gRPC cannot name the codec {codec:?}")))
 }
 
-/// The codec that `headers` name, unless they are not gRPC's.
-pub(crate) fn codec(headers: &HeaderMap) -> Option<&str> {
+/// The codec that a call asks for. With none it gets its method's own, since most gRPC libraries
+/// cannot name one. Ringcall's clients can, and mean protobuf by none.
+pub(crate) fn requested_codec(headers: &HeaderMap) -> Option<&str> {
+    let (name, _) = AGENT.split_at(AGENT.len() - env!("CARGO_PKG_VERSION").len());
+    let is_ours = |agent: &HeaderValue| agent.as_bytes().starts_with(name.as_bytes());
+    match codec(headers)? {
+        "" => headers
+            .get(USER_AGENT)
+            .is_some_and(is_ours)
+            .then_some("proto"),
+        named => Some(named),
+    }
+}
+
+/// The codec that `headers` name, which may be empty, unless they are not gRPC's.
+pub(super) fn codec(headers: &HeaderMap) -> Option<&str> {
     let media_type = headers
         .get(CONTENT_TYPE)?
         .to_str()
@@ -233,7 +325,7 @@ pub(crate) fn codec(headers: &HeaderMap) -> Option<&str> {
         .split(';')
         .next()?;
     match media_type.trim().strip_prefix("application/grpc")? {
-        "" => Some("proto"),
+        "" => Some(""),
         rest => rest.strip_prefix('+'),
     }
 }
@@ -287,7 +379,7 @@ mod tests {
     fn metadata_cannot_stand_in_for_the_status_and_a_huge_status_says_that_it_is_cut() {
         let mut status = Status::not_found("🦀".repeat(2500));
         (status.metadata_mut()).insert("grpc-status", "0".parse().unwrap());
-        for (limit, length, end) in [(64 << 10, 2500, ""), (4096, 250, " [cut short")] {
+        for (limit, length, end) in [(64 << 10, 2500, ""), (4096, 250, " [cut short]")] {
             let read = to_status(&from_status(&status, limit).0, limit).unwrap();
             assert_eq!(read.code(), Code::NotFound);
             let start = read.message().split(':').next().unwrap();

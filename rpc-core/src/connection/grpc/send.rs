@@ -1,22 +1,23 @@
 //! Sends messages on a stream, in the same way for both sides.
 
 use std::future::poll_fn;
-use std::pin::pin;
 use std::sync::Arc;
-use std::task::{Poll, ready};
+use std::task::{Context, Poll, ready};
 
-use bytes::Bytes;
-use futures_util::stream;
+use bytes::{Buf, BufMut, Bytes};
 use h2::SendStream;
-use http_body::Body as _;
 use tokio::sync::oneshot;
 use tokio::task::coop;
-use tonic::codec::EncodeBody;
 
-use super::{Encoded, Held, Shared, broken, reset};
-use crate::memory::Payload;
+use super::compression::compress;
+use super::{PREFIX, Shared};
+use crate::memory::budget::Charge;
+use crate::memory::{Body, Payload};
 use crate::protocol::too_large;
-use crate::types::{Status, Streaming};
+use crate::types::{Compression, Status, Streaming};
+
+/// Messages that are ready together share a frame until it is this long.
+const GATHER: usize = 32 << 10;
 
 pub(super) fn check_size(message: &Payload, shared: &Shared) -> Result<(), Status> {
     if message.len() > shared.max_message {
@@ -25,79 +26,153 @@ pub(super) fn check_size(message: &Payload, shared: &Shared) -> Result<(), Statu
     Ok(())
 }
 
-/// Sends `messages` as the window allows, and stops as soon as the stream is reset. The caller ends
-/// the stream. Their trailers come back as an error whose code is `Ok`.
-///
-/// Only whole messages are handed to h2, and the first without waiting. `unwritten` is dropped
-/// once h2 has written or discarded them all.
-pub(super) async fn send(
-    stream: &mut SendStream<Bytes>,
-    mut messages: Streaming<Payload>,
-    shared: &Arc<Shared>,
-    unwritten: Option<oneshot::Sender<()>>,
-) -> Result<(), Status> {
-    let unwritten = unwritten.map(Arc::new);
-    let mut end = Ok(());
-    // The encoder sees every end as a plain one, and so gives up what it has gathered before it.
-    let source = stream::poll_fn(|cx| {
-        let next = ready!(messages.poll_with_trailers(cx));
-        let next = next.map(|next| next.and_then(|m| check_size(&m, shared).map(|()| m)));
-        let message = next.transpose().map_err(|status| end = Err(status));
-        Poll::Ready(message.ok().flatten().map(Ok))
-    });
-    {
-        let mut frames = pin!(EncodeBody::new_client(Encoded, source, None, None));
-        let mut first = true;
-        while let Some(frame) = poll_fn(|cx| match frames.as_mut().poll_frame(cx) {
-            Poll::Ready(frame) => Poll::Ready(Ok(frame)),
-            Poll::Pending => stream.poll_reset(cx).map(|reason| Err(reset(reason))),
-        })
-        .await?
-        {
-            let frame = frame.map_err(|error| Status::internal(error.message()))?;
-            let bytes = frame.into_data().unwrap_or_default();
-            let mut held = Held::new(shared);
-            held.add(bytes.len())?;
-            if !std::mem::take(&mut first) {
-                coop::cooperative(room(stream)).await?;
+/// Bytes for h2 to write, which count against the budget until it has.
+#[derive(Default)]
+pub(super) struct Unsent {
+    bytes: Bytes,
+    _charge: Option<Charge>,
+    _unwritten: Option<Arc<oneshot::Sender<()>>>,
+}
+
+impl Buf for Unsent {
+    fn remaining(&self) -> usize {
+        self.bytes.len()
+    }
+
+    fn chunk(&self) -> &[u8] {
+        &self.bytes
+    }
+
+    fn advance(&mut self, count: usize) {
+        self.bytes.advance(count);
+    }
+}
+
+/// How the messages of one stream are sent.
+pub(super) struct Sender<'a> {
+    pub(super) shared: &'a Arc<Shared>,
+    pub(super) compression: Option<Compression>,
+    /// Dropped once h2 has written or discarded all the messages.
+    pub(super) unwritten: Option<Arc<oneshot::Sender<()>>>,
+}
+
+impl Sender<'_> {
+    /// Sends `body` as the window allows, and stops as soon as the stream is reset. The caller ends
+    /// the stream. Trailers come back as an error whose code is `Ok`.
+    ///
+    /// Only whole messages are handed to h2, and the first without waiting.
+    pub(super) async fn send(
+        self,
+        stream: &mut SendStream<Unsent>,
+        body: Body,
+    ) -> Result<(), Status> {
+        match body {
+            Body::One(message) => {
+                let mut frame = Vec::new();
+                self.append(message, &mut frame)?;
+                let sent = stream.send_data(self.charge(frame.into()), false);
+                sent.map_err(|error| self.shared.broken(error))
             }
-            let unsent = Bytes::from_owner(Unsent {
-                bytes,
-                _held: held,
-                _unwritten: unwritten.clone(),
-            });
-            stream.send_data(unsent, false).map_err(broken)?;
+            // Boxed, so that the tasks of other calls have no room for it.
+            Body::Many(messages) => Box::pin(self.send_many(stream, messages)).await,
         }
     }
-    end
+
+    async fn send_many(
+        &self,
+        stream: &mut SendStream<Unsent>,
+        mut messages: Streaming<Payload>,
+    ) -> Result<(), Status> {
+        let mut first = true;
+        loop {
+            let mut frame = Vec::new();
+            let gathered = poll_fn(|cx| match self.gather(&mut messages, &mut frame, cx) {
+                Poll::Pending => stream.poll_reset(cx).map(|why| Err(self.shared.reset(why))),
+                ready => ready,
+            });
+            let more = gathered.await;
+            // What came before an error goes out before it.
+            if !frame.is_empty() {
+                let unsent = self.charge(frame.into());
+                if !std::mem::take(&mut first) {
+                    coop::cooperative(room(stream, self.shared)).await?;
+                }
+                let sent = stream.send_data(unsent, false);
+                sent.map_err(|error| self.shared.broken(error))?;
+            }
+            if !more? {
+                return Ok(());
+            }
+        }
+    }
+
+    /// Waits for a message, appends all that are ready, and says whether more may follow.
+    fn gather(
+        &self,
+        messages: &mut Streaming<Payload>,
+        frame: &mut Vec<u8>,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<bool, Status>> {
+        while frame.len() < GATHER {
+            match messages.poll_with_trailers(cx) {
+                Poll::Ready(Some(message)) => self.append(message?, frame)?,
+                Poll::Ready(None) => return Poll::Ready(Ok(false)),
+                Poll::Pending if frame.is_empty() => return Poll::Pending,
+                Poll::Pending => break,
+            }
+        }
+        Poll::Ready(Ok(true))
+    }
+
+    /// Appends the whole of `message` with its prefix, or nothing.
+    fn append(&self, message: Payload, frame: &mut Vec<u8>) -> Result<(), Status> {
+        check_size(&message, self.shared)?;
+        let prefix = |flag, len: usize, frame: &mut Vec<u8>| {
+            frame.reserve(PREFIX + len);
+            frame.put_u8(flag);
+            frame.put_u32(len as u32);
+        };
+        if let Some(compression) = self.compression.as_ref().filter(|it| it.is_enabled()) {
+            let mut packed = Vec::new();
+            compress(compression.encoding, message.clone(), &mut packed)?;
+            // One that grows past the limit would be refused, where the plain one is not.
+            if packed.len() <= self.shared.max_message {
+                prefix(1, packed.len(), frame);
+                frame.put_slice(&packed);
+                return Ok(());
+            }
+        }
+        prefix(0, message.len(), frame);
+        match message.as_slice() {
+            Some(bytes) => frame.put_slice(bytes),
+            None => frame.put(message.into_reader()),
+        }
+        Ok(())
+    }
+
+    pub(super) fn charge(&self, bytes: Bytes) -> Unsent {
+        let memory = self.shared.memory.as_ref();
+        Unsent {
+            _charge: memory.and_then(|memory| memory.charge_unsent(bytes.len())),
+            bytes,
+            _unwritten: self.unwritten.clone(),
+        }
+    }
 }
 
 /// Waits until the peer's window and h2's buffer have room beyond what is queued.
-async fn room(stream: &mut SendStream<Bytes>) -> Result<(), Status> {
+pub(super) async fn room(stream: &mut SendStream<Unsent>, shared: &Shared) -> Result<(), Status> {
     stream.reserve_capacity(1);
     poll_fn(|cx| {
         while stream.capacity() == 0 {
             if let Poll::Ready(reason) = stream.poll_reset(cx) {
-                return Poll::Ready(Err(reset(reason)));
+                return Poll::Ready(Err(shared.reset(reason)));
             }
             let closed = || Status::cancelled("the call's stream has closed");
             let capacity = ready!(stream.poll_capacity(cx)).ok_or_else(closed)?;
-            capacity.map_err(broken)?;
+            capacity.map_err(|error| shared.broken(error))?;
         }
         Poll::Ready(Ok(()))
     })
     .await
-}
-
-/// Counts against the budget until h2 has written it.
-struct Unsent {
-    bytes: Bytes,
-    _held: Held,
-    _unwritten: Option<Arc<oneshot::Sender<()>>>,
-}
-
-impl AsRef<[u8]> for Unsent {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
 }

@@ -1,74 +1,28 @@
 //! gRPC's standard health service.
 
-use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures_util::stream;
-use tokio::sync::watch;
 use tonic_health::pb::health_check_response::ServingStatus;
 use tonic_health::pb::{HealthCheckRequest, HealthCheckResponse};
 
 use crate::memory::Body;
+use crate::server::health::{Health, Record};
 use crate::service::codec::Prost;
 use crate::service::stub;
-use crate::types::{Method, Request, Response, Status};
-
-/// What a server tells gRPC's health checks. Clones are the same record.
-///
-/// Every service of the server starts out as serving, and so does the server as a whole, whose
-/// name is `""`. From the signal to shut down, none is.
-///
-/// ```
-/// # #[tokio::main(flavor = "current_thread")]
-/// # async fn main() -> Result<(), ringcall::Status> {
-/// let server = ringcall::Server::builder().accept_grpc(true).bind("127.0.0.1:0").await?;
-/// let health = server.health();
-/// tokio::spawn(server.serve());
-/// health.set_serving("", false); // Load balancers now send their calls elsewhere.
-/// # Ok(())
-/// # }
-/// ```
-#[derive(Clone, Debug, Default)]
-pub struct Health(watch::Sender<Record>);
-
-#[derive(Debug, Default)]
-struct Record {
-    serving: HashMap<String, bool>,
-    stopping: bool,
-}
+use crate::types::{Request, Response, Status};
 
 impl Record {
     fn status(&self, service: &str) -> ServingStatus {
-        match self.serving.get(service) {
-            Some(true) if !self.stopping => ServingStatus::Serving,
-            Some(_) => ServingStatus::NotServing,
+        match self.get(service) {
+            Some(true) => ServingStatus::Serving,
+            Some(false) => ServingStatus::NotServing,
             None => ServingStatus::ServiceUnknown,
         }
     }
 }
 
 impl Health {
-    pub(crate) const SERVICE: &str = "grpc.health.v1.Health";
-    pub(crate) const DESCRIPTORS: &[u8] = tonic_health::pb::FILE_DESCRIPTOR_SET;
-    pub(crate) const fn methods() -> [&'static Method; 2] {
-        static CHECK: Method = stub::method::<Prost>(Health::SERVICE, "Check", false, false);
-        static WATCH: Method = stub::method::<Prost>(Health::SERVICE, "Watch", false, true);
-        [&CHECK, &WATCH]
-    }
-
-    /// Says whether `service`, which may be any name, is fit for calls. It stops no call.
-    pub fn set_serving(&self, service: impl Into<String>, serving: bool) {
-        self.0.send_modify(|record| {
-            record.serving.insert(service.into(), serving);
-        });
-    }
-
-    /// Tells the watchers that nothing serves, and ends their streams, which would hold up a
-    /// shutdown.
-    pub(crate) fn stop(&self) {
-        self.0.send_modify(|record| record.stopping = true);
-    }
-
     pub(crate) async fn check(
         self: Arc<Self>,
         request: Request<Body>,

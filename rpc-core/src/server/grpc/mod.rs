@@ -4,31 +4,33 @@ mod health;
 mod reflection;
 
 use std::sync::Arc;
+use std::time::Instant;
 
 use futures_util::stream;
-use h2::RecvStream;
-pub use health::Health;
+use http::request::Parts;
 pub(super) use reflection::Reflection;
 
+use super::Health;
 use super::in_flight::Permit;
-use super::routes::{Route, Routes, guarded};
+use super::routes::{CallResult, Route, Routes, guarded};
 use super::serve::Shared;
-use crate::connection::grpc::{self, Exchange};
-use crate::memory::Body;
-use crate::protocol::{Budget, Side};
-use crate::service::telemetry::{self, Observation};
-use crate::transport::Http2;
-use crate::types::{Status, Streaming};
+use crate::connection::grpc::{self, Arrival, Exchange, Unread};
+use crate::memory::{Body, Payload};
+use crate::protocol::Side;
+use crate::service::health::{CHECK, SERVICE, WATCH};
+use crate::service::telemetry::{self, Observation, UNKNOWN};
+use crate::transport::Http;
+use crate::types::{Code, Context, Peer, Request, Status, Streaming};
 
 impl Routes {
     /// Adds health and reflection, except where the user has added a service of the same name.
     pub(super) fn add_standard_services(&mut self, health: &Health) -> Result<(), Status> {
         let taken: Vec<_> = self.methods().map(|method| method.service()).collect();
-        if !taken.contains(&Health::SERVICE) {
-            let ([check, watch], health) = (Health::methods(), Arc::new(health.clone()));
-            self.add(check, &health, Health::check);
-            self.add(watch, &health, Health::watch);
-            self.describe(Health::SERVICE, Health::DESCRIPTORS);
+        if !taken.contains(&SERVICE) {
+            let health = Arc::new(health.clone());
+            self.add(&CHECK, &health, Health::check);
+            self.add(&WATCH, &health, Health::watch);
+            self.describe(SERVICE, tonic_health::pb::FILE_DESCRIPTOR_SET);
         }
         let mut versions = Reflection::VERSIONS.to_vec();
         versions.retain(|(method, _)| !taken.contains(&method.service()));
@@ -39,60 +41,84 @@ impl Routes {
         for (method, _) in versions {
             self.add(method, &reflection, Reflection::info);
         }
-        for service in self.methods().map(|method| method.service()).chain([""]) {
-            health.set_serving(service, true);
-        }
         Ok(())
     }
 }
 
-/// Carries one gRPC connection to its end.
+/// Carries one HTTP/2 connection to its end. After `draining` it takes no more requests.
 pub(super) async fn carry(
     server: &Arc<Shared>,
-    connection: Http2,
-    budget: Budget,
-    stopping: impl Future<Output = ()>,
+    mut connection: Http,
+    ready_by: Instant,
+    draining: impl Future<Output = ()>,
 ) {
-    let peer = connection.peer.clone();
+    connection.peer.shutdown = Some(server.shutdown.clone());
+    let (peer, config) = (connection.peer.clone(), &server.config);
     tracing::debug!(?peer, "connected");
-    let dispatch = |mut exchange: Exchange, request: http::Request<RecvStream>| {
-        let route = find(server, &request);
-        let method = route.as_ref().ok().map(|route| route.method);
-        let mut observation = Observation::default();
-        if telemetry::observes(|key| request.headers().contains_key(key)) {
-            observation.begin_server(method, &grpc::to_metadata(request.headers()), &peer);
+    #[cfg(feature = "http")]
+    let responder = (!config.http.is_empty()).then(|| super::http::Responder::new(server, &peer));
+    let dispatch = |arrival: Arrival| {
+        #[cfg(feature = "http")]
+        if let Some(responder) = &responder
+            && !(config.accept_grpc && arrival.is_call())
+        {
+            let responder = responder.clone();
+            tokio::spawn(arrival.answer(move |request| responder.respond(request)));
+            return;
         }
-        let scope = observation.scope();
-        if observation.is_open() {
-            exchange.on_end(move |status| observation.end(Some(status)));
-        }
-        match route.and_then(|route| Ok((route, admit(server)?))) {
-            Ok((route, running)) => {
-                tokio::spawn(scope.around(answer(exchange, request, route, running)));
-            }
-            Err(status) => exchange.fail(&status),
+        if let Some((exchange, head, unread)) = Exchange::begin(arrival) {
+            start(server, &peer, exchange, &head, unread);
         }
     };
-    let settings = &server.config.settings;
-    let end = grpc::serve(
+    let limit = usize::try_from(config.settings.parameters.buffered).unwrap_or(usize::MAX);
+    let connection = grpc::Server {
         connection,
-        settings,
-        server.config.ping_interval,
-        budget,
-        stopping,
-        |origin| telemetry::count_connection(Side::Server, origin),
-        dispatch,
-    )
-    .await;
+        settings: &config.settings,
+        config: config.grpc,
+        account: server.budget.account(limit),
+        windows: server.windows.clone(),
+        ready_by,
+    };
+    let opened = |origin| telemetry::count_connection(Side::Server, origin);
+    let end = connection.serve(draining, opened, dispatch).await;
     tracing::debug!(?peer, reason = ?end.err(), "disconnected");
 }
 
-fn find(server: &Shared, request: &http::Request<RecvStream>) -> Result<Arc<Route>, Status> {
-    let path = request.uri().path();
+/// Gives a call its task, or refuses it.
+fn start(server: &Arc<Shared>, peer: &Peer, mut exchange: Exchange, head: &Parts, unread: Unread) {
+    let route = find(&server.config.grpc_routes, head);
+    let mut context = exchange.context(&unread);
+    context.metadata = grpc::to_metadata(&head.headers);
+    context.method = route.as_ref().ok().map(|route| route.method);
+    let mut observation = Observation::default();
+    if telemetry::observes(|key| context.metadata.contains_key(key)) {
+        observation.begin_server(context.method, &context.metadata, peer);
+    }
+    let scope = observation.is_open().then(|| observation.scope());
+    if scope.is_some() {
+        exchange.on_end(move |status| observation.end(Some(status)));
+    }
+    match route.and_then(|route| Ok((route, admit(server)?))) {
+        Ok((route, running)) => {
+            let call = answer(server.clone(), exchange, (context, unread), route, running);
+            match scope {
+                Some(scope) => tokio::spawn(scope.around(Box::pin(call))),
+                None => tokio::spawn(call),
+            };
+        }
+        Err(status) => exchange.fail(&status),
+    }
+}
+
+fn find(routes: &Routes, head: &Parts) -> Result<Arc<Route>, Status> {
+    let path = head.uri.path();
     let path = path.strip_prefix('/').unwrap_or(path);
-    let name = path.rsplit_once('/').unwrap_or((path, ""));
-    let codec = grpc::codec(request.headers()).unwrap_or_default();
-    server.config.routes.find(name, None, codec)
+    let (service, name) = path.rsplit_once('/').unwrap_or((path, ""));
+    let codec = grpc::requested_codec(&head.headers);
+    match codec.is_none().then(|| routes.get(service, name)) {
+        Some(Ok(route)) => Ok(route.clone()),
+        _ => routes.find((service, name), None, codec.unwrap_or_default()),
+    }
 }
 
 fn admit(server: &Shared) -> Result<Permit, Status> {
@@ -100,16 +126,41 @@ fn admit(server: &Shared) -> Result<Permit, Status> {
     Ok(server.config.counts.running.enter())
 }
 
+/// The error for a request whose message could not be read. With listing off, it is what a method
+/// that the server lacks would give, if the layers refuse that.
+async fn unreadable(routes: &Routes, mut context: Context, status: Status) -> Status {
+    let hidden = routes.get(UNKNOWN.service(), UNKNOWN.name());
+    let (Ok(hidden), Code::Internal | Code::ResourceExhausted) = (hidden, status.code()) else {
+        return status;
+    };
+    context.method = Some(&UNKNOWN);
+    let message = Body::One(Payload::default());
+    let outcome: CallResult = hidden.call(Request { context, message }).await;
+    let refusal = outcome.err().filter(|it| it.code() != Code::Unimplemented);
+    refusal.unwrap_or(status)
+}
+
 async fn answer(
+    server: Arc<Shared>,
     mut exchange: Exchange,
-    request: http::Request<RecvStream>,
+    (mut context, unread): (Context, Unread),
     route: Arc<Route>,
     running: Permit,
 ) {
-    let (request, charge) = match exchange.read(route.method, request).await {
+    let config = &server.config;
+    // They need no message, so a caller whom they refuse has none read or decompressed.
+    let intercept = || config.middleware.leading.apply(&mut context);
+    if let Ok(Err(status)) | Err(status) = guarded(exchange.deadline(), intercept) {
+        return fail(exchange, &status, running);
+    }
+    let (message, charge) = match exchange.read(route.method, unread, None).await {
         Ok(read) => read,
-        Err(status) => return fail(exchange, &status, running),
+        Err(status) => {
+            let status = Box::pin(unreadable(&config.grpc_routes, context, status)).await;
+            return fail(exchange, &status, running);
+        }
     };
+    let request = Request { context, message };
     let running = (running, charge);
     let deadline = exchange.deadline();
     let mut unanswered = Some(exchange);

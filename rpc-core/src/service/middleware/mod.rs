@@ -93,6 +93,14 @@ impl Service<Request<Body>> for Next {
     }
 }
 
+impl Status {
+    /// The status that `error` is or has as a source; the one for tower's timeout or overload; or
+    /// else `Unknown`, with the error's text.
+    pub fn from_error(error: BoxError) -> Self {
+        status_of(error)
+    }
+}
+
 /// The status of a call that a layer has failed.
 fn status_of(error: BoxError) -> Status {
     let first: &dyn std::error::Error = &*error;

@@ -5,7 +5,7 @@ use tokio::net::UnixStream;
 use super::message::{self, Addresses, Answer, Parameters, Proposal};
 use super::{Agreed, Duplex, Established, Stream, open};
 use crate::transport::shm::{self, SocketKind, Verifier};
-use crate::transport::{Dial, Ends, Link, Options, rdma, ucx};
+use crate::transport::{Dial, Ends, Joining, Link, Options, rdma, ucx};
 use crate::types::{Address, Place, Status, Transport, unavailable};
 
 /// Connects to `address` on the fastest transport that it allows and both ends have.
@@ -14,15 +14,18 @@ pub(crate) async fn connect(
     parameters: &Parameters,
     options: &Options,
 ) -> Result<Established, Status> {
-    match &address.place {
-        Place::Network(_) => over_network(address, parameters, options).await,
+    let mut established = match &address.place {
+        Place::Network(_) => over_network(address, parameters, options).await?,
         Place::File(path) => {
             let socket = UnixStream::connect(path).await;
             let socket = socket.map_err(unavailable)?;
             let mut stream = Stream::connect(socket, &address.place, options).await?;
             let transport = address.transport.unwrap_or(Transport::SharedMemory);
             let verifier = Verifier::new(options)?;
-            let proposal = Proposal::new(transport, verifier.claim(), parameters);
+            let proposal = Proposal {
+                health_service: options.health_service.clone(),
+                ..Proposal::new(transport, verifier.claim(), parameters)
+            };
             let answer = propose(&mut stream.io(), &proposal).await?;
             if let Some(refusal) = answer.refusal {
                 return Err(Status::unavailable(message::printable(&refusal)));
@@ -34,13 +37,11 @@ pub(crate) async fn connect(
             }
             let peer = stream.peer(transport);
             let link = shm::attach(stream.into_socket(), options.clone()).await?;
-            Ok(Established::new(
-                link,
-                peer,
-                [parameters, &answer.parameters],
-            ))
+            Established::new(link, peer, [parameters, &answer.parameters])
         }
-    }
+    };
+    established.peer.dialled = Some(address.clone().into());
+    Ok(established)
 }
 
 async fn over_network(
@@ -61,16 +62,19 @@ async fn over_network(
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::dial(ends).map(Some),
     };
-    let agreed = negotiate(stream.io(), ends, address.transport, parameters, dial).await?;
+    let (only, health) = (address.transport, options.health_service.as_deref());
+    let agreed = negotiate(stream.io(), Some(ends), only, parameters, health, dial).await;
+    let agreed = agreed.map_err(|error| stream.explain(error))?;
     Established::over_network(stream, ends, agreed, parameters)
 }
 
 /// Proposes transports until one works. `dial` gives nothing for the one that needs no move.
 pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
-    ends: Ends,
+    ends: Option<Ends>,
     only: Option<Transport>,
     parameters: &Parameters,
+    health_service: Option<&str>,
     dial: impl Fn(Transport) -> Result<Option<Dial>, Status>,
 ) -> Result<Agreed, Status> {
     let mut passed_over = Vec::new();
@@ -79,13 +83,18 @@ pub(in crate::transport) async fn negotiate(
         Some(_) => only.as_slice(),
         None => &Transport::AUTOMATIC,
     };
-    let addresses = only
-        .is_none()
-        .then(|| Addresses::new(ends.local, ends.remote));
+    let addresses =
+        (ends.filter(|_| only.is_none())).map(|ends| Addresses::new(ends.local, ends.remote));
     for &transport in candidates {
         let outcome = match dial(transport) {
             Ok(dial) => {
-                attempt(&mut socket, transport, dial, parameters, addresses.clone()).await?
+                let (request, join) = dial.map(|dial| (dial.request, dial.join)).unzip();
+                let proposal = Proposal {
+                    addresses: addresses.clone(),
+                    health_service: health_service.map(Into::into),
+                    ..Proposal::new(transport, request.unwrap_or_default(), parameters)
+                };
+                attempt(&mut socket, &proposal, join).await?
             }
             Err(reason) => Err(reason),
         };
@@ -96,6 +105,7 @@ pub(in crate::transport) async fn negotiate(
                     link,
                     theirs,
                     passed_over,
+                    health_service: None,
                 });
             }
             Err(reason) => {
@@ -113,17 +123,10 @@ pub(in crate::transport) async fn negotiate(
 /// Tries one transport. The outer error ends the hello, and the inner one only this attempt.
 async fn attempt(
     socket: &mut impl Duplex,
-    transport: Transport,
-    dial: Option<Dial>,
-    parameters: &Parameters,
-    addresses: Option<Addresses>,
+    proposal: &Proposal,
+    join: Option<impl FnOnce(Vec<u8>) -> Joining>,
 ) -> Result<Result<(Option<Box<dyn Link>>, Parameters), Status>, Status> {
-    let (request, join) = dial.map(|dial| (dial.request, dial.join)).unzip();
-    let proposal = Proposal {
-        addresses,
-        ..Proposal::new(transport, request.unwrap_or_default(), parameters)
-    };
-    let answer = propose(socket, &proposal).await?;
+    let answer = propose(socket, proposal).await?;
     if let Some(refusal) = answer.refusal {
         let reason = format!("the server refused it: {}", message::printable(&refusal));
         return Ok(Err(Status::unavailable(reason)));

@@ -1,13 +1,11 @@
 //! The messages of the hello, which docs/wire.md describes.
 
 use std::net::SocketAddr;
-use std::os::fd::AsFd;
 
 use prost::Message;
-use rustix::net::SendFlags;
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use crate::transport::failed;
+use crate::transport::{failed, maybe_grpc};
 use crate::types::{Status, Transport};
 
 pub(super) const MAGIC: [u8; 8] = *b"RINGCALL";
@@ -42,6 +40,10 @@ pub(super) struct Proposal {
     /// must stay on the socket, or they would bypass whatever stands in between.
     #[prost(message, optional, tag = "4")]
     pub(super) addresses: Option<Addresses>,
+    /// From a client that has other replicas: it wants the connection only while the server's
+    /// health says that this service is serving.
+    #[prost(string, optional, tag = "5")]
+    pub(super) health_service: Option<String>,
 }
 
 impl Proposal {
@@ -50,7 +52,7 @@ impl Proposal {
             parameters: *parameters,
             transport: Some(transport.scheme().into()),
             request,
-            addresses: None,
+            ..Self::default()
         }
     }
 }
@@ -90,13 +92,16 @@ pub(super) struct Answer {
     /// One side has TLS and the other has not.
     #[prost(bool, tag = "5")]
     pub(super) mismatch: bool,
+    /// The client's `health_service` is not serving.
+    #[prost(bool, tag = "6")]
+    pub(super) not_serving: bool,
 }
 
 impl Answer {
     /// Fails if the server refuses the whole connection, and not just one transport.
     pub(super) fn check(self) -> Result<Self, Status> {
         let reason = || printable(self.refusal());
-        match (self.full, self.mismatch) {
+        match (self.full, self.mismatch || self.not_serving) {
             (true, _) => Err(Status::resource_exhausted(reason())),
             (_, true) => Err(Status::unavailable(reason())),
             _ => Ok(self),
@@ -109,7 +114,7 @@ pub(super) fn printable(text: &str) -> String {
     text.escape_debug().to_string().replace("\\'", "'")
 }
 
-fn encode(message: &impl Message) -> Vec<u8> {
+pub(super) fn encode(message: &impl Message) -> Vec<u8> {
     let body = message.encode_to_vec();
     let len = body.len() as u32;
     [
@@ -130,12 +135,6 @@ pub(super) async fn write(
         .map_err(failed("send the hello"))
 }
 
-/// Writes to a new socket that is about to close, without waiting for anything.
-pub(super) fn write_last(socket: impl AsFd, answer: &Answer) {
-    // If this fails, the client sees the socket close.
-    let _ = rustix::net::send(socket, &encode(answer), SendFlags::NOSIGNAL);
-}
-
 /// Reads one message and not a byte more. A peer of another version gives `FailedPrecondition`.
 pub(super) async fn read<M: Message + Default>(
     socket: &mut (impl AsyncRead + Unpin),
@@ -149,10 +148,13 @@ pub(super) async fn read<M: Message + Default>(
             count => count,
         };
         if magic[..got] != MAGIC[..got] {
-            return Err(Status::unavailable(format!(
+            let status = Status::unavailable(format!(
                 "the peer does not speak ringcall: it sent \"{}\"",
                 magic[..got].escape_ascii()
-            )));
+            ));
+            // These start HTTP/2's first frame, and HTTP/1's refusal from a port that has both.
+            let is_http = matches!(magic[0], 0 | b'H');
+            return Err(if is_http { maybe_grpc(status) } else { status });
         }
     }
     let version = socket.read_u32_le().await.map_err(broken)?;

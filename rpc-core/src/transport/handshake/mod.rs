@@ -5,16 +5,16 @@
 
 pub(super) mod client;
 #[cfg(feature = "grpc")]
-mod http2;
+mod http;
 mod message;
 pub(super) mod server;
 mod stream;
 
 use std::time::Duration;
 
-pub(crate) use client::connect;
 #[cfg(feature = "grpc")]
-pub(crate) use http2::Http2;
+pub(crate) use self::http::{Http, write_to_socket};
+pub(crate) use client::connect;
 pub(crate) use message::Parameters;
 pub(crate) use server::{Accepted, accept, refuse};
 pub(crate) use stream::ControlSocket;
@@ -44,6 +44,8 @@ pub(super) struct Agreed {
     pub(super) link: Option<Box<dyn Link>>,
     pub(super) theirs: Parameters,
     pub(super) passed_over: Vec<(Transport, String)>,
+    /// On a server, the service whose health the client follows.
+    health_service: Option<String>,
 }
 
 impl Established {

@@ -2,9 +2,10 @@
 
 use std::pin::pin;
 
-use tokio::net::TcpStream;
+use tokio::net::{TcpStream, UnixStream};
 
 use super::message::{self, Addresses, Answer, Parameters, Proposal};
+use super::stream::Peek;
 use super::{Agreed, Duplex, Established, Stream, prepare};
 use crate::transport::shm::{self, SocketKind, Verifier};
 use crate::transport::{Ends, Joining, Link, Offer, Options, Socket, rdma, ucx};
@@ -15,10 +16,16 @@ const MAX_PROPOSALS: usize = 16;
 
 /// What a new client turned out to be.
 pub(crate) enum Accepted {
-    Ringcall(Established),
+    /// With the service whose health the client follows.
+    Ringcall(Established, Option<String>),
     #[cfg(feature = "grpc")]
-    Grpc(super::Http2),
+    Http2(super::Http),
+    #[cfg(feature = "http")]
+    Http1(super::Http),
 }
+
+/// Whether a service is fit for calls.
+pub(crate) type Serves<'a> = &'a (dyn Fn(&str) -> bool + Sync);
 
 /// Runs the hello with a new client. With `only`, that transport is offered, and without it
 /// those that a bare address may lead to.
@@ -27,41 +34,54 @@ pub(crate) async fn accept(
     only: Option<Transport>,
     parameters: &Parameters,
     options: &Options,
+    serves: Serves<'_>,
 ) -> Result<Accepted, Status> {
     match socket {
-        Socket::Network(socket) => over_network(socket, only, parameters, options).await,
-        Socket::File(socket) => {
-            let mut stream = Stream::accept(socket, options).await?;
-            let proposal = first_proposal(&mut stream.io()).await?;
-            let claim = choose(&proposal, Some(Transport::SharedMemory)).and_then(|_| {
-                let verifier = Verifier::new(options)?;
-                verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
-                Ok(verifier.claim())
-            });
-            answer(&mut stream.io(), parameters, claim.as_deref()).await?;
-            claim?;
-            if options.has_tls() {
-                // The client's word that its TLS has finished reading from the socket.
-                message::read::<Proposal>(&mut stream.io()).await?;
-            }
-            let peer = stream.peer(Transport::SharedMemory);
-            let link = shm::share(stream.into_socket(), options.clone()).await?;
-            let established = Established::new(link, peer, [parameters, &proposal.parameters]);
-            Ok(Accepted::Ringcall(established))
-        }
+        Socket::Network(socket) => over_network(socket, only, parameters, options, serves).await,
+        Socket::File(socket) => over_file(socket, parameters, options, serves).await,
     }
 }
 
+async fn over_file(
+    socket: UnixStream,
+    parameters: &Parameters,
+    options: &Options,
+    serves: Serves<'_>,
+) -> Result<Accepted, Status> {
+    let mut stream = Stream::accept(socket, options).await?;
+    #[cfg(feature = "grpc")]
+    if stream.is_http(options).await {
+        return super::Http::over_file(stream).accept(options).await;
+    }
+    stream.check_for_hello()?;
+    let proposal = first_proposal(&mut stream.io(), serves).await?;
+    let claim = choose(&proposal, Some(Transport::SharedMemory)).and_then(|_| {
+        let verifier = Verifier::new(options)?;
+        verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
+        Ok(verifier.claim())
+    });
+    answer(&mut stream.io(), parameters, claim.as_deref()).await?;
+    claim?;
+    if options.has_tls() {
+        // The client's word that its TLS has finished reading from the socket.
+        message::read::<Proposal>(&mut stream.io()).await?;
+    }
+    let peer = stream.peer(Transport::SharedMemory);
+    let link = shm::share(stream.into_socket(), options.clone()).await?;
+    let established = Established::new(link, peer, [parameters, &proposal.parameters]);
+    Ok(Accepted::Ringcall(established, proposal.health_service))
+}
+
 /// Tells a new client that the server has no room for it, without waiting for anything.
-pub(crate) fn refuse(socket: &Socket, reason: String) {
-    let answer = Answer {
+pub(crate) fn refuse(socket: Socket, reason: String) {
+    let answer = message::encode(&Answer {
         refusal: Some(reason),
         full: true,
         ..Answer::default()
-    };
+    });
     match socket {
-        Socket::Network(socket) => message::write_last(socket, &answer),
-        Socket::File(socket) => message::write_last(socket, &answer),
+        Socket::Network(mut socket) => socket.write_last(&answer),
+        Socket::File(mut socket) => socket.write_last(&answer),
     }
 }
 
@@ -70,35 +90,41 @@ async fn over_network(
     only: Option<Transport>,
     parameters: &Parameters,
     options: &Options,
+    serves: Serves<'_>,
 ) -> Result<Accepted, Status> {
     let ends = prepare(&socket)?;
     let mut stream = Stream::accept(socket, options).await?;
     #[cfg(feature = "grpc")]
-    if options.grpc && stream.is_http2().await {
-        return super::Http2::new(stream, ends, parameters).map(Accepted::Grpc);
+    if stream.is_http(options).await {
+        let http = super::Http::over_network(stream, ends, parameters)?;
+        return http.accept(options).await;
     }
+    stream.check_for_hello()?;
     let offer = |transport, request: &[u8]| match options.permit(transport).map(|()| transport)? {
         Transport::SharedMemory => shm::offer(options.clone(), request).map(Some),
         Transport::Rdma => rdma::offer(&options.rdma, ends, request).map(Some),
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::offer(ends, request).map(Some),
     };
-    let agreed = negotiate(stream.io(), ends, only, parameters, offer).await?;
-    Established::over_network(stream, ends, agreed, parameters).map(Accepted::Ringcall)
+    let mut agreed = negotiate(stream.io(), Some(ends), only, parameters, serves, offer).await?;
+    let health_service = agreed.health_service.take();
+    let established = Established::over_network(stream, ends, agreed, parameters)?;
+    Ok(Accepted::Ringcall(established, health_service))
 }
 
 /// Answers proposals until one works. `offer` gives nothing for the transport that needs no move.
 pub(in crate::transport) async fn negotiate(
     mut socket: impl Duplex,
-    ends: Ends,
+    ends: Option<Ends>,
     only: Option<Transport>,
     parameters: &Parameters,
+    serves: Serves<'_>,
     offer: impl Fn(Transport, &[u8]) -> Result<Option<Offer>, Status>,
 ) -> Result<Agreed, Status> {
-    let mut proposal = first_proposal(&mut socket).await?;
+    let mut proposal = first_proposal(&mut socket, serves).await?;
     for _ in 0..MAX_PROPOSALS {
         let offer = choose(&proposal, only).and_then(|transport| {
-            check_path(&proposal, transport, ends)?;
+            ends.map_or(Ok(()), |ends| check_path(&proposal, transport, ends))?;
             Ok((transport, offer(transport, &proposal.request)?))
         });
         let reply = offer.as_ref().map(|(_, offer)| match offer {
@@ -127,6 +153,7 @@ pub(in crate::transport) async fn negotiate(
             link,
             theirs: proposal.parameters,
             passed_over: Vec::new(),
+            health_service: proposal.health_service,
         });
     }
     Err(Status::unavailable(
@@ -161,8 +188,8 @@ async fn settle(
     })
 }
 
-async fn first_proposal(socket: &mut impl Duplex) -> Result<Proposal, Status> {
-    let proposal = message::read(socket).await;
+async fn first_proposal(socket: &mut impl Duplex, serves: Serves<'_>) -> Result<Proposal, Status> {
+    let proposal = message::read::<Proposal>(socket).await;
     if proposal
         .as_ref()
         .is_err_and(|e| e.code() == Code::FailedPrecondition)
@@ -170,7 +197,18 @@ async fn first_proposal(socket: &mut impl Duplex) -> Result<Proposal, Status> {
         // Any message shows a client of another version which one this is.
         message::write(socket, &Answer::default()).await?;
     }
-    proposal
+    let proposal = proposal?;
+    if proposal.health_service.as_deref().is_none_or(serves) {
+        return Ok(proposal);
+    }
+    let status = crate::transport::not_serving();
+    let answer = Answer {
+        refusal: Some(status.message().into()),
+        not_serving: true,
+        ..Answer::default()
+    };
+    message::write(socket, &answer).await?;
+    Err(status)
 }
 
 fn choose(proposal: &Proposal, only: Option<Transport>) -> Result<Transport, Status> {

@@ -1,11 +1,10 @@
 //! The stream that a hello runs on: a socket, inside TLS where that is configured.
 
 use std::io;
-use std::os::fd::AsFd;
 use std::pin::Pin;
 use std::task::{Context, Poll};
 
-use rustix::net::RecvFlags;
+use rustix::net::{RecvFlags, SendFlags};
 use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
@@ -22,19 +21,27 @@ pub(crate) trait Duplex: AsyncRead + AsyncWrite + Unpin + Send {}
 impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 /// A socket whose next byte can be looked at without taking it.
-pub(in crate::transport) trait Peek: Duplex + AsFd {
+pub(in crate::transport) trait Peek: Duplex {
     /// Waits for the next byte. There is none if the peer has closed.
-    fn next_byte(&self) -> impl Future<Output = io::Result<Option<u8>>> + Send;
+    fn next_byte(&mut self) -> impl Future<Output = io::Result<Option<u8>>> + Send;
+
+    /// Writes to a new socket that is about to close, without waiting for anything. If this fails,
+    /// the client sees the socket close.
+    fn write_last(&mut self, bytes: &[u8]);
 }
 
 macro_rules! impl_peek {
     ($($socket:ty),*) => {$(
         impl Peek for $socket {
-            async fn next_byte(&self) -> io::Result<Option<u8>> {
+            async fn next_byte(&mut self) -> io::Result<Option<u8>> {
                 let mut byte = [0];
-                let peek = || Ok(rustix::net::recv(self, &mut byte, RecvFlags::PEEK)?.0);
+                let peek = || Ok(rustix::net::recv(&*self, &mut byte, RecvFlags::PEEK)?.0);
                 let count = self.async_io(Interest::READABLE, peek).await?;
                 Ok((count > 0).then_some(byte[0]))
+            }
+
+            fn write_last(&mut self, bytes: &[u8]) {
+                let _ = rustix::net::send(self, bytes, SendFlags::NOSIGNAL);
             }
         }
     )*};
@@ -51,7 +58,7 @@ pub(in crate::transport) enum Stream<S = TcpStream> {
 impl<S: Peek> Stream<S> {
     /// A server's end, after any handshake. Not a byte of what the client sends in the stream has
     /// been taken, so the stream can still go to another protocol.
-    pub(super) async fn accept(socket: S, options: &Options) -> Result<Self, Status> {
+    pub(super) async fn accept(mut socket: S, options: &Options) -> Result<Self, Status> {
         let first = socket.next_byte().await;
         let first = first.map_err(failed("read the hello"))?;
         let refusal = match (first, options.has_tls()) {
@@ -64,7 +71,7 @@ impl<S: Peek> Stream<S> {
             _ => {
                 #[cfg(feature = "tls")]
                 if let Some(tls) = &options.tls {
-                    return Ok(Self::Tls(tls.accept(socket).await?.into()));
+                    return Ok(Self::Tls(tls.accept(socket, options).await?.into()));
                 }
                 return Ok(Self::Plain(socket));
             }
@@ -74,7 +81,7 @@ impl<S: Peek> Stream<S> {
             mismatch: true,
             ..Answer::default()
         };
-        message::write_last(socket, &answer);
+        socket.write_last(&message::encode(&answer));
         Err(Status::unavailable(refusal))
     }
 
@@ -83,7 +90,7 @@ impl<S: Peek> Stream<S> {
     pub(super) async fn connect(socket: S, to: &Place, options: &Options) -> Result<Self, Status> {
         #[cfg(feature = "tls")]
         if let Some(tls) = &options.tls {
-            let mut handshake = tls.greet(socket, to).await?;
+            let mut handshake = tls.greet(socket, to, options.http2).await?;
             if let Some(socket) = handshake.socket()
                 && socket.next_byte().await.ok() == Some(Some(message::MAGIC[0]))
             {
@@ -99,6 +106,38 @@ impl<S: Peek> Stream<S> {
     pub(super) fn io(&mut self) -> &mut dyn Duplex {
         match self {
             Self::Plain(socket) => socket,
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => stream,
+        }
+    }
+
+    /// Fails if the stream is not fit for a hello.
+    pub(super) fn check_for_hello(&self) -> Result<(), Status> {
+        match self {
+            Self::Plain(_) => Ok(()),
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) => crate::transport::tls::check_version(stream),
+        }
+    }
+
+    /// The error of a client's hello, marked if TLS has shown that the server may speak gRPC.
+    pub(super) fn explain(&self, error: Status) -> Status {
+        match self {
+            #[cfg(feature = "tls")]
+            Self::Tls(stream) if stream.get_ref().1.alpn_protocol().is_none() => {
+                crate::transport::maybe_grpc(error)
+            }
+            _ => error,
+        }
+    }
+
+    #[cfg(feature = "grpc")]
+    pub(super) fn into_duplex(self) -> Box<dyn Duplex>
+    where
+        S: 'static,
+    {
+        match self {
+            Self::Plain(socket) => Box::new(socket),
             #[cfg(feature = "tls")]
             Self::Tls(stream) => stream,
         }

@@ -1,89 +1,16 @@
 //! What users set, and its conversion into rustls's settings.
 
-use std::fmt::{self, Display};
 use std::sync::Arc;
 
 use rustls::crypto::{CryptoProvider, ring};
-use rustls::pki_types::pem::PemObject;
-use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName};
-use rustls::server::WebPkiClientVerifier;
-use rustls::{ClientConfig, RootCertStore, ServerConfig, version};
+use rustls::pki_types::ServerName;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::{ClientConfig, RootCertStore, ServerConfig};
 
-use super::{PROTOCOL, Role, Tls};
+use super::pem::{Certificate, Identity, Pems, bad};
+use super::reload::{Reloading, Versions};
+use super::{Role, Tls};
 use crate::types::{Status, Transport};
-
-/// One certificate or several, in PEM.
-#[derive(Clone, Debug)]
-pub struct Certificate(Vec<u8>);
-
-impl Certificate {
-    /// Takes the text of a PEM file. It is checked by `tls_config`.
-    pub fn from_pem(pem: impl AsRef<[u8]>) -> Self {
-        Self(pem.as_ref().into())
-    }
-
-    fn parse(&self, setting: &str) -> Result<Vec<CertificateDer<'static>>, Status> {
-        let parsed: Result<Vec<_>, _> = CertificateDer::pem_slice_iter(&self.0).collect();
-        match parsed {
-            Ok(found) if !found.is_empty() => Ok(found),
-            Ok(_) => Err(bad(
-                setting,
-                "it has no BEGIN CERTIFICATE section; pass the text of a PEM file",
-            )),
-            Err(error) => Err(bad(setting, format_args!("its PEM is damaged: {error}"))),
-        }
-    }
-}
-
-/// A certificate and its private key, with which one side proves who it is.
-#[derive(Clone)]
-pub struct Identity {
-    chain: Certificate,
-    key: Vec<u8>,
-}
-
-impl Identity {
-    /// Takes the text of two PEM files: the certificate, followed by any intermediate ones, and its
-    /// unencrypted key (PKCS #8, PKCS #1 or SEC 1). They are checked by `tls_config`.
-    pub fn from_pem(cert: impl AsRef<[u8]>, key: impl AsRef<[u8]>) -> Self {
-        Self {
-            chain: Certificate::from_pem(cert),
-            key: key.as_ref().into(),
-        }
-    }
-
-    /// Gives the chain and the key to one of rustls's builders.
-    fn install<T>(
-        &self,
-        build: impl FnOnce(
-            Vec<CertificateDer<'static>>,
-            PrivateKeyDer<'static>,
-        ) -> Result<T, rustls::Error>,
-    ) -> Result<T, Status> {
-        let chain = self.chain.parse("identity's certificate")?;
-        // The parser's error is left out, because it may quote the key.
-        let key = PrivateKeyDer::from_pem_slice(&self.key).map_err(|_| {
-            let problem = "it has no sound, unencrypted BEGIN PRIVATE KEY section; \
-                           pass the text of a PEM file";
-            bad("identity's key", problem)
-        })?;
-        build(chain, key).map_err(|error| match error {
-            rustls::Error::InconsistentKeys(_) => bad(
-                "identity",
-                "the key does not belong to the first certificate",
-            ),
-            rustls::Error::InvalidCertificate(why) => bad("identity's certificate", why),
-            error => bad("identity", error),
-        })
-    }
-}
-
-/// Leaves the key out.
-impl fmt::Debug for Identity {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_struct("Identity").finish_non_exhaustive()
-    }
-}
 
 /// Defines the setters that both sides have.
 macro_rules! common_setters {
@@ -147,32 +74,37 @@ impl ServerTlsConfig {
     }
 
     pub(crate) fn check(self) -> Result<Tls, Status> {
-        let identity = self
-            .identity
-            .ok_or_else(|| bad("identity", "a server needs one, and none is set"))?;
-        let verifier = if self.client_roots.is_empty() {
-            WebPkiClientVerifier::no_client_auth()
-        } else {
-            let roots = roots(&self.client_roots, "client_ca_root")?;
-            let mut verifier = WebPkiClientVerifier::builder_with_provider(roots, provider());
-            if self.client_auth_optional {
-                verifier = verifier.allow_unauthenticated();
-            }
-            verifier.build().map_err(|e| bad("client_ca_root", e))?
-        };
-        let builder = ServerConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&version::TLS13])
-            .expect("ring has TLS 1.3")
-            .with_client_cert_verifier(verifier);
-        let mut config = identity.install(|chain, key| builder.with_single_cert(chain, key))?;
-        config.alpn_protocols = vec![PROTOCOL.into()];
-        // With no resumption, every connection's certificates are checked afresh.
-        config.send_tls13_tickets = 0;
+        let load = move || Pems::load(self.identity.as_ref(), &self.client_roots, "client_ca_root");
+        let build = move |pems: &_, versions| server(pems, versions, self.client_auth_optional);
         Ok(Tls {
-            role: Role::Server(config.into()),
+            role: Role::Server(Reloading::new(Box::new(load), Box::new(build))?.into()),
             plain_text: self.plain_text,
         })
     }
+}
+
+fn server(pems: &Pems, versions: Versions, auth_optional: bool) -> Result<ServerConfig, Status> {
+    let roots = pems.add_roots(RootCertStore::empty())?;
+    let verifier = if roots.is_empty() {
+        WebPkiClientVerifier::no_client_auth()
+    } else {
+        let mut verifier = WebPkiClientVerifier::builder_with_provider(roots.into(), provider());
+        if auth_optional {
+            verifier = verifier.allow_unauthenticated();
+        }
+        verifier.build().map_err(|e| bad("client_ca_root", e))?
+    };
+    let builder = ServerConfig::builder_with_provider(provider())
+        .with_protocol_versions(versions)
+        .expect("ring has TLS 1.2 and 1.3")
+        .with_client_cert_verifier(verifier);
+    let config = pems.install(|chain, key| builder.with_single_cert(chain, key))?;
+    let mut config =
+        config.ok_or_else(|| bad("identity", "a server needs one, and none is set"))?;
+    // With no resumption, every connection's certificates are checked afresh.
+    config.send_tls13_tickets = 0;
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    Ok(config)
 }
 
 /// A client's TLS settings, for [`ChannelBuilder::tls_config`](crate::ChannelBuilder::tls_config).
@@ -190,6 +122,8 @@ impl ServerTlsConfig {
 pub struct ClientTlsConfig {
     identity: Option<Identity>,
     roots: Vec<Certificate>,
+    #[cfg(feature = "tls-native-roots")]
+    native_roots: bool,
     domain_name: Option<String>,
     plain_text: Vec<Transport>,
 }
@@ -208,6 +142,14 @@ impl ClientTlsConfig {
         self
     }
 
+    /// Also trusts the CAs of this host, or those that `SSL_CERT_FILE` and `SSL_CERT_DIR` name.
+    /// `tls_config` reads them, once.
+    #[cfg(feature = "tls-native-roots")]
+    pub fn with_native_roots(mut self) -> Self {
+        self.native_roots = true;
+        self
+    }
+
     /// The name that the server's certificate must have: by default, the host in the address.
     pub fn domain_name(mut self, name: impl Into<String>) -> Self {
         self.domain_name = Some(name.into());
@@ -215,26 +157,54 @@ impl ClientTlsConfig {
     }
 
     pub(crate) fn check(self) -> Result<Tls, Status> {
-        if self.roots.is_empty() {
-            let problem = "none is set, so no server could be trusted";
-            return Err(bad("ca_certificate", problem));
-        }
-        let builder = ClientConfig::builder_with_provider(provider())
-            .with_protocol_versions(&[&version::TLS13])
-            .expect("ring has TLS 1.3")
-            .with_root_certificates(roots(&self.roots, "ca_certificate")?);
-        let mut config = match self.identity {
-            Some(own) => own.install(|chain, key| builder.with_client_auth_cert(chain, key))?,
-            None => builder.with_no_client_auth(),
+        let trusted = RootCertStore::empty();
+        #[cfg(feature = "tls-native-roots")]
+        let trusted = if self.native_roots {
+            native_roots()?
+        } else {
+            trusted
         };
-        config.alpn_protocols = vec![PROTOCOL.into()];
-        config.resumption = rustls::client::Resumption::disabled();
+        let load = move || Pems::load(self.identity.as_ref(), &self.roots, "ca_certificate");
+        let build = move |pems: &_, versions| client(pems, versions, trusted.clone());
+        let configs = Reloading::new(Box::new(load), Box::new(build))?;
         let name = self.domain_name.as_deref().map(server_name).transpose()?;
         Ok(Tls {
-            role: Role::Client(config.into(), name),
+            role: Role::Client(configs.into(), name),
             plain_text: self.plain_text,
         })
     }
+}
+
+fn client(pems: &Pems, versions: Versions, trusted: RootCertStore) -> Result<ClientConfig, Status> {
+    let roots = pems.add_roots(trusted)?;
+    if roots.is_empty() {
+        let problem = "none is set, so no server could be trusted";
+        return Err(bad("ca_certificate", problem));
+    }
+    let builder = ClientConfig::builder_with_provider(provider())
+        .with_protocol_versions(versions)
+        .expect("ring has TLS 1.2 and 1.3")
+        .with_root_certificates(roots);
+    let config = pems.install(|chain, key| builder.clone().with_client_auth_cert(chain, key))?;
+    let mut config = config.unwrap_or_else(|| builder.with_no_client_auth());
+    config.resumption = rustls::client::Resumption::disabled();
+    Ok(config)
+}
+
+#[cfg(feature = "tls-native-roots")]
+fn native_roots() -> Result<RootCertStore, Status> {
+    let (found, mut roots) = (
+        rustls_native_certs::load_native_certs(),
+        RootCertStore::empty(),
+    );
+    roots.add_parsable_certificates(found.certs);
+    if roots.is_empty() {
+        let cause = found.errors.first().map(|error| format!(" ({error})"));
+        let cause = cause.unwrap_or_default();
+        let problem = format_args!("this host has none{cause}; install ca-certificates");
+        return Err(bad("native roots", problem));
+    }
+    Ok(roots)
 }
 
 /// Always ring, so that nothing depends on which provider the program has made its default.
@@ -246,24 +216,9 @@ fn provider() -> Arc<CryptoProvider> {
     ring::default_provider().into()
 }
 
-fn roots(cas: &[Certificate], setting: &str) -> Result<Arc<RootCertStore>, Status> {
-    let mut roots = RootCertStore::empty();
-    for pem in cas {
-        for ca in pem.parse(setting)? {
-            let added = roots.add(ca);
-            added.map_err(|_| bad(setting, "a section of its PEM is no X.509 certificate"))?;
-        }
-    }
-    Ok(roots.into())
-}
-
 pub(super) fn server_name(name: &str) -> Result<ServerName<'static>, Status> {
     ServerName::try_from(name.to_owned()).map_err(|_| {
         let problem = format_args!("{name:?} is neither a DNS name nor an IP address");
         bad("domain_name", problem)
     })
-}
-
-fn bad(setting: &str, problem: impl Display) -> Status {
-    Status::invalid_argument(format!("bad TLS {setting}: {problem}"))
 }

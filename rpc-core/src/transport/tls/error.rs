@@ -5,7 +5,7 @@ use std::io;
 use rustls::AlertDescription as Alert;
 use rustls::{CertificateError, Error};
 
-use crate::transport::failed;
+use crate::transport::{failed, maybe_grpc};
 use crate::types::Status;
 
 pub(super) fn in_handshake(error: io::Error) -> Status {
@@ -50,5 +50,13 @@ pub(in crate::transport) fn explain(error: &io::Error) -> Option<Status> {
     };
     // It may quote the names in a certificate.
     let detail = error.to_string().replace(char::is_control, " ");
-    Some(Status::unavailable(format!("{meaning} ({detail})")))
+    let status = Status::unavailable(format!("{meaning} ({detail})"));
+    Some(match error {
+        // All but the first are how servers answer that have only TLS 1.2.
+        Error::AlertReceived(
+            Alert::NoApplicationProtocol | Alert::ProtocolVersion | Alert::HandshakeFailure,
+        )
+        | Error::PeerIncompatible(_) => maybe_grpc(status),
+        _ => status,
+    })
 }

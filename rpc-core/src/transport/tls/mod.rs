@@ -1,26 +1,33 @@
-//! TLS 1.3 through rustls, on the hello and on TCP.
+//! TLS through rustls, on the hello, on TCP and on HTTP.
 
 mod config;
 mod error;
+mod pem;
+mod reload;
 mod session;
 #[cfg(test)]
 mod tests;
 
 use std::sync::Arc;
 
-pub use config::{Certificate, ClientTlsConfig, Identity, ServerTlsConfig};
+pub use config::{ClientTlsConfig, ServerTlsConfig};
 pub(super) use error::explain;
+pub use pem::{Certificate, Identity};
+use reload::Reloading;
 pub use rustls::pki_types::CertificateDer;
 use rustls::pki_types::ServerName;
 pub(super) use session::Session;
 use tokio::io::AsyncWriteExt;
 use tokio_rustls::{TlsAcceptor, TlsConnector, TlsStream};
 
+use super::Options;
 use super::handshake::Duplex;
 use crate::types::{Chain, Place, Status, Transport};
 
-/// Ringcall's name in the handshake (ALPN).
-const PROTOCOL: &[u8] = b"ringcall";
+/// The names of protocols in the handshake (ALPN).
+pub(super) const RINGCALL: &[u8] = b"ringcall";
+const HTTP2: &[u8] = b"h2";
+const HTTP1: &[u8] = b"http/1.1";
 
 /// One builder's checked TLS settings.
 #[derive(Clone, Debug)]
@@ -33,8 +40,11 @@ pub(crate) struct Tls {
 #[derive(Clone, Debug)]
 enum Role {
     /// With the name to expect, if it is not the address's.
-    Client(Arc<rustls::ClientConfig>, Option<ServerName<'static>>),
-    Server(Arc<rustls::ServerConfig>),
+    Client(
+        Arc<Reloading<rustls::ClientConfig>>,
+        Option<ServerName<'static>>,
+    ),
+    Server(Arc<Reloading<rustls::ServerConfig>>),
 }
 
 impl Tls {
@@ -50,21 +60,29 @@ impl Tls {
         )))
     }
 
-    /// Has a server offer `protocol` beside ringcall's, or a client ask for it instead.
-    #[cfg(feature = "grpc")]
-    pub(super) fn offer(&mut self, protocol: &[u8]) {
-        match &mut self.role {
-            Role::Client(config, _) => Arc::make_mut(config).alpn_protocols = vec![protocol.into()],
-            Role::Server(config) => Arc::make_mut(config).alpn_protocols.push(protocol.into()),
-        }
+    fn server_config(&self, options: &Options) -> rustls::ServerConfig {
+        let Role::Server(configs) = &self.role else {
+            unreachable!("a server's builder takes only a server's settings");
+        };
+        let mut config = configs.config(options.http2);
+        let offered = [
+            (RINGCALL, true),
+            (HTTP2, options.http2),
+            (HTTP1, options.http1),
+        ];
+        let offered = offered.into_iter().filter(|(_, is_taken)| *is_taken);
+        config.alpn_protocols = offered.map(|(protocol, _)| protocol.into()).collect();
+        config
     }
 
     /// Runs a server's side of the handshake.
-    pub(super) async fn accept<S: Duplex>(&self, socket: S) -> Result<TlsStream<S>, Status> {
-        let Role::Server(config) = &self.role else {
-            unreachable!("a server's builder takes only a server's settings");
-        };
-        let stream = TlsAcceptor::from(config.clone()).accept(socket).await;
+    pub(super) async fn accept<S: Duplex>(
+        &self,
+        socket: S,
+        options: &Options,
+    ) -> Result<TlsStream<S>, Status> {
+        let acceptor = TlsAcceptor::from(Arc::new(self.server_config(options)));
+        let stream = acceptor.accept(socket).await;
         Ok(stream.map_err(error::in_handshake)?.into())
     }
 
@@ -74,12 +92,15 @@ impl Tls {
         &self,
         socket: S,
         place: &Place,
+        for_grpc: bool,
     ) -> Result<Greeted<S>, Status> {
-        let Role::Client(config, name) = &self.role else {
+        let Role::Client(configs, name) = &self.role else {
             unreachable!("a client's builder takes only a client's settings");
         };
         let name = name.clone().map_or_else(|| name_in(place), Ok)?;
-        let connector = TlsConnector::from(config.clone());
+        let mut config = configs.config(for_grpc);
+        config.alpn_protocols = vec![if for_grpc { HTTP2 } else { RINGCALL }.into()];
+        let connector = TlsConnector::from(Arc::new(config));
         let mut greeting = Vec::new();
         let mut handshake = connector.connect_with(name, socket, |session| {
             while session.write_tls(&mut greeting).is_ok_and(|sent| sent > 0) {}
@@ -102,6 +123,14 @@ impl<S: Duplex> Greeted<S> {
 
     pub(super) async fn finish(self) -> Result<TlsStream<S>, Status> {
         Ok(self.0.await.map_err(error::in_handshake)?.into())
+    }
+}
+
+/// Fails unless `stream` may carry ringcall's own protocol.
+pub(super) fn check_version<S>(stream: &TlsStream<S>) -> Result<(), Status> {
+    match stream.get_ref().1.protocol_version() {
+        Some(rustls::ProtocolVersion::TLSv1_3) => Ok(()),
+        _ => Err(Status::unavailable("ringcall's own protocol needs TLS 1.3")),
     }
 }
 

@@ -16,19 +16,20 @@ use crate::transport::{ControlSocket, Link, LinkEvent, tcp};
 async fn pair() -> [TlsStream<TcpStream>; 2] {
     let own = Issued::self_signed("127.0.0.1");
     let identity = Identity::from_pem(own.cert.pem(), own.key);
-    let mut server = ServerTlsConfig::new().identity(identity).check().unwrap();
-    if let Role::Server(config) = &mut server.role {
-        Arc::make_mut(config).send_tls13_tickets = 2;
-    }
+    let server = ServerTlsConfig::new().identity(identity).check().unwrap();
+    let mut server = server.server_config(&Options::default());
+    server.send_tls13_tickets = 2;
+    server.session_storage = rustls::server::ServerSessionMemoryCache::new(4);
+    let server = TlsAcceptor::from(Arc::new(server));
     let client = ClientTlsConfig::new().ca_certificate(Certificate::from_pem(own.cert.pem()));
     let listener = TcpListener::bind("127.0.0.1:0").await.unwrap();
     let address = listener.local_addr().unwrap();
     let near = TcpStream::connect(address).await.unwrap();
     let (far, _) = listener.accept().await.unwrap();
     let (client, place) = (client.check().unwrap(), Place::Network(address.to_string()));
-    let greeted = client.greet(near, &place).await.unwrap();
+    let greeted = client.greet(near, &place, false).await.unwrap();
     let (client, server) = tokio::join!(greeted.finish(), server.accept(far));
-    [client.unwrap(), server.unwrap()]
+    [client.unwrap(), server.unwrap().into()]
 }
 
 fn link(stream: TlsStream<TcpStream>) -> Box<dyn Link> {
@@ -56,8 +57,8 @@ async fn packet(link: &mut dyn Link) -> Result<Vec<u8>, Status> {
 
 #[tokio::test]
 async fn a_session_ticket_is_not_the_end_of_a_control_socket() {
-    let [client, server] = pair().await;
-    assert!(client.get_ref().0.next_byte().await.unwrap().is_some());
+    let [mut client, server] = pair().await;
+    assert!(client.get_mut().0.next_byte().await.unwrap().is_some());
     let mut control_socket = ControlSocket(Stream::Tls(client.into()));
     let cx = &mut Context::from_waker(Waker::noop());
     assert!(control_socket.poll_end(cx).is_pending());

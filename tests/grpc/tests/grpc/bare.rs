@@ -2,12 +2,11 @@
 
 use std::time::Duration;
 
-use futures_util::future::select_all;
 use h2::client::{ResponseFuture, SendRequest};
 use h2::server::SendResponse;
 use h2::{RecvStream, SendStream};
 use http::{HeaderMap, StatusCode};
-use ringcall::{Bytes, Channel, Code, Server};
+use ringcall::{Bytes, Channel, Code};
 use tokio::net::{TcpListener, TcpStream};
 
 use crate::probe::{Event, ProbeClient, Rig, code, soon};
@@ -71,10 +70,13 @@ async fn a_bad_request_gets_its_error_and_the_connection_lives() {
 
     let (tags, twice) = ("/Probe/tags", NO_ARGUMENTS.repeat(2));
     #[rustfmt::skip]
-    let cases: [(_, Headers<'_>, &[u8], _); 12] = [
+    let cases: [(_, Headers<'_>, &[u8], _); 15] = [
         ("/", &[GRPC], NO_ARGUMENTS, Code::Unimplemented),
-        (tags, &[("content-type", "application/grpc")], NO_ARGUMENTS, Code::Unimplemented),
-        (tags, &[GRPC, ("grpc-encoding", "gzip")], NO_ARGUMENTS, Code::Unimplemented),
+        (tags, &[("content-type", "application/grpc+proto")], NO_ARGUMENTS, Code::Unimplemented),
+        (tags, &[("content-type", "application/grpc")], NO_ARGUMENTS, Code::Ok),
+        (tags, &[GRPC, ("grpc-encoding", "snappy")], NO_ARGUMENTS, Code::Unimplemented),
+        (tags, &[GRPC, ("grpc-encoding", "gzip")], NO_ARGUMENTS, Code::Ok),
+        (tags, &[GRPC, ("grpc-encoding", "gzip")], b"\x01\0\0\0\x01\x80", Code::Internal),
         (tags, &[GRPC, ("grpc-timeout", "soon")], NO_ARGUMENTS, Code::Internal),
         (tags, &[GRPC, ("grpc-timeout", "0n")], NO_ARGUMENTS, Code::DeadlineExceeded),
         ("/Probe/count", &[GRPC, ("grpc-timeout", "0n")], NO_ARGUMENTS, Code::DeadlineExceeded),
@@ -101,26 +103,6 @@ async fn the_server_keeps_a_deadline_that_its_client_does_not() {
     assert_eq!(status(response).await, Code::DeadlineExceeded);
     rig.expect(Event::Began).await;
     rig.expect(Event::Dropped).await;
-}
-
-#[tokio::test]
-async fn unfinished_messages_count_against_the_buffered_bytes_until_their_calls_end() {
-    let limits = Server::builder().max_message_size(200_000);
-    let rig = Rig::new(limits.max_buffered_bytes(0)).await;
-    let client = connect(&rig).await;
-    let mut unfinished = [&[0][..], &200_000_u32.to_be_bytes()].concat();
-    unfinished.resize(200_000, 0);
-    let calls = (0..10).map(|_| open(&client, "/Probe/echo", &[GRPC]));
-    let (responses, mut streams): (Vec<_>, Vec<_>) = calls.unzip();
-    for stream in &mut streams {
-        stream.send_data(unfinished.clone().into(), false).unwrap();
-    }
-    let (first, _, others) = soon(select_all(responses)).await;
-    assert_eq!(status(first.unwrap()).await, Code::ResourceExhausted);
-
-    drop((others, streams));
-    let other = rig.client("http");
-    soon(async { while other.echo(vec![0; 199_000].into()).await.is_err() {} }).await;
 }
 
 /// A server that hands each call of one connection to `answer`, and keeps what that returns.

@@ -234,7 +234,10 @@ async fn a_server_takes_no_grpc_unless_asked_and_errors_name_the_setting() {
     for error in [
         Channel::connect(address).await.unwrap_err(),
         grpc().bind("http://127.0.0.1:0").await.unwrap_err(),
-        grpc().bind("shm:///absent/socket").await.unwrap_err(),
+        Server::builder()
+            .bind("unix:///absent/socket")
+            .await
+            .unwrap_err(),
     ] {
         assert!(error.message().contains("accept_grpc"), "{error}");
     }

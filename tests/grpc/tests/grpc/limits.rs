@@ -4,76 +4,13 @@ use std::future::poll_fn;
 use std::time::Duration;
 
 use h2::Reason;
-use ringcall::{Bytes, Code, Server, ServerBuilder, Status};
+use ringcall::{Code, Server, Status};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::TcpStream;
-use tokio::sync::{mpsc, oneshot};
+use tokio::sync::mpsc;
 
 use crate::bare::{GRPC, NO_ARGUMENTS, connect, mock, open, response, status};
-use crate::probe::{Event, ProbeClient, Rig, SCHEMES, code, silent, soon};
-
-/// A server with room for five of the largest messages, and not for six.
-fn small_server() -> ServerBuilder {
-    let builder = Server::builder().max_message_size(200_000);
-    builder.max_buffered_bytes(0)
-}
-
-#[tokio::test]
-async fn a_request_counts_against_the_buffered_bytes_while_its_handler_runs() {
-    let data = Bytes::from(vec![0; 199_000]);
-    for scheme in SCHEMES {
-        let mut rig = Rig::new(small_server()).await;
-        let client = rig.client(scheme);
-        let mut calls = [(); 5].map(|()| client.keep(data.clone()));
-        for call in &mut calls {
-            rig.begin(call).await;
-        }
-        let sixth = soon(client.echo(data.clone())).await;
-        assert_eq!(code(sixth), Code::ResourceExhausted, "{scheme}");
-        for call in calls {
-            rig.open_gate();
-            soon(call).await.unwrap();
-        }
-        soon(client.echo(data.clone())).await.unwrap();
-    }
-}
-
-/// Bytes that say when HTTP/2 has written them.
-struct Watched {
-    bytes: Vec<u8>,
-    _written: oneshot::Sender<()>,
-}
-
-impl AsRef<[u8]> for Watched {
-    fn as_ref(&self) -> &[u8] {
-        &self.bytes
-    }
-}
-
-#[tokio::test]
-async fn requests_that_no_handler_reads_yet_count_against_the_buffered_bytes() {
-    let rig = Rig::new(small_server()).await;
-    let client = connect(&rig).await;
-    let (whole, inner) = (100_005_u32.to_be_bytes(), 100_000_u32.to_be_bytes());
-    let block = [&[0][..], &whole, &[0xc6], &inner, &vec![0; 100_000]].concat();
-    let mut responses = Vec::new();
-    for _ in 0..2 {
-        let (response, mut stream) = open(&client, "/Probe/read_later", &[GRPC]);
-        let (_written, written) = oneshot::channel();
-        let bytes = [NO_ARGUMENTS, &block.repeat(8)].concat();
-        let upload = Bytes::from_owner(Watched { bytes, _written });
-        stream.send_data(upload, true).unwrap();
-        soon(written).await.unwrap_err();
-        // The server answers this after it has received the upload.
-        soon(open(&client, "/absent", &[GRPC]).0).await.unwrap();
-        responses.push(response);
-    }
-    let wanted = [Code::Ok, Code::ResourceExhausted];
-    for (response, wanted) in responses.into_iter().zip(wanted) {
-        rig.open_gate();
-        assert_eq!(status(soon(response).await.unwrap()).await, wanted);
-    }
-}
+use crate::probe::{Event, ProbeClient, Rig, code, silent, soon};
 
 #[tokio::test]
 async fn handlers_that_outlive_their_streams_count_against_the_connections_calls() {

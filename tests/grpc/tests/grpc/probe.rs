@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use futures_util::{StreamExt, stream};
 use ringcall::{
-    Bytes, Channel, ChannelBuilder, Code, Context, Health, MetadataMap, Server, ServerBuilder,
-    Status, Streaming,
+    Bytes, Channel, ChannelBuilder, Code, Compressed, Context, Health, MetadataMap, Server,
+    ServerBuilder, Status, Streaming,
 };
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
@@ -31,6 +31,12 @@ pub(crate) trait Probe {
     async fn flood(&self, unread: Streaming<Bytes>) -> Result<Streaming<Bytes>, Status>;
     async fn count(&self, items: Streaming<u32>) -> Result<usize, Status>;
     async fn panic(&self, in_stream: bool) -> Result<Streaming<u32>, Status>;
+    /// Whether the request came compressed.
+    async fn unpacked(&self, cx: &Context, data: Bytes) -> Result<bool, Status>;
+    /// Fails with a message and details of these lengths.
+    async fn complain(&self, message: usize, details: usize) -> Result<(), Status>;
+    /// A stream that ends when the server shuts down.
+    async fn until_shutdown(&self, cx: &Context) -> Result<Streaming<()>, Status>;
     /// Waits at the gate with `data`.
     async fn keep(&self, data: Bytes) -> Result<(), Status>;
     /// Waits at the gate, and then reads the stream.
@@ -148,6 +154,19 @@ impl Probe for Handlers {
         Ok(Streaming::iter(panics))
     }
 
+    async fn unpacked(&self, cx: &Context, _data: Bytes) -> Result<bool, Status> {
+        Ok(cx.extensions().get().is_some_and(Compressed::last_message))
+    }
+
+    async fn complain(&self, message: usize, details: usize) -> Result<(), Status> {
+        let (message, details) = ("x".repeat(message), vec![7; details].into());
+        Err(Status::with_details(Code::Aborted, message, details))
+    }
+
+    async fn until_shutdown(&self, cx: &Context) -> Result<Streaming<()>, Status> {
+        Ok(Streaming::new(stream::once(cx.shutdown()).map(Ok)))
+    }
+
     async fn keep(&self, _data: Bytes) -> Result<(), Status> {
         self.wait().await
     }
@@ -237,7 +256,11 @@ impl Rig {
     }
 
     pub(crate) async fn expect(&mut self, event: Event) {
-        assert_eq!(soon(self.events.recv()).await, Some(event));
+        assert_eq!(self.next_event().await, event);
+    }
+
+    pub(crate) async fn next_event(&mut self) -> Event {
+        soon(self.events.recv()).await.unwrap()
     }
 
     /// Polls `call` until its handler has begun.

@@ -3,7 +3,9 @@
 use std::time::Duration;
 
 use futures_util::{FutureExt, StreamExt, TryStreamExt};
-use ringcall::{Bytes, Code, Status, Streaming};
+use ringcall::{
+    Bytes, Code, Compressed, Compression, CompressionEncoding, Request, Status, Streaming,
+};
 
 use super::pb::test_service_client::TestServiceClient as Client;
 use super::pb::unimplemented_service_client::UnimplementedServiceClient;
@@ -27,6 +29,8 @@ cases! {
     empty_unary large_unary client_streaming server_streaming ping_pong empty_stream custom_metadata
     status_code_and_message special_status_message unimplemented_method unimplemented_service
     cancel_after_begin cancel_after_first_response timeout_on_sleeping_server
+    client_compressed_unary server_compressed_unary client_compressed_streaming
+    server_compressed_streaming
     deadline status_details
 }
 
@@ -195,4 +199,78 @@ async fn deadline(client: &Client) {
 async fn status_details(client: &Client) {
     let status = echoed_status(client, "with details", b"\x08\x02"[..].into()).await;
     assert_eq!(status.details(), b"\x08\x02");
+}
+
+fn flag(value: bool) -> Option<pb::BoolValue> {
+    Some(pb::BoolValue { value })
+}
+
+fn compressed<T>(message: T, compression: Compression) -> Request<T> {
+    let mut request = Request::new(message);
+    request.extensions_mut().insert(compression);
+    request
+}
+
+async fn client_compressed_unary(client: &Client) {
+    let expecting = |expected| pb::SimpleRequest {
+        expect_compressed: flag(expected),
+        ..large_request()
+    };
+    let probe = client.unary_call(expecting(true)).await;
+    assert_eq!(code(probe), Code::InvalidArgument);
+    let gzip = compressed(expecting(true), Compression::new(CompressionEncoding::Gzip));
+    for request in [gzip, Request::new(expecting(false))] {
+        let reply = client.unary_call(request).await.unwrap();
+        assert!(reply.into_inner().payload == zeros(314159));
+    }
+}
+
+async fn server_compressed_unary(client: &Client) {
+    for wanted in [true, false] {
+        let request = pb::SimpleRequest {
+            response_compressed: flag(wanted),
+            ..large_request()
+        };
+        let reply = client.unary_call(request).await.unwrap();
+        assert_eq!(
+            reply
+                .extensions()
+                .get()
+                .is_some_and(Compressed::last_message),
+            wanted
+        );
+        assert!(reply.into_inner().payload == zeros(314159));
+    }
+}
+
+async fn client_compressed_streaming(client: &Client) {
+    let request = |(expected, len)| pb::StreamingInputCallRequest {
+        payload: zeros(len),
+        expect_compressed: flag(expected),
+    };
+    let probe = client.streaming_input_call(Streaming::iter([request((true, 27182))]));
+    assert_eq!(code(probe.await), Code::InvalidArgument);
+    let compression = Compression::new(CompressionEncoding::Gzip);
+    let switch = compression.clone();
+    let requests = [(true, 27182), (false, 45904)].into_iter();
+    let requests = requests.inspect(move |(on, _)| switch.set_enabled(*on));
+    let requests = compressed(Streaming::iter(requests.map(request)), compression);
+    let reply = client.streaming_input_call(requests).await.unwrap();
+    assert_eq!(reply.into_inner().aggregated_payload_size, 73086);
+}
+
+async fn server_compressed_streaming(client: &Client) {
+    let mut request = ask(&[31415, 92653], 0);
+    request.response_parameters[0].compressed = flag(true);
+    request.response_parameters[1].compressed = flag(false);
+    let response = client.streaming_output_call(request).await.unwrap();
+    let (_, mut replies, extensions) = response.into_parts();
+    for (wanted, len) in [(true, 31415), (false, 92653)] {
+        assert!(replies.message().await.unwrap().unwrap().payload == zeros(len));
+        assert_eq!(
+            extensions.get::<Compressed>().unwrap().last_message(),
+            wanted
+        );
+    }
+    assert!(replies.message().await.unwrap().is_none());
 }

@@ -55,7 +55,7 @@ async fn grpcio_calls_ringcall(keys: Option<&Keys>) {
     let port = server.local_addr().socket_addr().unwrap().port();
     tokio::spawn(server.serve());
 
-    let cases = [client::CASES, &["compression", "health", "reflection"]].concat();
+    let cases = [client::CASES, &["large_status", "health", "reflection"]].concat();
     let mut client = python("client.py", keys);
     let output = soon(client.arg(port.to_string()).args(&cases).output()).await;
     let output = output.unwrap();

@@ -3,7 +3,10 @@
 use std::time::Instant;
 
 use futures_util::{StreamExt, TryStreamExt, stream};
-use ringcall::{Code, MetadataMap, Request, Response, Status, Streaming};
+use ringcall::{
+    Code, Compressed, Compression, CompressionEncoding, Extensions, MetadataMap, Request, Response,
+    Status, Streaming,
+};
 
 use super::pb::{self, Empty, StreamingOutputCallRequest as Ask};
 use super::{INITIAL, TIME_LEFT, TRAILING, zeros};
@@ -36,13 +39,32 @@ fn echo_status(status: Option<pb::EchoStatus>, details: Option<pb::Payload>) -> 
     })
 }
 
-fn replies(ask: Ask) -> Result<Replies, Status> {
+fn is_set(flag: Option<pb::BoolValue>) -> bool {
+    flag.is_some_and(|flag| flag.value)
+}
+
+fn check_compressed(
+    expected: Option<pb::BoolValue>,
+    extensions: &Extensions,
+) -> Result<(), Status> {
+    match extensions.get().is_some_and(Compressed::last_message) == is_set(expected) {
+        true => Ok(()),
+        false => Err(Status::invalid_argument("not compressed as expected")),
+    }
+}
+
+fn replies(ask: Ask, switch: Compression) -> Result<Replies, Status> {
     echo_status(ask.response_status, ask.payload)?;
     let sizes = ask.response_parameters.into_iter();
-    Ok(Streaming::iter(sizes.map(|wanted| {
+    Ok(Streaming::iter(sizes.map(move |wanted| {
+        switch.set_enabled(is_set(wanted.compressed));
         let payload = zeros(wanted.size);
         pb::StreamingOutputCallResponse { payload }
     })))
+}
+
+fn gzip() -> Compression {
+    Compression::new(CompressionEncoding::Gzip)
 }
 
 fn unimplemented<T>() -> Answer<T> {
@@ -64,26 +86,35 @@ impl pb::test_service_server::TestService for Handlers {
             metadata.insert_bin(TRAILING, value.clone());
             metadata.mark_trailing(TRAILING);
         }
+        check_compressed(request.get_ref().expect_compressed, request.extensions())?;
         let request = request.into_inner();
+        let mut extensions = Extensions::new();
+        if is_set(request.response_compressed) {
+            extensions.insert(gzip());
+        }
         echo_status(request.response_status, request.payload)?;
         let reply = pb::SimpleResponse {
             payload: zeros(request.response_size),
             ..Default::default()
         };
-        Ok(Response::from_parts(metadata, reply, Default::default()))
+        Ok(Response::from_parts(metadata, reply, extensions))
     }
 
     async fn streaming_output_call(&self, request: Request<Ask>) -> Answer<Replies> {
-        replies(request.into_inner()).map(Response::new)
+        let switch = gzip();
+        let mut response = Response::new(replies(request.into_inner(), switch.clone())?);
+        response.extensions_mut().insert(switch);
+        Ok(response)
     }
 
     async fn streaming_input_call(
         &self,
         request: Request<Streaming<pb::StreamingInputCallRequest>>,
     ) -> Answer<pb::StreamingInputCallResponse> {
-        let mut requests = request.into_inner();
+        let (_, extensions, mut requests) = request.into_parts();
         let mut reply = pb::StreamingInputCallResponse::default();
         while let Some(request) = requests.message().await? {
+            check_compressed(request.expect_compressed, &extensions)?;
             reply.aggregated_payload_size += request.payload.unwrap_or_default().body.len() as i32;
         }
         Ok(Response::new(reply))
@@ -92,7 +123,10 @@ impl pb::test_service_server::TestService for Handlers {
     async fn full_duplex_call(&self, request: Request<Streaming<Ask>>) -> Answer<Replies> {
         let (head, trailers) = echo_metadata(&request);
         let end = stream::iter([Err(Status::with_metadata(Code::Ok, "", trailers))]);
-        let all = request.into_inner().convert(replies).try_flatten();
+        let all = request
+            .into_inner()
+            .convert(|ask| replies(ask, gzip()))
+            .try_flatten();
         let all = Streaming::new(all.chain(end));
         Ok(Response::from_parts(head, all, Default::default()))
     }

@@ -63,3 +63,8 @@ async fn tonic_calls_ringcall() {
 async fn ringcall_calls_ringcall() {
     on_ringcall::exercise(on_ringcall::serve().await.to_string()).await;
 }
+
+#[tokio::test]
+async fn a_bare_address_reaches_a_server_that_has_only_grpc() {
+    on_ringcall::exercise(on_tonic::serve().to_string()).await;
+}

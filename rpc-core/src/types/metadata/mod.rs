@@ -3,13 +3,18 @@
 //! A key is made of digits, letters, `_`, `-` and `.`, and is not case-sensitive. A key that ends
 //! in `-bin` holds any bytes; every other key holds printable ASCII.
 
+mod entry;
+mod key;
+mod value;
+
 use std::cell::RefCell;
 use std::fmt;
-use std::marker::PhantomData;
-use std::str::FromStr;
-use std::sync::Arc;
 
 use bytes::Bytes;
+pub use entry::{GetAll, KeyRef, Slot};
+pub(crate) use key::is_binary;
+pub use key::{AsciiMetadataKey, BinaryMetadataKey, MetadataKey};
+pub use value::{AsciiMetadataValue, BinaryMetadataValue, MetadataValue};
 
 use crate::types::Status;
 
@@ -53,216 +58,6 @@ impl From<InvalidMetadata> for Status {
     }
 }
 
-/// A checked, lower-case key.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct MetadataKey<E>(Name, PhantomData<E>);
-
-/// Text that is cloned with no allocation.
-#[derive(Clone, Eq)]
-enum Name {
-    Static(&'static str),
-    Shared(Arc<str>),
-}
-
-impl std::ops::Deref for Name {
-    type Target = str;
-
-    #[inline]
-    fn deref(&self) -> &str {
-        match self {
-            Self::Static(name) => name,
-            Self::Shared(name) => name,
-        }
-    }
-}
-
-impl PartialEq for Name {
-    fn eq(&self, other: &Self) -> bool {
-        **self == **other
-    }
-}
-
-impl std::hash::Hash for Name {
-    fn hash<H: std::hash::Hasher>(&self, state: &mut H) {
-        (**self).hash(state);
-    }
-}
-
-/// A key for text.
-pub type AsciiMetadataKey = MetadataKey<Ascii>;
-/// A key for bytes.
-pub type BinaryMetadataKey = MetadataKey<Binary>;
-
-impl<E: ValueEncoding> MetadataKey<E> {
-    /// The key with this name.
-    ///
-    /// # Panics
-    /// If the name is not valid. Use `parse` for names that come from outside the program.
-    #[inline]
-    pub fn from_static(name: &'static str) -> Self {
-        let plain = |b: u8| matches!(b, b'a'..=b'z' | b'0'..=b'9' | b'_' | b'-' | b'.');
-        if !name.is_empty() && name.bytes().all(plain) && is_binary(name) == E::BINARY {
-            return Self(Name::Static(name), PhantomData);
-        }
-        name.parse().unwrap_or_else(|error| panic!("{error}"))
-    }
-
-    /// The name.
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-impl<E: ValueEncoding> FromStr for MetadataKey<E> {
-    type Err = InvalidMetadata;
-
-    fn from_str(name: &str) -> Result<Self, InvalidMetadata> {
-        Self::checked(name)
-    }
-}
-
-impl<E: ValueEncoding> MetadataKey<E> {
-    fn checked(name: &str) -> Result<Self, InvalidMetadata> {
-        let allowed = |b: u8| b.is_ascii_alphanumeric() || matches!(b, b'_' | b'-' | b'.');
-        let problem = if name.is_empty() || !name.bytes().all(allowed) {
-            "must be made of letters, digits, `_`, `-` and `.`"
-        } else if is_binary(name) != E::BINARY {
-            "must end in `-bin` if, and only if, its value is binary"
-        } else {
-            let mut name = Arc::<str>::from(name);
-            Arc::get_mut(&mut name).map(str::make_ascii_lowercase);
-            return Ok(Self(Name::Shared(name), PhantomData));
-        };
-        Err(InvalidMetadata(format!("metadata key {name:?} {problem}")))
-    }
-}
-
-impl<E: ValueEncoding> From<&'static str> for MetadataKey<E> {
-    #[inline]
-    fn from(name: &'static str) -> Self {
-        Self::from_static(name)
-    }
-}
-
-impl<E> AsRef<str> for MetadataKey<E> {
-    fn as_ref(&self) -> &str {
-        &self.0
-    }
-}
-
-impl<E> fmt::Debug for MetadataKey<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        fmt::Debug::fmt(&*self.0, f)
-    }
-}
-
-impl<E> fmt::Display for MetadataKey<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0)
-    }
-}
-
-#[inline]
-pub(crate) fn is_binary(name: &str) -> bool {
-    let suffix = name.as_bytes().last_chunk::<4>();
-    suffix.is_some_and(|suffix| suffix.eq_ignore_ascii_case(b"-bin"))
-}
-
-/// A checked value.
-#[derive(Clone, PartialEq, Eq, Hash)]
-pub struct MetadataValue<E>(Bytes, PhantomData<E>);
-
-/// Printable ASCII.
-pub type AsciiMetadataValue = MetadataValue<Ascii>;
-/// Any bytes.
-pub type BinaryMetadataValue = MetadataValue<Binary>;
-
-impl<E> MetadataValue<E> {
-    /// The value's bytes.
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.0
-    }
-
-    /// The value's bytes. It never fails, and returns a `Result` as tonic's does.
-    pub fn to_bytes(&self) -> Result<Bytes, InvalidMetadata> {
-        Ok(self.0.clone())
-    }
-}
-
-impl MetadataValue<Ascii> {
-    /// The value with this text.
-    ///
-    /// # Panics
-    /// If the text is not printable ASCII. Use `parse` for text from outside the program.
-    pub fn from_static(text: &'static str) -> Self {
-        Self::checked(Bytes::from_static(text.as_bytes())).unwrap_or_else(|error| panic!("{error}"))
-    }
-
-    /// The text. It never fails, and returns a `Result` as tonic's does.
-    pub fn to_str(&self) -> Result<&str, InvalidMetadata> {
-        std::str::from_utf8(&self.0).map_err(|error| InvalidMetadata(error.to_string()))
-    }
-
-    fn checked(text: Bytes) -> Result<Self, InvalidMetadata> {
-        if text.iter().all(|b| (b' '..=b'~').contains(b)) {
-            return Ok(Self(text, PhantomData));
-        }
-        Err(InvalidMetadata(
-            "a metadata value must be printable ASCII; put other bytes under a key that ends in `-bin`"
-                .into(),
-        ))
-    }
-}
-
-impl MetadataValue<Binary> {
-    /// The value with a copy of these bytes.
-    pub fn from_bytes(bytes: &[u8]) -> Self {
-        Self(Bytes::copy_from_slice(bytes), PhantomData)
-    }
-}
-
-impl FromStr for MetadataValue<Ascii> {
-    type Err = InvalidMetadata;
-
-    fn from_str(text: &str) -> Result<Self, InvalidMetadata> {
-        Self::checked(Bytes::copy_from_slice(text.as_bytes()))
-    }
-}
-
-impl TryFrom<&str> for MetadataValue<Ascii> {
-    type Error = InvalidMetadata;
-
-    fn try_from(text: &str) -> Result<Self, InvalidMetadata> {
-        text.parse()
-    }
-}
-
-impl TryFrom<String> for MetadataValue<Ascii> {
-    type Error = InvalidMetadata;
-
-    fn try_from(text: String) -> Result<Self, InvalidMetadata> {
-        Self::checked(text.into())
-    }
-}
-
-impl<E> PartialEq<str> for MetadataValue<E> {
-    fn eq(&self, text: &str) -> bool {
-        self.0 == text
-    }
-}
-
-impl<E> PartialEq<&str> for MetadataValue<E> {
-    fn eq(&self, text: &&str) -> bool {
-        self.0 == text
-    }
-}
-
-impl<E> fmt::Debug for MetadataValue<E> {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "\"{}\"", self.0.escape_ascii())
-    }
-}
-
 /// One entry of a [`MetadataMap`].
 #[derive(Clone, Copy, Debug)]
 pub enum KeyAndValueRef<'a> {
@@ -282,11 +77,6 @@ impl<E> Default for List<E> {
 }
 
 impl<E> List<E> {
-    fn all(&self, key: impl AsRef<str>) -> impl Iterator<Item = &MetadataValue<E>> {
-        let entries = self.0.iter();
-        entries.filter_map(move |(k, v)| is_named(k, key.as_ref()).then_some(v))
-    }
-
     #[cfg(feature = "grpc")]
     fn take(&mut self, keys: &[String]) -> Self {
         Self(
@@ -374,25 +164,33 @@ impl Entry {
     /// It is text or binary as its key says.
     pub(crate) fn new(key: &str, value: Bytes) -> Result<Self, InvalidMetadata> {
         Ok(match is_binary(key) {
-            true => Self::Binary(key.parse()?, MetadataValue(value, PhantomData)),
+            true => Self::Binary(key.parse()?, MetadataValue::new(value)),
             false => Self::Ascii(key.parse()?, MetadataValue::checked(value)?),
         })
     }
 }
 
 macro_rules! accessors {
-    ($list:ident $encoding:ident: $get:ident $get_all:ident $insert:ident $append:ident $remove:ident) => {
+    ($list:ident $encoding:ident: $get:ident $get_all:ident $insert:ident $append:ident $remove:ident $entry:ident) => {
         /// The first value of `key`.
         pub fn $get(&self, key: impl AsRef<str>) -> Option<&MetadataValue<$encoding>> {
             self.$get_all(key).next()
         }
 
         /// Every value of `key`.
-        pub fn $get_all(
-            &self,
+        pub fn $get_all<K: AsRef<str>>(&self, key: K) -> GetAll<'_, $encoding, K> {
+            GetAll::new(&self.entries().$list, key)
+        }
+
+        /// The place of `key`, to fill if it has no value. It fails if `key` is not a valid key.
+        pub fn $entry(
+            &mut self,
             key: impl AsRef<str>,
-        ) -> impl Iterator<Item = &MetadataValue<$encoding>> {
-            self.entries().$list.all(key)
+        ) -> Result<Slot<'_, $encoding>, InvalidMetadata> {
+            Ok(Slot::new(
+                key.as_ref().parse()?,
+                &mut self.entries_mut().$list,
+            ))
         }
 
         /// Replaces the values of `key`, and returns the first old one.
@@ -436,8 +234,20 @@ impl MetadataMap {
         Self(None)
     }
 
-    accessors!(ascii Ascii: get get_all insert append remove);
-    accessors!(binary Binary: get_bin get_all_bin insert_bin append_bin remove_bin);
+    /// An empty map with room for this many text values.
+    pub fn with_capacity(capacity: usize) -> Self {
+        let mut map = Self::new();
+        map.entries_mut().ascii.0.reserve(capacity);
+        map
+    }
+
+    /// Removes every entry.
+    pub fn clear(&mut self) {
+        *self = Self::new();
+    }
+
+    accessors!(ascii Ascii: get get_all insert append remove entry);
+    accessors!(binary Binary: get_bin get_all_bin insert_bin append_bin remove_bin entry_bin);
 
     /// Whether `key` has a value, text or binary.
     #[inline]
@@ -486,11 +296,20 @@ impl MetadataMap {
         }))
     }
 
+    /// Whether each value is sensitive, in the order of the entries.
+    #[cfg(feature = "grpc")]
+    pub(crate) fn sensitivities(&self) -> impl Iterator<Item = bool> {
+        self.iter().map(|entry| match entry {
+            KeyAndValueRef::Ascii(_, value) => value.is_sensitive(),
+            KeyAndValueRef::Binary(_, value) => value.is_sensitive(),
+        })
+    }
+
     /// Every entry as its name and bytes.
     pub(crate) fn pairs(&self) -> impl Iterator<Item = (&str, &Bytes)> {
         self.iter().map(|entry| match entry {
-            KeyAndValueRef::Ascii(key, value) => (key.as_str(), &value.0),
-            KeyAndValueRef::Binary(key, value) => (key.as_str(), &value.0),
+            KeyAndValueRef::Ascii(key, value) => (key.as_str(), &value.bytes),
+            KeyAndValueRef::Binary(key, value) => (key.as_str(), &value.bytes),
         })
     }
 
@@ -543,7 +362,14 @@ impl PartialEq for MetadataMap {
 
 impl fmt::Debug for MetadataMap {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.debug_map().entries(self.pairs()).finish()
+        let mut map = f.debug_map();
+        for entry in self.iter() {
+            match entry {
+                KeyAndValueRef::Ascii(key, value) => map.entry(key, value),
+                KeyAndValueRef::Binary(key, value) => map.entry(key, value),
+            };
+        }
+        map.finish()
     }
 }
 

@@ -1,0 +1,144 @@
+//! One connection of a server, from its hello to its end.
+
+use std::future::pending;
+use std::pin::pin;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use super::dispatch::Dispatcher;
+use super::in_flight::InFlight;
+use super::serve::Shared;
+use crate::connection::{self, Connection};
+use crate::protocol::{Budget, Side};
+use crate::service::telemetry;
+use crate::sys::{clock, timer};
+use crate::transport::{self, Accepted, Established, Socket};
+use crate::types::{Code, Origin, Status};
+
+impl Shared {
+    /// Carries one connection until it ends, or has outlived its age and the grace after that.
+    pub(super) async fn carry(self: Arc<Self>, socket: Socket) {
+        // Connections that began together do not all end together.
+        let jitter = 0.9 + 0.2 * fastrand::f64();
+        let age = (self.config.max_connection_age).map(|age| {
+            Duration::try_from_secs_f64(age.as_secs_f64() * jitter).unwrap_or(Duration::MAX)
+        });
+        let grace = self.config.max_connection_age_grace;
+        let end = age.zip(grace).map(|(age, grace)| age.saturating_add(grace));
+        tokio::select! {
+            biased;
+            () = self.greet_and_serve(socket, age) => {}
+            () = after(end) => tracing::debug!("closed a connection after its age and grace"),
+        }
+    }
+
+    async fn greet_and_serve(self: &Arc<Self>, socket: Socket, age: Option<Duration>) {
+        let settings = &self.config.settings;
+        let ready_by = clock::after(Instant::now(), settings.hello_timeout);
+        let serves = |service: &str| self.config.health.admits(service);
+        let hello = Box::pin(transport::accept(
+            socket,
+            self.transport,
+            &settings.parameters,
+            &settings.transports,
+            &serves,
+        ));
+        let hello = tokio::select! {
+            biased;
+            () = self.shutdown.signalled() => return,
+            hello = timer::timeout(ready_by - Instant::now(), hello) => hello,
+        };
+        let late = || Status::unavailable("the client did not finish its hello in time");
+        let aged = after(age);
+        #[cfg(feature = "grpc")]
+        let draining = async |aged| {
+            tokio::select! {
+                biased;
+                () = self.shutdown.signalled() => {}
+                () = aged => {}
+            }
+        };
+        // HTTP's futures are boxed, so that other connections' tasks have no room for them.
+        match hello.unwrap_or_else(|| Err(late())) {
+            Ok(Accepted::Ringcall(established, health_service)) => {
+                let unwanted = async {
+                    let Some(service) = health_service else {
+                        return aged.await;
+                    };
+                    tokio::select! {
+                        biased;
+                        () = self.config.health.withdrawn(&service) => {}
+                        () = aged => {}
+                    }
+                };
+                self.drive(established, unwanted).await;
+            }
+            #[cfg(feature = "grpc")]
+            Ok(Accepted::Http2(http)) => {
+                Box::pin(super::grpc::carry(self, http, ready_by, draining(aged))).await;
+            }
+            #[cfg(feature = "http")]
+            Ok(Accepted::Http1(http)) => {
+                Box::pin(super::http::carry(self, http, draining(aged))).await;
+            }
+            Err(reason) => {
+                if let Some(suppressed) = self.turned_away.admit(Instant::now()) {
+                    tracing::info!(%reason, suppressed, "turned a connection away");
+                }
+            }
+        }
+    }
+
+    /// Carries a connection that has had its hello. Once it is `unwanted`, its client is asked to
+    /// make new calls elsewhere.
+    pub(super) async fn drive(
+        self: &Arc<Self>,
+        mut established: Established,
+        unwanted: impl Future<Output = ()>,
+    ) {
+        established.peer.shutdown = Some(self.shutdown.clone());
+        let settings = &self.config.settings;
+        let budget = Budget::new(established.limits.buffered, self.allowance.clone());
+        let (connection, control_socket) =
+            Connection::new(established, Side::Server, budget, settings.spin);
+        let peer = connection.peer();
+        tracing::debug!(?peer, "connected");
+        let _counted = telemetry::count_connection(Side::Server, connection.clone());
+        let dispatchers = Arc::new(InFlight::default());
+        let dispatcher = Dispatcher::new(self.clone(), connection.clone(), dispatchers.clone());
+        let mut driven = pin!(connection::drive(
+            connection.clone(),
+            control_socket,
+            dispatcher
+        ));
+        let send_away = async {
+            unwanted.await;
+            connection.lock().go_away();
+            pending().await
+        };
+        let reason = tokio::select! {
+            biased;
+            reason = &mut driven => reason,
+            () = self.shutdown.signalled() => {
+                connection.lock().go_away();
+                driven.await
+            }
+            never = send_away => never,
+        };
+        // A handler may still be running in a poller.
+        dispatchers.idle().await;
+        if reason.code() == Code::Unavailable {
+            tracing::debug!(?peer, %reason, "disconnected");
+        } else if let Some(suppressed) = self.closed.admit(Instant::now()) {
+            tracing::warn!(?peer, %reason, suppressed, "closed a connection");
+        }
+    }
+}
+
+/// Waits for `time`, or for ever.
+async fn after(time: Option<Duration>) {
+    match time {
+        Some(time) => timer::sleep(time).await,
+        None => pending().await,
+    }
+}

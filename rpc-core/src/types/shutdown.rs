@@ -1,0 +1,49 @@
+//! The signal that a server is shutting down.
+
+use tokio::sync::watch;
+
+use super::Context;
+
+/// Clones are the same signal.
+#[derive(Clone, Default)]
+pub(crate) struct Shutdown(watch::Sender<bool>);
+
+impl Shutdown {
+    pub(crate) fn signal(&self) {
+        self.0.send_replace(true);
+    }
+
+    pub(crate) async fn signalled(&self) {
+        // The sender lives as long as `self`.
+        let _ = self.0.subscribe().wait_for(|signalled| *signalled).await;
+    }
+}
+
+impl std::fmt::Debug for Shutdown {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "Shutdown({})", *self.0.borrow())
+    }
+}
+
+impl Context {
+    /// In a handler, completes when the server gets its signal to shut down, or is dropped. A stream
+    /// that would never end can then end by itself, within the
+    /// [grace period](crate::ServerBuilder::shutdown_grace). Elsewhere it never completes.
+    ///
+    /// ```
+    /// use ringcall::{Context, Status, Streaming};
+    ///
+    /// fn watch(cx: &Context) -> Streaming<String> {
+    ///     let shutdown = cx.shutdown();
+    ///     Streaming::produce(1, |sender| async move {
+    ///         sender.send("watching".into()).await?;
+    ///         shutdown.await;
+    ///         Err(Status::unavailable("the server is shutting down; watch another"))
+    ///     })
+    /// }
+    /// ```
+    pub fn shutdown(&self) -> impl Future<Output = ()> + Send + use<> {
+        let shutdown = self.peer().and_then(|peer| peer.shutdown.clone());
+        async move { shutdown.unwrap_or_default().signalled().await }
+    }
+}
