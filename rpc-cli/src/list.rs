@@ -63,8 +63,7 @@ pub(crate) fn pools(listing: &Listing) -> Result<Vec<DescriptorPool>> {
     let pools = listing
         .descriptors
         .iter()
-        .cloned()
-        .map(DescriptorPool::decode);
+        .map(|set| ringcall_codegen::load_descriptor_set(set));
     let bad = |e| {
         Failure::new(
             Exit::Refused,

@@ -15,11 +15,12 @@ mod error;
 mod generate;
 mod model;
 mod proto;
+mod runtime;
 mod traits;
 
 pub use error::Error;
 pub use prost_build;
-pub use proto::builder::{Builder, compile_protos, configure, load_protos};
+pub use proto::builder::{Builder, compile_protos, configure, load_descriptor_set, load_protos};
 
 /// The bodies of the macros in `ringcall-macros`.
 #[doc(hidden)]

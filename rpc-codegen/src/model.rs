@@ -77,6 +77,8 @@ pub(crate) struct Arguments {
     pub(crate) list: Vec<Argument>,
     /// The names of arguments that old clients still send, and that the server drops.
     pub(crate) retired: Vec<String>,
+    /// The handler's return type, if it is an alias whose error is only taken to be `Status`.
+    pub(crate) result_alias: Option<Box<Type>>,
 }
 
 impl Arguments {
@@ -86,6 +88,10 @@ impl Arguments {
             Passing::Stream(item) => Some((a, item)),
             _ => None,
         })
+    }
+
+    pub(crate) fn flattens(&self) -> bool {
+        self.values().any(|argument| argument.field.flattened)
     }
 
     /// Every argument but the stream.
@@ -131,12 +137,14 @@ impl Argument {
 
 /// What an argument's `#[serde]` attributes say.
 pub(crate) struct Field {
-    /// The options to pass on to serde. `default` is there without its function.
+    /// The options to pass on to serde.
     pub(crate) options: Vec<Meta>,
     pub(crate) sent_as: String,
     pub(crate) read_as: String,
     pub(crate) aliases: Vec<String>,
     pub(crate) flattened: bool,
+    /// Whether a function of the user's deserializes it.
+    pub(crate) has_reader: bool,
     pub(crate) has_default: bool,
     pub(crate) default_function: Option<ExprPath>,
 }
@@ -146,6 +154,8 @@ pub(crate) struct Field {
 pub(crate) enum Ignorable {
     /// Never: the server can tell from the value alone whether there is anything to lose.
     Unmarked,
+    /// The same, with a mark that tells the argument from the entries of a flattened one.
+    IfNil,
     IfNone,
     IfDefault,
     Always,

@@ -1,5 +1,8 @@
 //! The build-script API, judged by the files that it writes and the errors that it gives.
 
+#[path = "builder/schemas.rs"]
+mod schemas;
+
 use std::fs;
 use std::path::PathBuf;
 use std::time::SystemTime;
@@ -124,9 +127,9 @@ fn a_broken_file_gives_its_name_the_line_and_the_cause() {
             "'Nope' is not defined",
         ),
         (
-            "// New.\nedition = \"2023\";",
-            "x.proto:2:1: ",
-            "editions are not supported",
+            "// New.\nedition = \"2099\";",
+            "x.proto:2:11: ",
+            "edition \"2099\" is not supported",
         ),
         ("syntax = \"proto4\";", "x.proto:1:10: ", "proto4"),
     ] {

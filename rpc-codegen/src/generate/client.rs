@@ -6,7 +6,8 @@ use syn::ext::IdentExt;
 use syn::spanned::Spanned;
 
 use super::{
-    arguments_struct, bounded_generics, clone_and_debug, codec_at, method_static, phantom,
+    argument_field, arguments_struct, bounded_generics, clone_and_debug, codec_at, method_static,
+    phantom,
 };
 use crate::model::{
     Argument, Arguments, Ignorable, Input, Messages, Method, Packing, Passing, Service,
@@ -117,7 +118,7 @@ fn stub(service: &Service, method: &Method) -> TokenStream {
                     .map_err(|__status| ::ringcall::stub::name_argument(__status, &__METHOD, #name))
                 });
             }
-            from_arguments(codec_at(service, ident.span()), arguments)
+            from_arguments(service, codec_at(service, ident.span()), arguments)
         }
     };
     if let Some(error) = &method.error {
@@ -157,24 +158,16 @@ fn from_request(service: &Service, messages: &Messages) -> (TokenStream, TokenSt
 }
 
 /// The parameters of a stub that takes bare arguments, and the expression that encodes them.
-fn from_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, TokenStream) {
+fn from_arguments(
+    service: &Service,
+    codec: TokenStream,
+    arguments: &Arguments,
+) -> (TokenStream, TokenStream) {
     let (mut definition, mut message, mut ty) = (quote!(), quote!(&()), quote!(()));
     if arguments.packing == Packing::Named {
-        let fields = arguments.values().map(|argument| &argument.ident);
-        let types = arguments.values().map(|_| quote!(_));
-        let marks = arguments.values().filter_map(|argument| {
-            let (mark, ignorable) = (mark(argument), is_ignorable(argument)?);
-            Some(quote!(#mark: #ignorable,))
-        });
-        definition = arguments_struct(arguments, quote!(Serialize), |argument| {
-            let (mark, key) = (mark(argument), format!("\0{}", argument.field.sent_as));
-            (argument.ignorable != Ignorable::Unmarked)
-                .then(|| quote!(#[serde(rename = #key)] #mark: ::core::primitive::bool,))
-        });
-        (message, ty) = (
-            quote!(&__Arguments { #(#marks)* #(#fields),* }),
-            quote!(__Arguments<#(#types),*>),
-        );
+        let (fields, values) = named_fields(arguments);
+        (definition, ty) = arguments_struct(service, "Serialize", fields);
+        message = quote!(&#ty { #values __uses: ::core::marker::PhantomData });
     } else if let Some(argument) = arguments.values().next() {
         let (ident, declared) = (&argument.ident, &argument.ty);
         (message, ty) = match declared {
@@ -213,9 +206,31 @@ fn from_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, To
     )
 }
 
-/// The field that says whether a server may drop the argument.
-fn mark(argument: &Argument) -> syn::Ident {
-    format_ident!("__mark_{}", argument.ident)
+/// The fields of the struct of arguments, each after any mark of its own, and their values.
+fn named_fields(arguments: &Arguments) -> (TokenStream, TokenStream) {
+    let (mut fields, mut values) = (TokenStream::new(), TokenStream::new());
+    if arguments.flattens() {
+        fields = quote!(#[serde(rename = "\0")] __flattens: (),);
+        values = quote!(__flattens: (),);
+    }
+    for argument in arguments.values() {
+        let ident = &argument.ident;
+        if let Some(ignorable) = is_ignorable(argument) {
+            let (mark, key) = (
+                format_ident!("__mark_{}", ident),
+                format!("\0{}", argument.field.sent_as),
+            );
+            let ty = match argument.ignorable {
+                Ignorable::IfNil => quote!(()),
+                _ => quote!(::core::primitive::bool),
+            };
+            fields.extend(quote!(#[serde(rename = #key)] #mark: #ty,));
+            values = quote!(#mark: #ignorable, #values);
+        }
+        fields.extend(argument_field(argument, &argument.ty));
+        values.extend(quote!(#ident,));
+    }
+    (fields, values)
 }
 
 /// The expression for whether a server may drop the argument, if the client is to say.
@@ -223,6 +238,7 @@ fn is_ignorable(argument: &Argument) -> Option<TokenStream> {
     let (ident, owner) = (&argument.ident, argument.owner());
     match argument.ignorable {
         Ignorable::Unmarked => None,
+        Ignorable::IfNil => Some(quote!(())),
         Ignorable::Always => Some(quote!(true)),
         Ignorable::IfNone => Some(quote!(#ident.is_none())),
         Ignorable::IfDefault => {

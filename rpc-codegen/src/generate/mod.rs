@@ -10,11 +10,11 @@ mod signature;
 pub(crate) use client::client;
 pub(crate) use server::server;
 
-use proc_macro2::{Span, TokenStream};
-use quote::{ToTokens, format_ident, quote};
-use syn::Generics;
+use proc_macro2::{Delimiter, Group, Span, TokenStream, TokenTree};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
+use syn::{GenericParam, Generics, Type, parse_quote};
 
-use crate::model::{Argument, Arguments, Method, Service};
+use crate::model::{Argument, Method, Service};
 
 /// The `static` that identifies a method. `setters` are further calls on it.
 fn method_static(service: &Service, method: &Method, setters: Option<TokenStream>) -> TokenStream {
@@ -39,30 +39,77 @@ fn codec_at(service: &Service, span: Span) -> TokenStream {
     placed.collect()
 }
 
-/// A struct with a field for each argument, which derives one of serde's traits. Each field's type
-/// is a parameter, so the struct need not repeat the lifetimes and generics of the real types.
-/// `before` gives any field that is to precede an argument's own.
+/// Defines `__Arguments`, which derives one of serde's traits, and gives its type.
 fn arguments_struct(
-    arguments: &Arguments,
-    derive: TokenStream,
-    before: impl Fn(&Argument) -> Option<TokenStream>,
-) -> TokenStream {
-    let types = field_types(arguments);
-    let fields = arguments.values().zip(&types).map(|(argument, ty)| {
-        let (before, options, ident) = (before(argument), &argument.field.options, &argument.ident);
-        quote!(#before #(#[serde(#options)])* #ident: #ty)
-    });
-    quote! {
+    service: &Service,
+    derive: &str,
+    fields: TokenStream,
+) -> (TokenStream, TokenStream) {
+    let generics = arguments_generics(service);
+    let (derive, bounds, phantom) = (
+        format_ident!("{derive}"),
+        &generics.where_clause,
+        phantom(service),
+    );
+    let definition = quote! {
         #[derive(::ringcall::serde::#derive)]
         #[serde(crate = "::ringcall::serde", rename = "arguments", expecting = "named arguments")]
-        struct __Arguments<#(#types),*> { #(#fields),* }
-    }
+        #[serde(bound(serialize = "", deserialize = "'de: '__message"))]
+        struct __Arguments #generics #bounds {
+            #fields
+            #[serde(skip)]
+            __uses: ::core::marker::PhantomData<(&'__message (), #phantom)>,
+        }
+    };
+    let all = service
+        .generics
+        .params
+        .iter()
+        .filter_map(|parameter| match parameter {
+            GenericParam::Type(parameter) => Some(&parameter.ident),
+            GenericParam::Const(parameter) => Some(&parameter.ident),
+            GenericParam::Lifetime(_) => None,
+        });
+    (definition, quote!(__Arguments::<'_, #(#all),*>))
 }
 
-/// The type parameters of [`arguments_struct`].
-fn field_types(arguments: &Arguments) -> Vec<syn::Ident> {
-    let count = arguments.values().count();
-    (0..count).map(|i| format_ident!("__T{i}")).collect()
+/// An item within a method cannot use the service's generics, so the struct repeats them.
+fn arguments_generics(service: &Service) -> Generics {
+    let mut generics = bounded_generics(service);
+    generics.params.insert(0, parse_quote!('__message));
+    generics
+}
+
+/// The argument as a field of [`arguments_struct`], with this type.
+fn argument_field(argument: &Argument, ty: &Type) -> TokenStream {
+    let (options, ident) = (&argument.field.options, &argument.ident);
+    let ty = with_lifetime(ty.to_token_stream());
+    quote!(#(#[serde(#options)])* #ident: #ty,)
+}
+
+/// The type with `'__message` for each lifetime that it leaves out.
+fn with_lifetime(ty: TokenStream) -> TokenStream {
+    let is = |token: Option<&TokenTree>, mark| matches!(token, Some(TokenTree::Punct(p)) if p.as_char() == mark);
+    let (mut named, mut tokens) = (TokenStream::new(), ty.into_iter().peekable());
+    while let Some(token) = tokens.next() {
+        named.extend(match &token {
+            TokenTree::Group(group) if group.delimiter() != Delimiter::Brace => {
+                let mut inner = Group::new(group.delimiter(), with_lifetime(group.stream()));
+                inner.set_span(group.span());
+                inner.into_token_stream()
+            }
+            _ if is(Some(&token), '&') && !is(tokens.peek(), '\'') => {
+                quote_spanned!(token.span()=> &'__message)
+            }
+            _ if is(Some(&token), '\'')
+                && tokens.next_if(|name| name.to_string() == "_").is_some() =>
+            {
+                quote!('__message)
+            }
+            _ => token.into(),
+        });
+    }
+    named
 }
 
 /// The service's generics, with the bounds that let its messages travel.

@@ -1,13 +1,13 @@
 //! The server: a wrapper that routes each method to its handler.
 
 use proc_macro2::TokenStream;
-use quote::{ToTokens, format_ident, quote};
+use quote::{ToTokens, format_ident, quote, quote_spanned};
 use syn::spanned::Spanned;
 use syn::{Ident, parse_quote};
 
 use super::{
-    arguments_struct, bounded_generics, clone_and_debug, codec_at, field_types, method_static,
-    phantom, signature,
+    argument_field, arguments_generics, arguments_struct, bounded_generics, clone_and_debug,
+    codec_at, method_static, phantom, signature, with_lifetime,
 };
 use crate::model::{Argument, Arguments, Input, Method, Packing, Passing, Service};
 
@@ -93,14 +93,21 @@ fn route(service: &Service, method: &Method) -> TokenStream {
                 quote!(::ringcall::stub::#decode::<#codec, #ty>(__request)?),
             )
         }
-        Input::Arguments(arguments) => decode_arguments(codec_at(service, ident.span()), arguments),
+        Input::Arguments(arguments) => {
+            decode_arguments(service, codec_at(service, ident.span()), arguments)
+        }
     };
     let mut outcome = quote!(<__Impl as #handlers>::#ident(&__handlers, #values).await);
     if let Some(error) = &method.error {
         let codec = codec_at(service, error.span());
         outcome.extend(quote!(.map_err(::ringcall::stub::encode_error::<#codec, #error>)));
     }
-    if let Input::Arguments(_) = method.input {
+    if let Input::Arguments(arguments) = &method.input {
+        if let Some(alias) = &arguments.result_alias {
+            let place = proc_macro2::Span::call_site().located_at(alias.span());
+            let checked = quote_spanned!(place=> ::ringcall::stub::Aliased::with_status(__outcome));
+            outcome = quote!({ let __outcome = #outcome; #checked });
+        }
         outcome.extend(quote!(.map(::ringcall::Response::new)));
     }
     let respond = if method.reply.streamed {
@@ -122,7 +129,11 @@ fn route(service: &Service, method: &Method) -> TokenStream {
 }
 
 /// The statements that decode `__request`, and the values to call the handler with.
-fn decode_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, TokenStream) {
+fn decode_arguments(
+    service: &Service,
+    codec: TokenStream,
+    arguments: &Arguments,
+) -> (TokenStream, TokenStream) {
     let mut statements = quote!(let (__context, __body) = ::ringcall::stub::split(__request););
     let mut payload = quote!(__body.into_one()?);
     if arguments.stream().is_some() {
@@ -146,7 +157,7 @@ fn decode_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, 
     let decode =
         |ty| quote!(::ringcall::stub::arguments::<#codec, #ty>(&__context, &mut #payload)?);
     statements.extend(match (arguments.packing, arguments.values().next()) {
-        (Packing::Named, _) => decode_named(arguments, decode),
+        (Packing::Named, _) => decode_named(service, arguments, decode),
         (_, Some(argument)) => {
             let (local, value) = (local(argument), decode(decoded_type(argument)));
             quote!(let #local = #value;)
@@ -177,42 +188,45 @@ fn decode_arguments(codec: TokenStream, arguments: &Arguments) -> (TokenStream, 
 }
 
 /// The statements that give each named argument its local. `decode` decodes the message as a type.
-fn decode_named(arguments: &Arguments, decode: impl Fn(TokenStream) -> TokenStream) -> TokenStream {
-    let definition = arguments_struct(arguments, quote!(Deserialize), |_| None);
-    let parameters = field_types(arguments);
-    let (mut names, mut flattened) = (Vec::from_iter(&arguments.retired), Vec::new());
-    let (mut types, mut defaults) = (Vec::new(), TokenStream::new());
-    for (argument, parameter) in arguments.values().zip(&parameters) {
-        let (field, mut ty) = (&argument.field, decoded_type(argument));
-        if field.flattened {
-            flattened.push(parameter);
-        } else {
-            names.extend([&field.read_as].into_iter().chain(&field.aliases));
+fn decode_named(
+    service: &Service,
+    arguments: &Arguments,
+    decode: impl Fn(TokenStream) -> TokenStream,
+) -> TokenStream {
+    let fields = arguments
+        .values()
+        .map(|argument| argument_field(argument, argument.owner()));
+    let (definition, ty) = arguments_struct(service, "Deserialize", fields.collect());
+    let tests = arguments.values().map(|argument| {
+        let (field, ty) = (
+            &argument.field,
+            with_lifetime(argument.owner().to_token_stream()),
+        );
+        let names = [&field.read_as].into_iter().chain(&field.aliases);
+        match (field.flattened, field.has_reader) {
+            (false, _) => quote!(#(__name == #names)||*),
+            (true, false) => {
+                quote!(::ringcall::stub::flattens::<#ty>(__name).unwrap_or(__is_entry))
+            }
+            (true, true) => quote!(__is_entry),
         }
-        if let Some(function) = &field.default_function {
-            let local = local(argument);
-            defaults.extend(quote!(let #local = #local.0.unwrap_or_else(|| #function());));
-            ty = quote!(::ringcall::stub::Given<#ty>);
-        }
-        types.push(ty);
-    }
+    });
+    let (generics, retired) = (arguments_generics(service), &arguments.retired);
+    let (parameters, types, bounds) = generics.split_for_impl();
     let fields = arguments.values().map(|argument| &argument.ident);
     let locals = arguments.values().map(local);
-    let value = decode(quote!(::ringcall::stub::Named<__Arguments<#(#types),*>>));
+    let value = decode(quote!(::ringcall::stub::Named<#ty>));
     quote! {
         #definition
-        impl<'__de, #(#parameters),*> ::ringcall::stub::Names<'__de> for __Arguments<#(#parameters),*>
-        where
-            Self: ::ringcall::serde::Deserialize<'__de>,
-            #(#flattened: ::ringcall::serde::Deserialize<'__de>,)*
-        {
+        impl #parameters ::ringcall::stub::Names for __Arguments #types #bounds {
+            const RETIRED: &'static [&'static ::core::primitive::str] = &[#(#retired),*];
+
             #[inline]
-            fn has(__name: &::core::primitive::str) -> ::core::primitive::bool {
-                false #(|| __name == #names)* #(|| ::ringcall::stub::flattens::<#flattened>(__name))*
+            fn has(__name: &::core::primitive::str, __is_entry: ::core::primitive::bool) -> ::core::primitive::bool {
+                false #(|| #tests)*
             }
         }
-        let __Arguments { #(#fields: #locals),* } = #value.0;
-        #defaults
+        let __Arguments { #(#fields: #locals,)* .. } = #value.0;
     }
 }
 

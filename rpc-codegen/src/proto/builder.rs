@@ -3,12 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::{env, fs};
 
+use prost::Message;
 use prost_build::{Config, Module};
 use prost_reflect::DescriptorPool;
 use prost_types::FileDescriptorSet;
 use syn::parse::Parser;
 
 use super::packages::{self, Target};
+use super::schema::Schema;
 use super::{load, selects, tree};
 use crate::Error;
 
@@ -35,7 +37,13 @@ pub fn load_protos(
     files: &[impl AsRef<Path>],
     includes: &[impl AsRef<Path>],
 ) -> Result<DescriptorPool, Error> {
-    Ok(load_here(files, includes)?.pool)
+    Ok(load_here(files, includes)?.schema.pool)
+}
+
+/// Reads an encoded `FileDescriptorSet`, also one with editions, which prost-reflect alone refuses.
+/// Such a file becomes proto2, with the labels, types and options that its features stand for.
+pub fn load_descriptor_set(set: &[u8]) -> Result<DescriptorPool, Error> {
+    Ok(Schema::decode(set)?.pool)
 }
 
 fn load_here(
@@ -73,6 +81,8 @@ pub(super) struct Options {
     pub(super) server_attributes: Vec<(String, String)>,
     /// Paths, and whether their `bytes` fields are `Bytes`. The last match counts.
     pub(super) bytes: Vec<(String, bool)>,
+    /// Paths of the message fields to put in a `Box`.
+    pub(super) boxed: Vec<String>,
     /// Paths of methods, each with the setter of `ringcall::Method` to apply.
     pub(super) flags: Vec<(String, &'static str)>,
     /// Paths of the methods and messages that get views.
@@ -90,6 +100,7 @@ impl Default for Options {
             client_attributes: Vec::new(),
             server_attributes: Vec::new(),
             bytes: Vec::new(),
+            boxed: Vec::new(),
             flags: Vec::new(),
             views: Vec::new(),
             externs: Vec::new(),
@@ -255,12 +266,12 @@ impl Builder {
 
     /// Puts the selected message fields in a `Box`.
     pub fn boxed(mut self, path: impl AsRef<str>) -> Self {
-        self.config.boxed(path);
+        self.options.boxed.push(path.as_ref().into());
         self
     }
 
     /// Starts from these prost-build settings, for the options that have no method here. Call it
-    /// first: it replaces earlier attributes, `boxed` and `extern_path`. The paths of prost's
+    /// first: it replaces earlier attributes and `extern_path`. The paths of prost's
     /// crates, the type of `bytes` fields and the output files are always set here.
     pub fn prost_config(mut self, config: Config) -> Self {
         self.config = config;
@@ -276,13 +287,13 @@ impl Builder {
         includes: &[impl AsRef<Path>],
     ) -> Result<(), Error> {
         let loaded = load_here(files, includes)?;
-        self.compile(&loaded.pool, &loaded.paths)
+        self.compile(&loaded.schema, &loaded.paths)
     }
 
-    /// Generates code for a descriptor set, which must hold every import.
+    /// Generates code for a descriptor set, which must hold every import. This type cannot hold an
+    /// edition; for that, use [`compile_fds_file`](Self::compile_fds_file).
     pub fn compile_fds(self, set: FileDescriptorSet) -> Result<(), Error> {
-        let pool = DescriptorPool::from_file_descriptor_set(set);
-        self.compile(&pool.map_err(|error| Error(format!("{error:?}")))?, &[])
+        self.compile(&Schema::decode(&set.encode_to_vec())?, &[])
     }
 
     /// Generates code for the descriptor set in a file, as `protoc --include_imports -o` or
@@ -290,9 +301,8 @@ impl Builder {
     pub fn compile_fds_file(self, path: impl AsRef<Path>) -> Result<(), Error> {
         let path = path.as_ref();
         let bytes = fs::read(path).map_err(|cause| Error::file("read", path, cause))?;
-        let pool = DescriptorPool::decode(&bytes[..]);
-        let pool = pool.map_err(|cause| Error::file("load", path, format!("{cause:?}")))?;
-        self.compile(&pool, &[path.into()])
+        let schema = Schema::decode(&bytes).map_err(|cause| Error::file("load", path, cause.0))?;
+        self.compile(&schema, &[path.into()])
     }
 
     fn checked_attribute(&mut self, text: &str) -> String {
@@ -304,7 +314,7 @@ impl Builder {
         format!("{text}\n")
     }
 
-    fn compile(mut self, pool: &DescriptorPool, sources: &[PathBuf]) -> Result<(), Error> {
+    fn compile(mut self, schema: &Schema, sources: &[PathBuf]) -> Result<(), Error> {
         self.mistake.map_or(Ok(()), Err)?;
         let unset =
             || Error("`OUT_DIR` is not set: run this in a build script, or call `out_dir`".into());
@@ -319,7 +329,7 @@ impl Builder {
             .include_file
             .as_ref()
             .map_or(Target::Files, |_| Target::NestedFiles);
-        let packages = packages::generate(pool, self.config, &self.options, target)?;
+        let packages = packages::generate(schema, self.config, &self.options, target)?;
 
         let file_name = |module: &Module| module.to_file_name_or("_");
         let include = |module: &Module| format!("::core::include!({:?});", file_name(module));
@@ -333,7 +343,11 @@ impl Builder {
             write_source(file_name(module).as_ref(), text)?;
         }
         // The file of the package `a.type` is `a.r#type.rs`, as with tonic. Both names work.
-        for file in pool.files().filter(|file| !file.package_name().is_empty()) {
+        for file in schema
+            .pool
+            .files()
+            .filter(|file| !file.package_name().is_empty())
+        {
             let module = Module::from_protobuf_package_name(file.package_name());
             let name = format!("{}.rs", file.package_name());
             if packages.contains_key(&module) && name != file_name(&module) {
@@ -351,7 +365,7 @@ impl Builder {
             write_source(name, &tree::nest(packages.keys().map(|m| (m, include(m)))))?;
         }
         self.descriptor_set
-            .map_or(Ok(()), |path| write(&path, &pool.encode_to_vec()))
+            .map_or(Ok(()), |path| write(&path, &schema.encode()))
     }
 }
 

@@ -82,7 +82,8 @@ fn source(input: &Input) -> Result<String, Error> {
             .collect::<Vec<_>>()
     };
     let loaded = load::load(&root, &paths(&input.files), &paths(&input.includes))?;
-    let packages = packages::generate(&loaded.pool, Config::new(), &input.options, Target::Macro)?;
+    let packages =
+        packages::generate(&loaded.schema, Config::new(), &input.options, Target::Macro)?;
 
     let mut source = tree::nest(packages.iter().map(|(module, text)| (module, text.clone())));
     let first = Module::from_protobuf_package_name(&loaded.first_package);

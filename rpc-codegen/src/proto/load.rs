@@ -1,17 +1,12 @@
 //! Finds and parses `.proto` files.
 
-use std::cell::RefCell;
 use std::path::{Path, PathBuf};
-use std::rc::Rc;
 
-use prost_reflect::DescriptorPool;
-use protox::file::{ChainFileResolver, File, FileResolver, GoogleFileResolver};
-
+use super::schema::{File, Schema};
 use crate::Error;
 
 pub(super) struct Loaded {
-    /// The files and all that they import.
-    pub(super) pool: DescriptorPool,
+    pub(super) schema: Schema,
     /// The first file's package.
     pub(super) first_package: String,
     /// Every file that was read.
@@ -30,36 +25,35 @@ pub(super) fn load(root: &Path, files: &[PathBuf], includes: &[PathBuf]) -> Resu
         .map(|file| import_name(root, file, &mut folders));
     let names = names.collect::<Result<Vec<_>, _>>()?;
 
-    let paths = Rc::default();
-    let mut resolver = ChainFileResolver::new();
-    // The built-in well-known files come first. They match `prost_types`, and a project's own copy
-    // may be too new to parse.
-    resolver.add(GoogleFileResolver::new());
-    resolver.add(Folders {
-        folders,
-        paths: Rc::clone(&paths),
-    });
-    let mut compiler = protox::Compiler::with_file_resolver(resolver);
-    compiler.open_files(&names).map_err(explain)?;
-
-    let pool = compiler.descriptor_pool();
-    let first = pool.files().find(|file| {
-        names
-            .first()
-            .is_some_and(|name| name == Path::new(file.name()))
-    });
+    let mut paths = Vec::new();
+    let schema = Schema::link(&names, |name| {
+        // The built-in files come first, because they match `prost_types`.
+        if let Some(file) = File::well_known(name) {
+            return Ok(Some(file));
+        }
+        let mut candidates = folders.iter().map(|folder| folder.join(name));
+        let Some(path) = candidates.find(|path| path.is_file()) else {
+            return Ok(None);
+        };
+        let bytes = std::fs::read(&path).map_err(|cause| Error::file("read", &path, cause))?;
+        paths.push(path);
+        File::parse(name, &bytes).map(Some)
+    })?;
+    let first = names
+        .first()
+        .and_then(|name| schema.pool.get_file_by_name(name));
     let first_package = first
         .map(|file| file.package_name().to_owned())
         .unwrap_or_default();
     Ok(Loaded {
-        pool,
+        schema,
         first_package,
-        paths: paths.take(),
+        paths,
     })
 }
 
 /// The name that other files import `file` by. If it is in none of `folders`, its own is added.
-fn import_name(root: &Path, file: &Path, folders: &mut Vec<PathBuf>) -> Result<PathBuf, Error> {
+fn import_name(root: &Path, file: &Path, folders: &mut Vec<PathBuf>) -> Result<String, Error> {
     let bases = [root]
         .into_iter()
         .chain(folders.iter().map(PathBuf::as_path));
@@ -101,39 +95,6 @@ fn import_name(root: &Path, file: &Path, folders: &mut Vec<PathBuf>) -> Result<P
             );
             Err(Error::file("load", file, cause))
         }
-        _ => Ok(name.to_owned()),
-    }
-}
-
-fn explain(error: protox::Error) -> Error {
-    // protox puts the file, line and column in `Debug`.
-    let text = format!("{error:?}");
-    let cure = if error.is_file_not_found() {
-        "; add the folder that this path starts from to the includes"
-    } else if error.is_parse() && text.contains("found 'edition'") {
-        "; editions are not supported, so write `syntax = \"proto3\";` or `syntax = \"proto2\";`"
-    } else {
-        ""
-    };
-    Error(text + cure)
-}
-
-/// Looks for files in the include folders, and notes those that it reads.
-struct Folders {
-    folders: Vec<PathBuf>,
-    paths: Rc<RefCell<Vec<PathBuf>>>,
-}
-
-impl FileResolver for Folders {
-    fn open_file(&self, name: &str) -> Result<File, protox::Error> {
-        let mut candidates = self.folders.iter().map(|folder| folder.join(name));
-        let path = candidates.find(|path| path.is_file());
-        let path = path.ok_or_else(|| protox::Error::file_not_found(name))?;
-        let text = std::fs::read_to_string(&path);
-        let text = text.map_err(|cause| protox::Error::new(Error::file("read", &path, cause)))?;
-        self.paths.borrow_mut().push(path);
-        // With lone carriage returns left in, the first comment would swallow the whole file.
-        let text = text.replace("\r\n", "\n").replace('\r', "\n");
-        File::from_source(name, text.trim_start_matches('\u{feff}'))
+        _ => Ok(Vec::from_iter(name.iter().map(|part| part.to_string_lossy())).join("/")),
     }
 }

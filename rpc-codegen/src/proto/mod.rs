@@ -1,4 +1,4 @@
-//! The front end for `.proto` files: protox parses, and prost-build writes the messages.
+//! The front end for `.proto` files: protox-parse parses, and prost-build writes the messages.
 
 pub(crate) mod builder;
 mod docs;
@@ -6,6 +6,8 @@ pub(crate) mod inline;
 mod load;
 mod names;
 mod packages;
+mod repair;
+mod schema;
 mod service;
 mod tree;
 pub(crate) mod views;

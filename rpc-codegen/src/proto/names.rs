@@ -3,9 +3,13 @@
 use std::collections::{HashMap, HashSet};
 
 use heck::{ToSnakeCase, ToUpperCamelCase};
-use prost_reflect::{DescriptorPool, EnumDescriptor, FileDescriptor, MessageDescriptor};
+use prost_reflect::{
+    Cardinality, DescriptorPool, EnumDescriptor, FieldDescriptor, FileDescriptor, Kind,
+    MessageDescriptor,
+};
 
 use super::builder::Options;
+use super::schema::{has_presence, place};
 use super::service::module_stem;
 use crate::Error;
 
@@ -37,22 +41,7 @@ const PACKAGE: &[i32] = &[2];
 
 impl Owner {
     fn place(&self) -> String {
-        let info = &self.file.file_descriptor_proto().source_code_info;
-        let location = info
-            .iter()
-            .flat_map(|info| &info.location)
-            .find(|l| l.path == self.path);
-        match location.map(|location| &location.span[..]) {
-            Some(&[line, column, ..]) => {
-                format!(
-                    "{}:{}:{}",
-                    self.file.name(),
-                    i64::from(line) + 1,
-                    i64::from(column) + 1
-                )
-            }
-            _ => self.file.name().to_owned(),
-        }
+        place(self.file.file_descriptor_proto(), &self.path)
     }
 }
 
@@ -77,9 +66,11 @@ impl Names<'_> {
             file: self.file.clone(),
             path: path.to_owned(),
         };
-        if rust.is_empty() {
+        // A descriptor set may hold any text.
+        let is_plain = |c: char| c.is_ascii_alphanumeric() || c == '_' || c == '.';
+        if rust.is_empty() || !name.chars().all(is_plain) {
             return Err(Error(format!(
-                "{}: `{name}` needs a letter or a digit in its name",
+                "{}: `{name}` needs a letter or a digit in its name, and nothing else but `_`",
                 owner.place()
             )));
         }
@@ -157,6 +148,10 @@ impl Names<'_> {
                 None => (fields.clone(), field.name().to_snake_case()),
             };
             self.claim(&scope, &rust, field.full_name(), field.path())?;
+            for method in accessors(&field).iter().filter(|_| scope == fields) {
+                let (methods, method) = (format!("{fields}()"), format!("{method}{rust}"));
+                self.claim(&methods, &method, field.full_name(), field.path())?;
+            }
         }
         let mut has_module = message.child_enums().len() > 0;
         has_module |= message.child_messages().any(|child| !child.is_map_entry());
@@ -177,6 +172,17 @@ impl Names<'_> {
             message
                 .child_enums()
                 .try_for_each(|child| self.enumeration(&module, &child))?;
+            let proto = message.descriptor_proto();
+            let children = proto.nested_type.iter().map(|child| child.name());
+            let children = children.chain(proto.enum_type.iter().map(|child| child.name()));
+            let children: HashSet<_> = children.map(str::to_upper_camel_case).collect();
+            for oneof in message.oneofs().filter(|oneof| !oneof.is_synthetic()) {
+                let mut rust = oneof.name().to_upper_camel_case();
+                if children.contains(&rust) {
+                    rust += "OneOf";
+                }
+                self.claim(&module, &rust, oneof.full_name(), oneof.path())?;
+            }
         }
         Ok(())
     }
@@ -204,5 +210,20 @@ impl Names<'_> {
             )?;
         }
         Ok(())
+    }
+}
+
+/// What prost puts before a field's name, for each method that it gives the field.
+fn accessors(field: &FieldDescriptor) -> &'static [&'static str] {
+    match (field.kind(), field.cardinality()) {
+        (Kind::Message(entry), _) if field.is_map() => match entry.map_entry_value_field().kind() {
+            Kind::Enum(_) => &["get_", "insert_"],
+            _ => &[],
+        },
+        (Kind::Message(_), _) => &[],
+        (Kind::Enum(_), Cardinality::Repeated) => &["", "push_"],
+        (Kind::Enum(_), _) => &["", "set_"],
+        (_, Cardinality::Optional) if has_presence(field) => &[""],
+        _ => &[],
     }
 }

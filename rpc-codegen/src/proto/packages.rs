@@ -1,19 +1,18 @@
 //! The Rust source of each package.
 
 use std::cell::RefCell;
-use std::collections::{BTreeMap, HashSet};
+use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use proc_macro2::{Literal, TokenStream};
-use prost::Message;
 use prost_build::{Config, Module, Service};
-use prost_reflect::{DescriptorPool, DynamicMessage, Kind, ReflectMessage};
-use prost_types::FileDescriptorProto;
+use prost_reflect::{DescriptorPool, Kind};
 use quote::quote;
 
 use super::builder::Options;
-use super::{ALLOW, docs, names, selects, service, views};
-use crate::Error;
+use super::schema::Schema;
+use super::{ALLOW, docs, names, repair, selects, service, views};
+use crate::{Error, runtime};
 
 /// Where the source is going.
 #[derive(Clone, Copy, PartialEq)]
@@ -27,11 +26,13 @@ pub(super) enum Target {
 }
 
 pub(super) fn generate(
-    pool: &DescriptorPool,
+    schema: &Schema,
     mut config: Config,
     options: &Options,
     target: Target,
 ) -> Result<BTreeMap<Module, String>, Error> {
+    let pool = &schema.pool;
+    repair::check(pool, options)?;
     names::check(pool, options, target != Target::Files)?;
     check_flags(pool, options)?;
     let services = Rc::default();
@@ -40,16 +41,12 @@ pub(super) fn generate(
         .prost_path("::ringcall::stub::prost")
         .prost_types_path("::ringcall::prost_types");
     config.bytes(shared_bytes(pool, options));
+    for path in repair::boxed(pool, options)? {
+        config.boxed(path);
+    }
     let files = pool.files().map(|file| {
-        let source_code_info = Some(docs::source_info(&file));
-        let descriptor = FileDescriptorProto {
-            source_code_info,
-            ..file.file_descriptor_proto().clone()
-        };
-        (
-            Module::from_protobuf_package_name(file.package_name()),
-            descriptor,
-        )
+        let module = Module::from_protobuf_package_name(file.package_name());
+        (module, repair::descriptor(&file))
     });
     let messages = config
         .generate(files.collect())
@@ -74,7 +71,7 @@ pub(super) fn generate(
             Some(holder) => quote!(super::#holder::FILE_DESCRIPTOR_SET),
             None => {
                 holders.insert(source.package.clone(), service::module(&source, "server"));
-                let bytes = Literal::byte_string(&descriptor_set(pool, &source.package)?);
+                let bytes = Literal::byte_string(&descriptor_set(schema, &source.package)?);
                 quote!(#bytes)
             }
         };
@@ -94,6 +91,13 @@ pub(super) fn generate(
         let text = print(code, target);
         let text = text.map_err(|error| Error(format!("cannot generate views: {error}")))?;
         *packages.entry(module).or_default() += &text;
+    }
+    if let Some(name) = runtime::other_name() {
+        for text in packages.values_mut() {
+            let renamed = (text.parse().map_err(syn::Error::from))
+                .and_then(|code| print(runtime::rename(code, &name), target));
+            *text = renamed.map_err(|error| Error(error.to_string()))?;
+        }
     }
     Ok(packages)
 }
@@ -134,16 +138,7 @@ fn finish(messages: &str) -> String {
         if line.starts_with("pub ") || line.starts_with("impl ") {
             text.extend([ALLOW, "\n"]);
         }
-        let code = line.trim_start();
-        if code.starts_with("#[prost(") {
-            is_enum_map = code.contains(", enumeration(");
-        }
-        // prost's derive panics at a map of enums named `r#type`, so it becomes `type_`.
-        if is_enum_map && code.starts_with("pub r#") {
-            text += &line.replacen("r#", "", 1).replacen(':', "_:", 1);
-        } else {
-            text += line;
-        }
+        text += &repair::line(line, &mut is_enum_map);
         text.push('\n');
     }
     text
@@ -190,35 +185,11 @@ fn shared_bytes(pool: &DescriptorPool, options: &Options) -> Vec<String> {
 }
 
 /// A `FileDescriptorSet` of the files that define a package's services, and their imports.
-fn descriptor_set(pool: &DescriptorPool, package: &str) -> Result<Vec<u8>, Error> {
-    const SOURCE_CODE_INFO: u32 = 9;
-    #[derive(Message)]
-    struct Set {
-        #[prost(bytes, repeated, tag = 1)]
-        file: Vec<Vec<u8>>,
-    }
-
-    let defining = pool
-        .files()
-        .filter(|f| f.package_name() == package && f.services().len() > 0);
-    let mut pending: Vec<_> = defining.collect();
-    let mut needed = HashSet::new();
-    while let Some(file) = pending.pop() {
-        if needed.insert(file.name().to_owned()) {
-            pending.extend(file.dependencies());
-        }
-    }
-    let mut set = Set::default();
-    for file in pool.files().filter(|file| needed.contains(file.name())) {
-        // Read as `Empty`, every field stays raw bytes, so custom options survive.
-        let fields = DynamicMessage::decode(().descriptor(), &file.encode_to_vec()[..]);
-        let fields = fields.map_err(|error| Error(format!("{}: {error}", file.name())))?;
-        let mut bytes = Vec::new();
-        let kept = fields
-            .unknown_fields()
-            .filter(|field| field.number() != SOURCE_CODE_INFO);
-        kept.for_each(|field| field.encode(&mut bytes));
-        set.file.push(bytes);
-    }
-    Ok(set.encode_to_vec())
+fn descriptor_set(schema: &Schema, package: &str) -> Result<Vec<u8>, Error> {
+    let files = schema.pool.files();
+    schema.encode_only(
+        files
+            .filter(|f| f.package_name() == package && f.services().len() > 0)
+            .collect(),
+    )
 }

@@ -10,6 +10,7 @@ use syn::{
 };
 
 use super::types;
+use crate::runtime::adapt;
 
 /// Expands `#[derive(Fingerprint)]`.
 pub fn expand(item: TokenStream) -> TokenStream {
@@ -17,7 +18,7 @@ pub fn expand(item: TokenStream) -> TokenStream {
         let (checks, implementation) = (width_checks(&input.data), derive(&input)?);
         Ok(quote!(#checks #implementation))
     });
-    derived.unwrap_or_else(syn::Error::into_compile_error)
+    derived.map_or_else(syn::Error::into_compile_error, adapt)
 }
 
 /// Refuses fields that rkyv would cut short. A `with` wrapper chooses its own form.

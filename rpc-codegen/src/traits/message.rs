@@ -6,10 +6,11 @@ use syn::parse::Parser;
 use syn::{Data, DeriveInput};
 
 use super::{CodecKind, parse_codec};
+use crate::runtime::adapt;
 
 /// Expands `#[ringcall::message]`.
 pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
-    let derives = derives(options, item.clone()).unwrap_or_else(syn::Error::into_compile_error);
+    let derives = derives(options, item.clone()).map_or_else(syn::Error::into_compile_error, adapt);
     quote!(#derives #item)
 }
 

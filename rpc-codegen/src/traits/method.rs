@@ -90,6 +90,7 @@ fn arguments(
         packing: Packing::Named,
         list: Vec::new(),
         retired,
+        result_alias: result_alias(signature),
     };
     let inputs = signature.inputs.iter().filter_map(|input| match input {
         FnArg::Typed(input) => Some(input),
@@ -120,6 +121,15 @@ fn arguments(
         (CodecKind::Prost, _) if streamed => Packing::Announced,
         _ => Packing::Bare,
     };
+    if arguments.flattens() && codec != CodecKind::Prost && codec != CodecKind::Rkyv {
+        let named = arguments
+            .list
+            .iter_mut()
+            .filter(|argument| !argument.field.flattened);
+        for argument in named.filter(|argument| argument.ignorable == Ignorable::Unmarked) {
+            argument.ignorable = Ignorable::IfNil;
+        }
+    }
     if arguments.packing != Packing::Named {
         if let Some(extra) = arguments.values().nth(1) {
             mistakes.add(
@@ -229,6 +239,14 @@ fn passing(ty: &Type, codec: CodecKind) -> Passing {
         _ if is(target, "Path") => Passing::Lent(parse_quote!(::std::boxed::Box<#target>)),
         _ => Passing::Lent(target.clone()),
     }
+}
+
+/// The return type, if it does not show its error type.
+fn result_alias(signature: &Signature) -> Option<Box<Type>> {
+    let ReturnType::Type(_, ty) = &signature.output else {
+        return None;
+    };
+    (types::named(ty, "Result")?.len() == 1).then(|| ty.clone())
 }
 
 /// The reply, and the error type unless it is `Status`.

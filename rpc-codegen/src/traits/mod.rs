@@ -1,5 +1,6 @@
 //! The front end for traits: `#[ringcall::service]` and `#[ringcall::message]`.
 
+mod conditions;
 pub(crate) mod fingerprint;
 pub(crate) mod message;
 mod method;
@@ -14,6 +15,7 @@ use syn::{Attribute, ItemTrait, LitStr, Path, ReturnType, TraitItem, WherePredic
 
 use crate::generate;
 use crate::model::{Input, Method, Passing, Service};
+use crate::runtime::adapt;
 
 /// Expands `#[ringcall::service]`.
 pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
@@ -25,6 +27,9 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
             return quote!(#error #item);
         }
     };
+    if let Some(forms) = conditions::split(&options, &definition) {
+        return adapt(forms);
+    }
     let mut mistakes = Mistakes::default();
     let service = parse(options, &definition, &mut mistakes);
     rewrite(&mut definition);
@@ -38,6 +43,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
         .into_iter()
         .collect(),
     };
+    let rest = adapt(rest);
     quote!(#definition #rest)
 }
 

@@ -2,7 +2,7 @@
 
 use syn::ext::IdentExt;
 use syn::punctuated::Punctuated;
-use syn::{Attribute, Expr, ExprLit, Ident, Lit, LitStr, Meta, Token, parse_quote};
+use syn::{Attribute, Expr, ExprLit, Ident, Lit, LitStr, Meta, Token};
 
 use super::Mistakes;
 use crate::model::Field;
@@ -15,6 +15,7 @@ pub(super) fn field(ident: &Ident, attributes: &[Attribute], mistakes: &mut Mist
         read_as: name,
         aliases: Vec::new(),
         flattened: false,
+        has_reader: false,
         has_default: false,
         default_function: None,
     };
@@ -27,7 +28,7 @@ pub(super) fn field(ident: &Ident, attributes: &[Attribute], mistakes: &mut Mist
 }
 
 /// serde reports an option that is unknown or has the wrong form.
-fn read(mut option: Meta, field: &mut Field) -> syn::Result<()> {
+fn read(option: Meta, field: &mut Field) -> syn::Result<()> {
     let key = option.path().get_ident().map(Ident::to_string);
     match (key.as_deref().unwrap_or_default(), string(&option)) {
         ("flatten", _) => field.flattened = true,
@@ -44,11 +45,9 @@ fn read(mut option: Meta, field: &mut Field) -> syn::Result<()> {
         }
         ("default", function) => {
             field.has_default = true;
-            if let Some(function) = function {
-                field.default_function = Some(function.parse()?);
-                option = parse_quote!(default);
-            }
+            field.default_function = function.map(|path| path.parse()).transpose()?;
         }
+        ("with" | "deserialize_with", _) => field.has_reader = true,
         _ => {}
     }
     field.options.push(option);

@@ -1,10 +1,11 @@
-//! What ringcall needs of the operating system: clocks, the timer's thread, locks and forks.
+//! What ringcall needs of the operating system: clocks, the timer's thread, locks, stacks and forks.
 
 pub(crate) mod background;
 pub(crate) mod clock;
 pub(crate) mod deferred_drop;
 pub(crate) mod fork;
 pub(crate) mod mutex;
+pub(crate) mod stack;
 pub(crate) mod timer;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

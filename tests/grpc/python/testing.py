@@ -12,13 +12,14 @@ TRAILING = "x-grpc-test-echo-trailing-bin"
 DETAILS = "grpc-status-details-bin"
 # A response has this header, in seconds, if its call has a deadline.
 TIME_LEFT = "x-time-left"
+WELL_KNOWN = os.path.join(os.path.dirname(protoc.__file__), "_proto")
 
 
-def _compile():
+def compile_proto(folder, *names):
     with tempfile.NamedTemporaryFile() as out:
-        arguments = ["-I/usr/share/grpc-proto", "--include_imports", f"-o{out.name}"]
-        if protoc.main(["protoc", *arguments, "grpc/testing/test.proto"]) != 0:
-            raise SystemExit("cannot compile test.proto; install grpc-proto")
+        arguments = [f"-I{folder}", f"-I{WELL_KNOWN}", "--include_imports", f"-o{out.name}"]
+        if protoc.main(["protoc", *arguments, *names]) != 0:
+            raise SystemExit(f"cannot compile {names} in {folder}; is grpc-proto installed?")
         files = descriptor_pb2.FileDescriptorSet.FromString(out.read()).file
     pool = descriptor_pool.DescriptorPool()
     for file in files:
@@ -26,7 +27,7 @@ def _compile():
     return pool
 
 
-_POOL = _compile()
+_POOL = compile_proto("/usr/share/grpc-proto", "grpc/testing/test.proto")
 
 
 def message(name, **fields):

@@ -5,6 +5,7 @@ use prost_reflect::{Cardinality, FieldDescriptor, Kind, Value};
 use quote::{format_ident, quote};
 
 use super::paths::{Origin, Scope};
+use crate::proto::schema;
 
 /// The field that describes the values of a map, or else the field itself.
 pub(super) fn values(field: &FieldDescriptor) -> FieldDescriptor {
@@ -243,7 +244,7 @@ fn is_required(field: &FieldDescriptor) -> bool {
 }
 
 fn has_presence(field: &FieldDescriptor) -> bool {
-    field.supports_presence() && !is_required(field)
+    schema::has_presence(field) && !is_required(field)
 }
 
 /// The getters of an enum field, given those of its number. They treat unknown values as prost's do.

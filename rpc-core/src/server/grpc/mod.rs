@@ -1,5 +1,6 @@
 //! Dispatches gRPC's calls to the same routes, and adds its standard services to them.
 
+mod descriptors;
 mod health;
 mod reflection;
 

@@ -3,11 +3,11 @@
 use std::collections::{BTreeSet, HashSet};
 use std::sync::Arc;
 
-use prost_reflect::{DescriptorPool, FileDescriptor};
 use tonic_reflection::pb::v1::server_reflection_request::MessageRequest as Question;
 use tonic_reflection::pb::v1::server_reflection_response::MessageResponse as Answer;
 use tonic_reflection::pb::{v1, v1alpha};
 
+use super::descriptors::Descriptors;
 use crate::memory::Body;
 use crate::service::codec::Prost;
 use crate::service::stub;
@@ -23,7 +23,7 @@ const fn method(service: &'static str) -> Method {
 pub(crate) struct Reflection {
     services: BTreeSet<&'static str>,
     /// Services that were compiled apart may disagree about a name, so they are kept apart.
-    pools: Vec<DescriptorPool>,
+    sets: Vec<Descriptors>,
 }
 
 impl Reflection {
@@ -37,13 +37,13 @@ impl Reflection {
     pub(crate) fn new(described: &[(&'static str, &'static [u8])]) -> Result<Self, Status> {
         let mut seen = HashSet::new();
         let distinct = described.iter().filter(|(_, set)| seen.insert(*set));
-        let pools = distinct.map(|(service, set)| {
-            DescriptorPool::decode(*set).map_err(|error| {
+        let sets = distinct.map(|(service, set)| {
+            Descriptors::decode(set).map_err(|error| {
                 Status::invalid_argument(format!("bad descriptors of {service}: {error}"))
             })
         });
         Ok(Self {
-            pools: pools.collect::<Result<_, _>>()?,
+            sets: sets.collect::<Result<_, _>>()?,
             services: described.iter().map(|(service, _)| *service).collect(),
         })
     }
@@ -72,17 +72,15 @@ impl Reflection {
     }
 
     fn answer(&self, question: &Question) -> Option<Answer> {
-        let mut pools = self.pools.iter();
-        let file = match question {
-            Question::FileByFilename(name) => pools.find_map(|pool| pool.get_file_by_name(name)),
-            Question::FileContainingSymbol(name) => pools.find_map(|pool| {
-                // A method, a field or a value is found through what holds it.
-                definer(pool, name).or_else(|| member_definer(pool, name))
-            }),
-            Question::FileContainingExtension(extension) => pools.find_map(|pool| {
-                let message = pool.get_message_by_name(&extension.containing_type)?;
-                let number = extension.extension_number.try_into().ok()?;
-                Some(message.get_extension(number)?.parent_file())
+        let find = |file: &dyn Fn(&Descriptors) -> Option<&usize>| {
+            (self.sets.iter()).find_map(|set| Some(set.with_imports(*file(set)?)))
+        };
+        let files = match question {
+            Question::FileByFilename(name) => find(&|set| set.names.get(name)),
+            Question::FileContainingSymbol(name) => find(&|set| set.symbols.get(name)),
+            Question::FileContainingExtension(extension) => find(&|set| {
+                let numbers = set.extensions.get(&extension.containing_type)?;
+                numbers.get(&extension.extension_number)
             }),
             Question::AllExtensionNumbersOfType(name) => return self.extension_numbers(name),
             Question::ListServices(_) => {
@@ -93,49 +91,20 @@ impl Reflection {
             }
         };
         Some(Answer::FileDescriptorResponse(v1::FileDescriptorResponse {
-            file_descriptor_proto: with_imports(file?),
+            file_descriptor_proto: files?,
         }))
     }
 
     fn extension_numbers(&self, name: &str) -> Option<Answer> {
-        let pools = self.pools.iter();
-        let messages: Vec<_> = pools.flat_map(|p| p.get_message_by_name(name)).collect();
-        let extensions = messages.iter().flat_map(|message| message.extensions());
-        let numbers: BTreeSet<_> = extensions.map(|field| field.number() as i32).collect();
+        let messages = self.sets.iter().filter_map(|set| set.extensions.get(name));
+        messages.clone().next()?;
+        let numbers: BTreeSet<_> = messages
+            .flat_map(|numbers| numbers.keys().copied())
+            .collect();
         let response = v1::ExtensionNumberResponse {
-            base_type_name: messages.first()?.full_name().into(),
+            base_type_name: name.into(),
             extension_number: numbers.into_iter().collect(),
         };
         Some(Answer::AllExtensionNumbersResponse(response))
     }
-}
-
-fn definer(pool: &DescriptorPool, name: &str) -> Option<FileDescriptor> {
-    (pool.get_service_by_name(name).map(|s| s.parent_file()))
-        .or_else(|| Some(pool.get_message_by_name(name)?.parent_file()))
-        .or_else(|| Some(pool.get_enum_by_name(name)?.parent_file()))
-        .or_else(|| Some(pool.get_extension_by_name(name)?.parent_file()))
-}
-
-fn member_definer(pool: &DescriptorPool, name: &str) -> Option<FileDescriptor> {
-    let (holder, member) = name.rsplit_once('.')?;
-    let service = pool.get_service_by_name(holder);
-    let message = pool.get_message_by_name(holder);
-    let values = pool.get_enum_by_name(holder);
-    let found = service.is_some_and(|s| s.methods().any(|method| method.name() == member))
-        || message.is_some_and(|message| message.get_field_by_name(member).is_some())
-        || values.is_some_and(|values| values.get_value_by_name(member).is_some());
-    definer(pool, holder).filter(|_| found)
-}
-
-/// The file, and then all that it imports, encoded.
-fn with_imports(file: FileDescriptor) -> Vec<Vec<u8>> {
-    let (mut encoded, mut seen, mut waiting) = (Vec::new(), HashSet::new(), vec![file]);
-    while let Some(file) = waiting.pop() {
-        if seen.insert(file.name().to_owned()) {
-            encoded.push(file.encode_to_vec());
-            waiting.extend(file.dependencies());
-        }
-    }
-    encoded
 }

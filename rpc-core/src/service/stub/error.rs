@@ -20,6 +20,23 @@ pub enum CallError<E> {
     Status(#[from] Status),
 }
 
+/// What a handler returns under an alias such as `Result<T>`, whose error the macro cannot see.
+#[diagnostic::on_unimplemented(
+    message = "the error of this `Result` is not `Status`",
+    label = "write `Result<T, Status>`, or `Result<T, E>` with an error type that serde can send"
+)]
+pub trait Aliased<T> {
+    /// The same result.
+    fn with_status(self) -> Result<T, Status>;
+}
+
+impl<T> Aliased<T> for Result<T, Status> {
+    #[inline(always)]
+    fn with_status(self) -> Self {
+        self
+    }
+}
+
 /// The status that carries a handler's error.
 #[cold]
 pub fn encode_error<C: Encode<E>, E>(error: E) -> Status {

@@ -8,7 +8,7 @@ mod server;
 
 pub use bare::*;
 pub use client::*;
-pub use error::{CallError, decode_error, encode_error};
+pub use error::{Aliased, CallError, decode_error, encode_error};
 pub use named::*;
 pub use server::*;
 
@@ -72,11 +72,18 @@ fn decode<C: DecodeOwned<T>, T>(mut payload: Payload, what: &str) -> Result<T, S
 /// gRPC's code for a message that cannot be encoded or decoded is `Internal`.
 #[cold]
 fn failure(action: &str, what: &dyn Display, error: &codec::Error) -> Status {
-    // The cause may quote the message, which may be of any size.
-    Status::internal(format!(
-        "cannot {action} {what}: {:.500}",
-        error.to_string()
-    ))
+    // The text may quote the message, which may be of any size. prost puts the cause at its end.
+    const KEPT_AT_EACH_END: usize = 250;
+    let mut text = error.to_string();
+    let starts = || text.char_indices().map(|(at, _)| at);
+    if let (Some(from), Some(to)) = (
+        starts().nth(KEPT_AT_EACH_END),
+        starts().nth_back(KEPT_AT_EACH_END),
+    ) && from < to
+    {
+        text.replace_range(from..to, " … ");
+    }
+    Status::internal(format!("cannot {action} {what}: {text}"))
 }
 
 /// The failure of a request that cannot be decoded, whose handler therefore never starts.

@@ -3,6 +3,9 @@
 //! The server drops such an argument only if its client says that it may, in a mark just before
 //! it, or if it has no mark and is nil. The client sends an argument even at its default, because
 //! a server that has the argument may have another default.
+//!
+//! A client with a flattened argument says so first, and marks all of its others. Only the entries
+//! that then have no mark may go into a map that the server has flattened.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -19,15 +22,18 @@ use super::lacking;
 const MARK: char = '\0';
 
 /// The server's struct of arguments.
-pub trait Names<'de>: Deserialize<'de> {
-    /// Whether the method has an argument of this name, or has retired one.
-    fn has(name: &str) -> bool;
+pub trait Names {
+    /// The arguments that are dropped whatever they hold.
+    const RETIRED: &'static [&'static str];
+
+    /// Whether the method takes this name, which `is_entry` of an argument that the client flattened.
+    fn has(name: &str, is_entry: bool) -> bool;
 }
 
 /// Decodes as `T` does, but refuses an argument that `T` lacks and must not drop.
 pub struct Named<T>(pub T);
 
-impl<'de, T: Names<'de>> Deserialize<'de> for Named<T> {
+impl<'de, T: Names + Deserialize<'de>> Deserialize<'de> for Named<T> {
     #[inline]
     fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
         T::deserialize(Checked::<D, T>(from, PhantomData)).map(Self)
@@ -37,7 +43,7 @@ impl<'de, T: Names<'de>> Deserialize<'de> for Named<T> {
 /// A deserializer, and then its visitor, on their way to the [`Entries`] of a `T`.
 struct Checked<I, T>(I, PhantomData<T>);
 
-impl<'de, D: Deserializer<'de>, T: Names<'de>> Deserializer<'de> for Checked<D, T> {
+impl<'de, D: Deserializer<'de>, T: Names> Deserializer<'de> for Checked<D, T> {
     type Error = D::Error;
 
     #[inline]
@@ -61,7 +67,7 @@ impl<'de, D: Deserializer<'de>, T: Names<'de>> Deserializer<'de> for Checked<D, 
     }
 }
 
-impl<'de, V: Visitor<'de>, T: Names<'de>> Visitor<'de> for Checked<V, T> {
+impl<'de, V: Visitor<'de>, T: Names> Visitor<'de> for Checked<V, T> {
     type Value = V::Value;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -70,7 +76,11 @@ impl<'de, V: Visitor<'de>, T: Names<'de>> Visitor<'de> for Checked<V, T> {
 
     #[inline]
     fn visit_map<A: MapAccess<'de>>(self, entries: A) -> Result<V::Value, A::Error> {
-        self.0.visit_map(Entries(entries, self.1))
+        self.0.visit_map(Entries {
+            entries,
+            flattens: false,
+            names: self.1,
+        })
     }
 
     /// A user's codec may leave the names out.
@@ -80,9 +90,14 @@ impl<'de, V: Visitor<'de>, T: Names<'de>> Visitor<'de> for Checked<V, T> {
 }
 
 /// The entries that `T` has a name for.
-struct Entries<A, T>(A, PhantomData<T>);
+struct Entries<A, T> {
+    entries: A,
+    /// Whether the client has said that it has a flattened argument.
+    flattens: bool,
+    names: PhantomData<T>,
+}
 
-impl<'de, A: MapAccess<'de>, T: Names<'de>> MapAccess<'de> for Entries<A, T> {
+impl<'de, A: MapAccess<'de>, T: Names> MapAccess<'de> for Entries<A, T> {
     type Error = A::Error;
 
     #[inline]
@@ -92,15 +107,23 @@ impl<'de, A: MapAccess<'de>, T: Names<'de>> MapAccess<'de> for Entries<A, T> {
     ) -> Result<Option<S::Value>, A::Error> {
         let mut mark = None;
         let key = loop {
-            match self.0.next_key_seed(KeyVisitor)? {
+            match self.entries.next_key_seed(KeyVisitor)? {
                 None => return Ok(None),
                 Some(Key::Position(position)) => {
                     break seed.deserialize(U64Deserializer::new(position));
                 }
                 Some(Key::Name(name)) if name.starts_with(MARK) => {
-                    mark = Some((name, self.0.next_value()?));
+                    self.flattens |= name.len() == MARK.len_utf8();
+                    mark = Some((name, self.entries.next_value()?));
                 }
-                Some(Key::Name(name)) if !T::has(&name) => self.skip(&name, mark.take())?,
+                Some(Key::Name(name)) if T::RETIRED.contains(&&*name) => {
+                    self.entries.next_value::<IgnoredAny>()?;
+                }
+                Some(Key::Name(name))
+                    if !T::has(&name, self.flattens && said(&mark, &name).is_none()) =>
+                {
+                    self.skip(&name, said(&mark, &name).flatten())?;
+                }
                 Some(Key::Name(Cow::Borrowed(name))) => {
                     break seed.deserialize(BorrowedStrDeserializer::new(name));
                 }
@@ -114,21 +137,27 @@ impl<'de, A: MapAccess<'de>, T: Names<'de>> MapAccess<'de> for Entries<A, T> {
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, A::Error> {
-        self.0.next_value_seed(seed)
+        self.entries.next_value_seed(seed)
     }
 }
 
 impl<'de, A: MapAccess<'de>, T> Entries<A, T> {
     /// Passes over the value of an argument that the server lacks, if that is allowed.
     #[cold]
-    fn skip(&mut self, name: &str, mark: Option<(Cow<'_, str>, bool)>) -> Result<(), A::Error> {
-        let value: Option<IgnoredAny> = self.0.next_value()?;
-        let mark = mark.filter(|(key, _)| key.strip_prefix(MARK) == Some(name));
-        match mark.map_or(value.is_none(), |(_, ignorable)| ignorable) {
+    fn skip(&mut self, name: &str, ignorable: Option<bool>) -> Result<(), A::Error> {
+        let value: Option<IgnoredAny> = self.entries.next_value()?;
+        match ignorable.unwrap_or(value.is_none()) {
             true => Ok(()),
             false => Err(Error::custom(lacking(Some(name)))),
         }
     }
+}
+
+/// The value of the last mark, if it is that of the argument `name`.
+#[inline]
+fn said(mark: &Option<(Cow<'_, str>, Option<bool>)>, name: &str) -> Option<Option<bool>> {
+    let (key, ignorable) = mark.as_ref()?;
+    (key.strip_prefix(MARK) == Some(name)).then_some(*ignorable)
 }
 
 enum Key<'de> {
@@ -172,11 +201,11 @@ impl<'de> Visitor<'de> for KeyVisitor {
     }
 }
 
-/// Whether a flattened `T` takes the entry `name`. One that reads itself as a map takes them all.
-pub fn flattens<'de, T: Deserialize<'de>>(name: &str) -> bool {
+/// Whether a flattened `T` takes the entry `name`. One that reads itself as a map does not say.
+pub fn flattens<'de, T: Deserialize<'de>>(name: &str) -> Option<bool> {
     let mut names = None;
     drop(T::deserialize(Probe(&mut names)));
-    names.is_none_or(|names| names.contains(&name))
+    names.map(|names| names.contains(&name))
 }
 
 /// Learns the names that a type asks for.
@@ -223,23 +252,6 @@ impl<'de> Deserializer<'de> for Probe<'_> {
     serde::forward_to_deserialize_any! {
         bool u8 u16 u32 u64 i8 i16 i32 i64 f32 f64 char str string bytes byte_buf unit unit_struct
         seq tuple tuple_struct map identifier ignored_any
-    }
-}
-
-/// An argument whose default is a function's, if it was sent. The struct of arguments does not
-/// know its fields' types, so the function is called outside it.
-pub struct Given<T>(pub Option<T>);
-
-impl<T> Default for Given<T> {
-    fn default() -> Self {
-        Self(None)
-    }
-}
-
-impl<'de, T: Deserialize<'de>> Deserialize<'de> for Given<T> {
-    #[inline]
-    fn deserialize<D: Deserializer<'de>>(from: D) -> Result<Self, D::Error> {
-        T::deserialize(from).map(|value| Self(Some(value)))
     }
 }
 

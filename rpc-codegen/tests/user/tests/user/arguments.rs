@@ -27,6 +27,7 @@ trait Old {
     async fn list(&self, #[serde(flatten)] page: Page) -> Result<u32, Status> {
         Ok(page.size)
     }
+    #[rpc(retired = ["colour"])]
     async fn label(&self, #[serde(flatten)] labels: Labels) -> Result<Labels, Status> {
         Ok(labels)
     }
@@ -40,7 +41,18 @@ trait New {
     async fn clear(&self, #[serde(default)] dry_run: bool) -> Result<(), Status>;
     async fn sum(&self, start: Option<u32>, terms: Streaming<u32>) -> Result<u32, Status>;
     async fn list(&self, size: u32, after: Option<&str>) -> Result<u32, Status>;
-    async fn label(&self, #[serde(default)] rank: u32) -> Result<Labels, Status>;
+    async fn label(&self, rank: u32) -> Result<Labels, Status>;
+}
+
+#[ringcall::service(name = "Store")]
+trait Labeller {
+    async fn label(
+        &self,
+        #[serde(flatten)] labels: Labels,
+        limit: Option<u32>,
+        #[serde(default)] rank: u32,
+        colour: u32,
+    ) -> Result<Labels, Status>;
 }
 
 fn terms() -> Streaming<u32> {
@@ -67,9 +79,16 @@ async fn none_and_a_default_pass_a_server_that_lacks_them() {
 }
 
 #[tokio::test]
-async fn a_flattened_map_takes_every_argument() {
+async fn a_flattened_map_takes_only_what_the_client_flattened() {
     let new: NewClient = serve(OldServer::new(())).await;
-    assert_eq!(new.label(0).await.unwrap(), [("rank".into(), 0)].into());
+    assert_refused(new.label(0).await, "the argument `rank`");
+
+    let labeller = LabellerClient::from(new.as_ref().clone());
+    let labels = Labels::from([("size".into(), 4)]);
+    let label = |limit, rank| labeller.label(labels.clone(), limit, rank, 9);
+    assert_eq!(label(None, 0).await.unwrap(), labels);
+    assert_refused(label(Some(1), 0).await, "the argument `limit`");
+    assert_refused(label(None, 1).await, "the argument `rank`");
 }
 
 #[ringcall::service(name = "Sums", codec = Prost)]

@@ -2,9 +2,11 @@
 
 mod archives;
 mod arguments;
+mod attributes;
 mod codecs;
 mod listing;
 mod protos;
+mod schemas;
 mod traits;
 mod versions;
 

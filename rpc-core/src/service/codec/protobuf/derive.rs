@@ -246,12 +246,53 @@ pub mod encoding {
         }
     }
 
+    /// prost's functions that read one level deeper, behind a check of the stack.
+    macro_rules! descents {
+        ($kind:ident $(, $tag:ident)?) => {
+            descents!(@ $kind merge(M) [] $($tag)?);
+            descents!(@ $kind merge_repeated(Vec<M>) [Default] $($tag)?);
+        };
+        (@ $kind:ident $name:ident($into:ty) [$($bound:ident)?] $($tag:ident)?) => {
+            /// Reads one value of a field.
+            #[inline(always)]
+            pub fn $name<M: prost::Message $(+ $bound)?>(
+                $($tag: u32,)?
+                wire_type: super::WireType,
+                into: &mut $into,
+                buf: &mut impl super::Buf,
+                context: super::DecodeContext,
+            ) -> Result<(), prost::DecodeError> {
+                if crate::sys::stack::is_low() {
+                    return Err(super::out_of_stack());
+                }
+                prost::encoding::$kind::$name($($tag,)? wire_type, into, buf, context)
+            }
+        };
+    }
+
+    #[cold]
+    #[expect(deprecated, reason = "prost has no other way to make this error")]
+    fn out_of_stack() -> prost::DecodeError {
+        prost::DecodeError::new(
+            "recursion limit reached: messages of this size nest too deeply for the thread's stack",
+        )
+    }
+
+    /// Fields that are groups.
+    pub mod group {
+        pub use prost::encoding::group::*;
+
+        descents!(group, tag);
+    }
+
     /// Fields that are messages.
     pub mod message {
         use prost::Message;
         pub use prost::encoding::message::*;
 
         use super::{BufMut, put_prefix};
+
+        descents!(message);
 
         /// Writes a field.
         #[inline]

@@ -1,6 +1,7 @@
 //! gRPC's published interoperability cases, both ways against Python's grpcio.
 
 mod client;
+mod editions;
 mod server;
 
 use std::path::Path;
