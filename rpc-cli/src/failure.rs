@@ -28,6 +28,7 @@ pub(crate) struct Failure {
     exit: Exit,
     message: String,
     status: Option<Status>,
+    may_have_run: bool,
     /// A method's own error, as JSON.
     value: Option<Box<RawValue>>,
 }
@@ -38,6 +39,7 @@ impl Failure {
             exit,
             message: message.into(),
             status: None,
+            may_have_run: false,
             value: None,
         }
     }
@@ -73,9 +75,27 @@ impl Failure {
         Self {
             exit,
             message: format!("{}: {}", status.code(), status.message()),
+            may_have_run: status.may_have_run(),
             status: Some(status),
             value: None,
         }
+    }
+
+    /// Gives bad input that has no status of its own the code `InvalidArgument`.
+    pub(crate) fn or_invalid_argument(self, may_have_run: bool) -> Self {
+        match (self.exit, &self.status) {
+            (Exit::BadInput, None) => Self {
+                may_have_run,
+                ..Self::with_status(self.exit, Status::invalid_argument(self.message))
+            },
+            _ => self,
+        }
+    }
+
+    /// Names the file that it is about.
+    pub(crate) fn within(mut self, path: &str) -> Self {
+        self.message = format!("{path}: {}", self.message);
+        self
     }
 
     /// Adds the JSON of the error that the handler returned.
@@ -114,7 +134,7 @@ impl Failure {
                 "message": status.message(),
                 "details": BASE64_STANDARD.encode(status.details()),
                 "metadata": values::entries(status.metadata()),
-                "may_have_run": status.may_have_run(),
+                "may_have_run": self.may_have_run,
             })
         });
         output::to_json(&Report {

@@ -1,8 +1,9 @@
 //! `ringcall call`: calls a method with JSON, and with no generated code.
 
+mod any;
 mod from_msgpack;
 mod input;
-mod nesting;
+mod json;
 mod proto;
 mod requests;
 mod rust_type;
@@ -54,6 +55,11 @@ fn shape(text: &str) -> std::result::Result<Shape, serde::de::value::Error> {
 }
 
 pub(crate) async fn run(options: Options, output: Output) -> Result {
+    let outcome = call(options, output).await;
+    outcome.map_err(|failure| failure.or_invalid_argument(false))
+}
+
+async fn call(options: Options, output: Output) -> Result {
     let known = match options.shape {
         Some(shape) => Some(Target::of_shape(&options.method, shape)?),
         None if options.proto.is_empty() => None,
@@ -81,8 +87,11 @@ pub(crate) async fn run(options: Options, output: Output) -> Result {
     };
     let mut failed = |status: Status| {
         show("trailers", status.metadata());
-        sent.mistake()
-            .unwrap_or_else(|| explain(status, target.method, &sent.fields))
+        let source = options.request.as_deref().unwrap_or_default();
+        match sent.mistake() {
+            Some(mistake) => mistake.or_invalid_argument(status.may_have_run()),
+            None => explain(status, target.method, source, &sent.fields),
+        }
     };
 
     let call = client
@@ -115,7 +124,7 @@ fn decode(target: &Target, reply: Payload) -> Result<String> {
 }
 
 /// The failure of the call, with the handler's own error or with what to write instead.
-fn explain(status: Status, method: &Method, fields: &[String]) -> Failure {
+fn explain(status: Status, method: &Method, source: &str, fields: &[String]) -> Failure {
     let codec = status.metadata().get("ringcall-error");
     if codec.is_some_and(|codec| codec == MessagePack::NAME)
         && let Ok(json) = from_msgpack::decode(Payload::copy_from_slice(status.details()))
@@ -124,8 +133,8 @@ fn explain(status: Status, method: &Method, fields: &[String]) -> Failure {
     }
     // A server that hides its names answers this from behind its middleware, as a handler would.
     if status.code() == Code::Unimplemented && status.message() == "the server has no such method" {
-        let failure = Failure::with_status(Exit::BadInput, status);
-        return failure.advise(format!("check the name and the shape of {method}"));
+        return Failure::with_status(Exit::BadInput, status)
+            .advise(format!("check the name and the shape of {method}"));
     }
     // A listing does not reach inside the user's types, so there the server finds the mistakes.
     let cause = status
@@ -137,18 +146,15 @@ fn explain(status: Status, method: &Method, fields: &[String]) -> Failure {
     if !misfit {
         return Failure::call(status);
     }
-    let advice = advice(cause, fields);
-    let failure = Failure::with_status(Exit::BadInput, status);
-    advice.into_iter().fold(failure, Failure::advise)
+    let failure = input::blame(source, Failure::input(status.message()));
+    let failure = failure.or_invalid_argument(status.may_have_run());
+    advice(cause, fields)
+        .into_iter()
+        .fold(failure, Failure::advise)
 }
 
 /// What to write instead, given serde's complaint and the fields that were sent.
 fn advice(cause: &str, fields: &[String]) -> Option<String> {
-    if cause.contains("expected f32") {
-        return Some(r#"write an f32 as {"$f32": 0.1}"#.into());
-    } else if cause.contains("expected f64") {
-        return Some("write an f64 with a point, as 1.0".into());
-    }
     let (right, _) = cause.split_once("missing field `")?.1.split_once('`')?;
     let others: Vec<_> = fields.iter().filter(|field| *field != right).collect();
     nearest::nearest(right, &others).map(|wrong| format!("should `{wrong}` be `{right}`?"))

@@ -6,14 +6,17 @@ use ringcall::{Bytes, Payload};
 use serde_json::Value;
 use serde_path_to_error::{Deserializer, Track};
 
-use super::nesting;
+use super::any;
+use super::json::Json;
 use crate::nearest::advice;
 
-pub(super) fn encode(message: MessageDescriptor, value: &Value) -> Result<Payload, String> {
+pub(super) fn encode(message: MessageDescriptor, value: &Json) -> Result<Payload, String> {
+    let value = &value.to_value().map_err(|error| error.to_string())?;
     let mut track = Track::new();
     match DynamicMessage::deserialize(message.clone(), Deserializer::new(value, &mut track)) {
-        Ok(message) => {
-            nesting::check(&message).map(|()| Bytes::from(message.encode_to_vec()).into())
+        Ok(mut message) => {
+            any::check(&mut message).map_err(|error| error.to_string())?;
+            Ok(Bytes::from(message.encode_to_vec()).into())
         }
         Err(error) => Err(
             wrong_name(&Kind::Message(message.clone()), value).unwrap_or_else(|| {
@@ -30,9 +33,7 @@ pub(super) fn decode(
     message: MessageDescriptor,
     payload: Payload,
 ) -> Result<String, ringcall::codec::Error> {
-    let message = DynamicMessage::decode(message, payload.into_reader())?;
-    nesting::check(&message)?;
-    Ok(serde_json::to_string(&message)?)
+    any::to_json(DynamicMessage::decode(message, payload.into_reader())?)
 }
 
 /// Describes the first name in `value` that is no field or enum value of its type.

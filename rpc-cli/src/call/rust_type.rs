@@ -8,11 +8,9 @@ const LONGEST: usize = 256;
 /// The distinctions that MessagePack makes and JSON does not.
 #[derive(Clone, Debug, PartialEq)]
 pub(super) enum RustType {
-    /// A `bool`, or an integer of up to 64 bits.
+    /// A `bool` or an integer.
     Scalar,
-    Int128,
-    F32,
-    F64,
+    Float,
     Bytes,
     Option(Box<Self>),
     Sequence(Box<Self>),
@@ -27,6 +25,16 @@ impl RustType {
     pub(super) fn parse(text: &str) -> Self {
         let parsed = (text.len() <= LONGEST).then(|| syn::parse_str(text).ok());
         parsed.flatten().map_or(Self::Other, |ty| Self::of(&ty))
+    }
+
+    /// Whether JSON may write it as an array, if that is known.
+    pub(super) fn is_array(&self) -> Option<bool> {
+        match self {
+            Self::Bytes | Self::Sequence(_) | Self::Tuple(_) => Some(true),
+            Self::Scalar | Self::Float | Self::Map(..) => Some(false),
+            Self::Option(inner) => inner.is_array(),
+            Self::Stream(_) | Self::Other => None,
+        }
     }
 
     fn of(ty: &Type) -> Self {
@@ -47,9 +55,8 @@ impl RustType {
         match (&*name, &*arguments) {
             ("bool" | "u8" | "u16" | "u32" | "u64" | "usize", []) => Self::Scalar,
             ("i8" | "i16" | "i32" | "i64" | "isize", []) => Self::Scalar,
-            ("u128" | "i128", []) => Self::Int128,
-            ("f32", []) => Self::F32,
-            ("f64", []) => Self::F64,
+            ("u128" | "i128", []) => Self::Scalar,
+            ("f32" | "f64", []) => Self::Float,
             ("Bytes" | "BytesMut" | "ByteBuf", []) => Self::Bytes,
             ("Box" | "Arc" | "Rc" | "Cow", [inner]) => Self::of(inner),
             ("Option", [inner]) => Self::Option(boxed(inner)),

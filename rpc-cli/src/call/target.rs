@@ -2,7 +2,7 @@
 
 use std::path::PathBuf;
 
-use prost_reflect::MethodDescriptor;
+use prost_reflect::{DescriptorPool, MethodDescriptor};
 use ringcall::codec::{Codec, MessagePack, Prost};
 use ringcall::{Code, Method, Shape, inspect};
 
@@ -40,7 +40,20 @@ impl Target {
         Self { method, format }
     }
 
-    fn proto(method: MethodDescriptor) -> Self {
+    /// An `Any` may hold the types of `others`, and the well-known ones, without an import.
+    fn proto(method: MethodDescriptor, others: &[DescriptorPool]) -> Self {
+        let mut pool = method.parent_pool().clone();
+        for file in others
+            .iter()
+            .chain([&DescriptorPool::global()])
+            .flat_map(DescriptorPool::files)
+        {
+            // A file that disagrees with the method's own is left out.
+            let _ = pool.decode_file_descriptor_proto(&file.encode_to_vec()[..]);
+        }
+        let service = pool.get_service_by_name(method.parent_service().full_name());
+        let widened = service.and_then(|service| service.methods().nth(method.index()));
+        let method = widened.unwrap_or(method);
         let shape = Shape::new(method.is_client_streaming(), method.is_server_streaming());
         let format = Format::Proto(method.clone());
         Self::new(
@@ -76,7 +89,7 @@ impl Target {
             .iter()
             .map(|m| format!("{}/{}", m.parent_service().full_name(), m.name()));
         let index = choose(wanted, &names.collect::<Vec<_>>())?;
-        Ok(Self::proto(methods.swap_remove(index)))
+        Ok(Self::proto(methods.swap_remove(index), &[]))
     }
 
     pub(super) async fn listed(wanted: &str, client: &Client) -> Result<Self> {
@@ -110,8 +123,9 @@ impl Target {
                         "the server has no descriptors of {name}; describe it with --proto FILE"
                     ))
                 };
-                let descriptor = list::descriptor(method, &list::pools(&listing)?);
-                descriptor.map(Self::proto).ok_or_else(undescribed)
+                let pools = list::pools(&listing)?;
+                let descriptor = list::descriptor(method, &pools).ok_or_else(undescribed)?;
+                Ok(Self::proto(descriptor, &pools))
             }
             codec => Err(Failure::input(format!(
                 "{name} has the codec `{codec}`, which cannot be made from JSON; call it from Rust"

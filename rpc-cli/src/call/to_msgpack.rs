@@ -1,150 +1,171 @@
 //! JSON to MessagePack, guided by Rust types where they are known.
+//!
+//! Numbers, and strings that spell one, go as text. The server knows which type they are for.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
-use ringcall::codec::{Encode, MessagePack};
-use ringcall::{Bytes, Payload, PayloadWriter};
-use serde::{Deserialize, Serialize, Serializer};
-use serde_json::{Map, Value};
+use ringcall::{Bytes, Payload};
+use rmp::encode::{self, ByteBuf};
 
+use super::json::Json;
 use super::rust_type::RustType;
 
-type Result<T> = std::result::Result<T, String>;
+type Result<T = ()> = std::result::Result<T, String>;
 
-/// A value in serde's data model.
-#[derive(Serialize)]
-#[serde(untagged)]
-enum Item {
-    /// One that JSON and MessagePack agree on.
-    Plain(Value),
-    Unsigned(u128),
-    Signed(i128),
-    F32(f32),
-    F64(f64),
-    Bytes(Bytes),
-    Some(Option<Box<Self>>),
-    Sequence(Vec<Self>),
-    Map(#[serde(serialize_with = "entries")] Vec<(Self, Self)>),
-}
+/// The codec's extension types: a nil inside `Some`s, a number as text, and a string that may be one.
+const EXT_SOME: i8 = 0;
+const EXT_NUMERAL: i8 = 4;
+const EXT_QUOTED: i8 = 5;
 
-fn entries<S: Serializer>(entries: &[(Item, Item)], to: S) -> std::result::Result<S::Ok, S::Error> {
-    to.collect_map(entries.iter().map(|(key, value)| (key, value)))
-}
+const UNKNOWN: &RustType = &RustType::Other;
 
 /// Encodes the arguments of a call. `typed` has the types of those that are listed.
-pub(super) fn arguments(given: &Map<String, Value>, typed: &[(&str, RustType)]) -> Result<Payload> {
-    let entries = given.iter().map(|(name, value)| {
-        let ty = typed.iter().find(|(listed, _)| listed == name);
-        entry(
-            name,
-            &RustType::Other,
-            value,
-            ty.map_or(&RustType::Other, |(_, ty)| ty),
-        )
-    });
-    encode(&Item::Map(entries.collect::<Result<_>>()?))
-}
-
-/// Encodes a message of a stream.
-pub(super) fn message(value: &Value, ty: &RustType) -> Result<Payload> {
-    encode(&item(value, ty)?)
-}
-
-fn encode(item: &Item) -> Result<Payload> {
-    let mut writer = PayloadWriter::new();
-    MessagePack::encode(item, &mut writer).map_err(|error| error.to_string())?;
+pub(super) fn arguments(given: &[(String, Json)], typed: &[(&str, RustType)]) -> Result<Payload> {
+    let type_of = |name: &str| typed.iter().find(|(listed, _)| *listed == name);
+    let mut writer = Writer::default();
+    writer.map(given, UNKNOWN, |name| {
+        type_of(name).map_or(UNKNOWN, |(_, ty)| ty)
+    })?;
     Ok(writer.finish())
 }
 
-/// A type is known only by its name, so a value that does not suit it is left to the server.
-fn item(value: &Value, ty: &RustType) -> Result<Item> {
-    if let Some(item) = marked(value, ty) {
-        return item;
+/// Encodes a message of a stream.
+pub(super) fn message(value: &Json, ty: &RustType) -> Result<Payload> {
+    let mut writer = Writer::default();
+    writer.value(value, ty, 0)?;
+    Ok(writer.finish())
+}
+
+#[derive(Default)]
+struct Writer(ByteBuf);
+
+fn length(len: usize) -> Result<u32> {
+    len.try_into().map_err(|_| "a value is too long".into())
+}
+
+/// Drops the result of an rmp function, as writing to memory never fails.
+fn wrote<T, E>(_: std::result::Result<T, E>) -> Result {
+    Ok(())
+}
+
+impl Writer {
+    fn finish(self) -> Payload {
+        Bytes::from(self.0.into_vec()).into()
     }
-    let other = &RustType::Other;
-    Ok(match (ty, value) {
-        (_, Value::Null | Value::Bool(_)) => Item::Plain(value.clone()),
-        (RustType::Option(inner), _) => Item::Some(Some(Box::new(item(value, inner)?))),
-        (RustType::F32, Value::Number(_) | Value::String(_)) => Item::F32(float(value)?),
-        (RustType::F64, Value::Number(_) | Value::String(_)) => Item::F64(float(value)?),
-        (RustType::Int128, Value::String(digits)) => (digits.parse().map(Item::Unsigned))
-            .or_else(|_| digits.parse().map(Item::Signed))
-            .map_err(|_| format!("{value} is no integer of 128 bits"))?,
-        (RustType::Int128, Value::Number(number)) if number.is_f64() => {
-            return Err("write an integer beyond 64 bits as a string".into());
+
+    fn extension(&mut self, kind: i8, data: &[u8]) -> Result {
+        wrote(encode::write_ext_meta(
+            &mut self.0,
+            length(data.len())?,
+            kind,
+        ))?;
+        self.0.as_mut_vec().extend(data);
+        Ok(())
+    }
+
+    /// A type is known only by its name, so a value that does not suit it is left to the server.
+    /// `somes` counts the `$some`s that are directly around the value.
+    fn value(&mut self, value: &Json, ty: &RustType, somes: u8) -> Result {
+        match (ty, value) {
+            (_, Json::Null) if somes > 0 => self.extension(EXT_SOME, &[somes]),
+            (_, Json::Null) => wrote(encode::write_nil(&mut self.0)),
+            (_, Json::Bool(value)) => wrote(encode::write_bool(&mut self.0, *value)),
+            (RustType::Option(inner), _) => self.value(value, inner, somes),
+            (RustType::Scalar, Json::Number(text) | Json::String(text)) => self.extension(
+                EXT_NUMERAL,
+                text.strip_suffix(".0").unwrap_or(text).as_bytes(),
+            ),
+            (RustType::Float, Json::String(text)) => match text.parse::<f64>() {
+                Ok(special) if text.ends_with(char::is_alphabetic) => {
+                    wrote(encode::write_f64(&mut self.0, special))
+                }
+                _ => self.extension(EXT_NUMERAL, text.as_bytes()),
+            },
+            (RustType::Bytes, Json::String(text)) => {
+                wrote(encode::write_bin(&mut self.0, text.as_bytes()))
+            }
+            (RustType::Bytes, Json::Array(items)) => {
+                let bytes = items.iter().map(byte).collect::<Option<Vec<_>>>();
+                let bytes = bytes.ok_or("bytes are numbers from 0 to 255")?;
+                wrote(encode::write_bin(&mut self.0, &bytes))
+            }
+            (_, Json::Number(text)) => self.extension(EXT_NUMERAL, text.as_bytes()),
+            (_, Json::String(text)) => self.string(text),
+            (_, Json::Array(items)) => {
+                wrote(encode::write_array_len(&mut self.0, length(items.len())?))?;
+                items
+                    .iter()
+                    .enumerate()
+                    .try_for_each(|(index, item)| match ty {
+                        RustType::Sequence(ty) => self.value(item, ty, 0),
+                        RustType::Tuple(types) => {
+                            self.value(item, types.get(index).unwrap_or(UNKNOWN), 0)
+                        }
+                        _ => self.value(item, UNKNOWN, 0),
+                    })
+            }
+            (_, Json::Object(members)) => {
+                self.marked(members, ty, somes).unwrap_or_else(|| match ty {
+                    RustType::Map(keys, values) => self.map(members, keys, |_| values),
+                    _ => self.map(members, UNKNOWN, |_| UNKNOWN),
+                })
+            }
         }
-        (RustType::Bytes, Value::String(text)) => Item::Bytes(text.clone().into()),
-        (RustType::Bytes, Value::Array(_)) => {
-            let bytes = Vec::<u8>::deserialize(value).map_err(|error| error.to_string())?;
-            Item::Bytes(bytes.into())
+    }
+
+    fn string(&mut self, text: &str) -> Result {
+        match text.parse::<f64>().is_ok() || text.parse::<bool>().is_ok() {
+            true => self.extension(EXT_QUOTED, text.as_bytes()),
+            false => wrote(encode::write_str(&mut self.0, text)),
         }
-        (_, Value::Array(values)) => {
-            let items = values.iter().enumerate().map(|(index, value)| match ty {
-                RustType::Sequence(ty) => item(value, ty),
-                RustType::Tuple(types) => item(value, types.get(index).unwrap_or(other)),
-                _ => item(value, other),
-            });
-            Item::Sequence(items.collect::<Result<_>>()?)
+    }
+
+    /// Writes `{"$base64": …}`, `{"$some": …}` and `{"$TYPE": …}`. Any other object is only an object.
+    fn marked(&mut self, members: &[(String, Json)], ty: &RustType, somes: u8) -> Option<Result> {
+        let [(key, inner)] = members else { return None };
+        Some(match (key.strip_prefix('$')?, inner) {
+            ("base64", Json::String(text)) => match BASE64_STANDARD.decode(text) {
+                Ok(bytes) => wrote(encode::write_bin(&mut self.0, &bytes)),
+                Err(error) => Err(format!("bad `$base64`: {error}")),
+            },
+            ("base64", _) => Err("`$base64` takes a string of base64".into()),
+            ("some", _) => self.value(inner, ty, somes + 1),
+            (name, _) => {
+                let ty = Some(RustType::parse(name)).filter(|ty| ty != UNKNOWN)?;
+                self.value(inner, &ty, somes)
+            }
+        })
+    }
+
+    /// JSON's keys are strings, so a key of another type is written as JSON inside one.
+    fn map<'a>(
+        &mut self,
+        members: &[(String, Json)],
+        keys: &RustType,
+        values: impl Fn(&str) -> &'a RustType,
+    ) -> Result {
+        wrote(encode::write_map_len(&mut self.0, length(members.len())?))?;
+        for (key, value) in members {
+            match keys {
+                RustType::Scalar
+                | RustType::Tuple(_)
+                | RustType::Sequence(_)
+                | RustType::Option(_) => {
+                    let written = serde_json::from_str(key).and_then(Json::parse);
+                    let written =
+                        written.map_err(|_| format!("the key `{key}` does not suit its map"))?;
+                    self.value(&written, keys, 0)?;
+                }
+                _ => self.value(&Json::String(key.clone()), keys, 0)?,
+            }
+            (self.value(value, values(key), 0)).map_err(|cause| format!("{cause}, in `{key}`"))?;
         }
-        (_, Value::Object(members)) => {
-            let (keys, values) = match ty {
-                RustType::Map(keys, values) => (&**keys, &**values),
-                _ => (other, other),
-            };
-            let entries = members
-                .iter()
-                .map(|(key, value)| entry(key, keys, value, values));
-            Item::Map(entries.collect::<Result<_>>()?)
-        }
-        (_, Value::Number(number)) => match number.as_f64().filter(|_| number.is_f64()) {
-            // Both widths read the narrow form, so it is used wherever it loses nothing.
-            Some(wide) if f64::from(wide as f32) == wide => Item::F32(wide as f32),
-            _ => Item::Plain(value.clone()),
-        },
-        (_, Value::String(_)) => Item::Plain(value.clone()),
-    })
+        Ok(())
+    }
 }
 
-/// Reads `{"$base64": …}`, `{"$some": …}` and `{"$TYPE": …}`. Any other object is only an object.
-fn marked(value: &Value, ty: &RustType) -> Option<Result<Item>> {
-    let (key, inner) = value.as_object().filter(|o| o.len() == 1)?.iter().next()?;
-    Some(match key.strip_prefix('$')? {
-        "base64" => (inner
-            .as_str()
-            .and_then(|text| BASE64_STANDARD.decode(text).ok()))
-        .map(|bytes| Item::Bytes(bytes.into()))
-        .ok_or_else(|| "`$base64` takes a string of base64".into()),
-        "some" => {
-            let ty = if let RustType::Option(ty) = ty {
-                ty
-            } else {
-                ty
-            };
-            item(inner, ty).map(|inner| Item::Some(Some(Box::new(inner))))
-        }
-        name => item(
-            inner,
-            &Some(RustType::parse(name)).filter(|ty| *ty != RustType::Other)?,
-        ),
-    })
-}
-
-/// JSON's keys are strings, so a key of another type is written as JSON inside one.
-fn entry(key: &str, keys: &RustType, value: &Value, values: &RustType) -> Result<(Item, Item)> {
-    let written = match keys {
-        RustType::Scalar | RustType::Tuple(_) | RustType::Sequence(_) | RustType::Option(_) => {
-            serde_json::from_str(key)
-                .map_err(|_| format!("the key `{key}` does not suit its map"))?
-        }
-        _ => Value::from(key),
+fn byte(value: &Json) -> Option<u8> {
+    let (Json::Number(text) | Json::String(text)) = value else {
+        return None;
     };
-    let value = item(value, values).map_err(|cause| format!("{cause}, in `{key}`"))?;
-    Ok((item(&written, keys)?, value))
-}
-
-/// A number, or a string such as `"NaN"` or `"-inf"`.
-fn float<F: std::str::FromStr + Into<f64> + Copy>(value: &Value) -> Result<F> {
-    let text = value.as_str().map_or_else(|| value.to_string(), Into::into);
-    let fits = |float: &F| value.is_string() || f64::is_finite((*float).into());
-    let float = text.parse().ok().filter(fits);
-    float.ok_or_else(|| format!("{value} is no {}", std::any::type_name::<F>()))
+    text.strip_suffix(".0").unwrap_or(text).parse().ok()
 }

@@ -92,7 +92,7 @@ fn a_wrong_field_is_named_with_the_nearest_right_one() {
         ),
         ("typed", r#"{"prise": 1}"#, ["`prise`", "`price`"]),
         ("typed", r#"{"weights": [1e300]}"#, ["`weights`", "f32"]),
-        ("count", r#"{"to": "3"}"#, ["`to`", "u64"]),
+        ("count", r#"{"to": "three"}"#, ["`to`", "u64"]),
         ("count", "{}", ["missing", "`to`"]),
         ("count", "3", ["by name", r#"{"to": …}"#]),
         ("count", "{to: 3}", ["bad JSON", "column 2"]),
@@ -108,9 +108,9 @@ fn a_wrong_field_is_named_with_the_nearest_right_one() {
         run(&["call", &address, method, request]).fails(2, &words);
     }
     let mut sale = sale();
-    sale["weight"] = json!(0.1);
+    sale["weight"] = json!("heavy");
     let request = json!({"sale": sale}).to_string();
-    run(&["call", &address, "Till/echo", &request]).fails(2, &["`weight`", "$f32"]);
+    run(&["call", &address, "Till/echo", &request]).fails(2, &["`weight`", "f32"]);
 }
 
 #[test]
@@ -127,7 +127,7 @@ fn a_mistake_in_a_stream_cancels_the_call_and_says_where_it_is() {
 }
 
 #[test]
-fn a_byte_order_mark_and_crlf_change_nothing() {
+fn a_byte_order_mark_crlf_and_utf_16_change_nothing() {
     let (address, folder) = (start(all()), tempfile::tempdir().unwrap());
     let file = folder.path().join("a é.json");
     std::fs::write(&file, "\u{feff}{\r\n  \"to\": 1\r\n}\r\n").unwrap();
@@ -137,5 +137,6 @@ fn a_byte_order_mark_and_crlf_change_nothing() {
     );
     let double = ["call", &address, "double"];
     assert_eq!(feed(&double, "\u{feff}1\r\n\r\n2\r\n").text(), "2\n4");
-    feed(&double, b"\xff\xfe1\0").fails(2, &["UTF-16"]);
+    assert_eq!(feed(&double, b"\xff\xfe1\0").text(), "2");
+    assert_eq!(feed(&double, b"\xfe\xff\x001").text(), "2");
 }

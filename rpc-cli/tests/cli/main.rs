@@ -14,3 +14,4 @@ mod terminal;
 #[cfg(feature = "tls")]
 mod tls;
 mod traits;
+mod values;
