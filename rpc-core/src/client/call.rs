@@ -14,10 +14,11 @@ use super::Channel;
 use super::subchannel::{Carrier, InFlight, Subchannel, choose};
 use crate::connection::{Connection, Incoming, send_requests};
 use crate::memory::{Body, Payload};
-use crate::protocol::{Key, Protocol, Reply};
+use crate::protocol::{Key, Protocol, Reply, Urgency};
 use crate::service::middleware::{CallResult, watched};
 use crate::service::telemetry::Observation;
 use crate::types::deadline::{TimeLeft, before, inherited};
+use crate::types::nesting;
 use crate::types::{Code, MetadataMap, Method, Request, Response, Status, Streaming};
 
 /// How often a call that never ran is sent again, on a balanced channel or over gRPC.
@@ -278,8 +279,9 @@ impl<'a> Untyped<'a> {
             Body::Many(_) => None,
         };
         let is_unary = message.is_some() && !self.method.shape().streams_replies();
-        let key =
-            (state.protocol).open(&mut *state.link, self.method, metadata, message, time_left);
+        let depth = nesting::depth();
+        let urgency = Urgency { time_left, depth };
+        let key = (state.protocol).open(&mut *state.link, self.method, metadata, message, urgency);
         let key = key.map_err(Status::never_ran)?;
         // A lone call usually gets its reply before the lock is released.
         let (reply, launched) = match is_unary {

@@ -28,7 +28,8 @@ pub(crate) use stream::{Incoming, send_requests, send_stream};
 pub use waiter::Spin;
 pub(crate) use waiter::next_epoch;
 
-use crate::protocol::{Budget, Protocol, Side};
+use crate::memory::budget::Account;
+use crate::protocol::{Protocol, Side};
 use crate::sys::deferred_drop;
 use crate::sys::fork::LeakInChild;
 use crate::sys::mutex::{Guard, Mutex};
@@ -47,12 +48,15 @@ pub(crate) struct Connection {
 impl Connection {
     /// A connection that moves nothing until [`drive`] runs, and the control socket to pass to that.
     pub(crate) fn new(
-        hello: Established,
+        mut hello: Established,
         side: Side,
-        budget: Budget,
+        account: Account,
         spin: Spin,
     ) -> (Arc<Self>, Option<ControlSocket>) {
-        let protocol = Protocol::new(side, hello.limits, budget);
+        if side == Side::Server {
+            hello.link.set_account(account.clone());
+        }
+        let protocol = Protocol::new(side, hello.limits, account);
         let connection = Arc::new_cyclic(|connection| {
             let timers =
                 tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);

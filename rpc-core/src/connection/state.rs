@@ -8,12 +8,17 @@ use rustix::time::Timespec;
 
 use super::tick::Timers;
 use super::waiter::{Epoch, Spin, Waiter};
-use crate::protocol::{Budget, Key, Limits, MIN_FRAME, Protocol, Side, Wire};
+use crate::memory::budget::Account;
+use crate::protocol::{Key, Limits, MIN_FRAME, Protocol, Side, Wire};
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Code, Counters, Status};
 
-/// The frames after which one [`State::receive`] takes in no more packets, so that they are served.
-const BATCH: usize = 32;
+/// The frames and the bytes after which one [`State::receive`] takes in no more packets. A client
+/// soon stops, so that its callers go on. A server reads the link dry, so that the time which calls
+/// wait counts, and a cancellation overtakes its call.
+const CLIENT_BATCH: usize = 32;
+const SERVER_BATCH: usize = 16 << 10;
+const BATCH_BYTES: usize = 1 << 20;
 
 /// Who looks at the link next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,14 +93,19 @@ impl State {
 
     #[inline]
     fn try_receive(&mut self) -> Result<bool, Status> {
-        let (mut news, mut taken) = (false, 0);
-        while taken < BATCH {
+        let (mut news, mut taken, mut bytes) = (false, 0, 0);
+        let batch = match self.protocol.side() {
+            Side::Client => CLIENT_BATCH,
+            Side::Server => SERVER_BATCH,
+        };
+        while taken < batch && bytes < BATCH_BYTES {
             taken += 1;
             let event = self.link.receive();
             match event {
                 Ok(LinkEvent::Idle) => return Ok(news),
                 Ok(LinkEvent::Packet(packet @ [_, ..])) => {
                     self.timers.heard = true;
+                    bytes += packet.len();
                     taken += match self.protocol.receive(packet, Instant::now)? {
                         0 => {
                             // A link may skip a look after a short packet. After a heartbeat
@@ -108,10 +118,13 @@ impl State {
                 }
                 Ok(LinkEvent::Packet(_)) => {
                     // That was a stretch of a large buffer. Small calls must not wait for more.
-                    self.timers.heard = true;
+                    (self.timers.heard, self.protocol.has_moved) = (true, true);
                     return Ok(true);
                 }
-                other => take_in(&mut self.protocol, other?),
+                other => {
+                    take_in(&mut self.protocol, other?);
+                    bytes += BATCH_BYTES / CLIENT_BATCH;
+                }
             }
             news = true;
             if self.protocol.has_pending_operations() {
@@ -132,11 +145,13 @@ impl State {
     /// Sends what the link has room for, and says whether a backlog moved.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
-        let moved =
+        let mut moved =
             self.protocol.has_backlog() && self.protocol.transmit(&mut *self.link, Instant::now);
         if let Err(status) = self.link.flush() {
             self.drain_and_close(status);
         }
+        // What has just gone has made room.
+        moved |= self.protocol.serve_waiting();
         if self.protocol.is_spent() {
             self.close_spent();
         }
@@ -161,7 +176,7 @@ impl State {
 
     /// Flushes, and leaves what does not fit to a poller.
     #[inline]
-    pub(super) fn flush_now(&mut self) {
+    pub(crate) fn flush_now(&mut self) {
         self.flush();
         if self.protocol.has_backlog() || self.link.is_behind() || self.protocol.has_accepted() {
             self.wake_driver();
@@ -233,7 +248,7 @@ impl State {
             calls: 0,
             buffered: 0,
         };
-        let protocol = Protocol::new(Side::Client, limits, Budget::unlimited());
+        let protocol = Protocol::new(Side::Client, limits, Account::of_client());
         let timers = Timers::new(Weak::new(), Duration::ZERO, Duration::ZERO);
         let link = Box::new(Closed(Counters::default()));
         let mut state = Self::new(link, protocol, Spin::Never, timers);
@@ -261,7 +276,8 @@ fn take_in(protocol: &mut Protocol, event: LinkEvent<'_>) {
         LinkEvent::Completed(token, completion) => protocol.completed(token, completion),
         LinkEvent::Notified(immediate) => protocol.notified(immediate),
         LinkEvent::Fetched(token, buffer) => protocol.fetched(token, buffer),
-        LinkEvent::Idle | LinkEvent::Busy | LinkEvent::Packet(_) => {}
+        LinkEvent::Busy => protocol.has_moved = true,
+        LinkEvent::Idle | LinkEvent::Packet(_) => {}
     }
 }
 

@@ -44,13 +44,13 @@ impl Incoming {
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
         let mut state = self.lock();
-        let found = ready!(state.poll_stream(self.key, cx, take));
-        // Taking a message may have opened its stream's window.
+        let found = state.poll_stream(self.key, cx, take);
+        // Taking a message, or finding none, may have opened its stream's window.
         if state.protocol.has_control() {
             state.active = true;
             state.flush_now();
         }
-        Poll::Ready(found)
+        found
     }
 
     #[inline(always)]
@@ -103,36 +103,36 @@ pub(crate) async fn send_stream(
     messages: Streaming<Payload>,
 ) -> Result<Option<Status>, Status> {
     let mut packer = Packer::new(messages, &connection.lock().protocol);
-    let mut window_open = true;
     // The caller may have appended headers.
     let mut appended = true;
     poll_fn(|cx| {
         next_epoch();
         packer.refresh();
-        loop {
+        let mut state = connection.lock();
+        state.protocol.watch(key, cx.waker())?;
+        while state.protocol.takes_more(key) {
             // The stream is the user's code, so it runs without the lock.
-            while window_open && let Poll::Ready(budget) = coop::poll_proceed(cx) {
-                let Poll::Ready(next) = packer.poll_next(cx) else {
-                    break;
-                };
-                let Some(item) = next.transpose()? else {
-                    return Poll::Ready(Ok::<_, Status>(()));
-                };
+            let next = state.unlocked(|| {
+                let budget = ready!(coop::poll_proceed(cx));
+                let next = ready!(packer.poll_next(cx));
                 budget.made_progress();
-                let mut state = connection.lock();
-                let state = &mut *state;
-                window_open = state.protocol.send(&mut *state.link, key, item)?;
-                appended = true;
-            }
-            let mut state = connection.lock();
-            if std::mem::take(&mut appended) {
-                state.commit();
-            }
-            let now_open = state.protocol.watch(key, cx.waker())?;
-            if std::mem::replace(&mut window_open, now_open) || !now_open {
-                return Poll::Pending;
-            }
+                Poll::Ready(next)
+            });
+            let state = &mut *state;
+            let Poll::Ready(next) = next else {
+                state.protocol.rest(key);
+                break;
+            };
+            let Some(item) = next.transpose()? else {
+                return Poll::Ready(Ok::<_, Status>(()));
+            };
+            state.protocol.send(&mut *state.link, key, item)?;
+            appended = true;
         }
+        if std::mem::take(&mut appended) || state.protocol.has_control() {
+            state.commit();
+        }
+        Poll::Pending
     })
     .await?;
     let trailers = packer.messages.take_trailers();

@@ -13,6 +13,10 @@ use crate::types::Status;
 /// Heartbeats in one keepalive time.
 const BEATS: u32 = 8;
 
+/// The least time for which a server's memory may wait for a client that neither sends nor reads.
+/// It is a quarter of this while other connections wait for memory.
+const STALL: Duration = Duration::from_secs(10);
+
 /// How long a link stays unarmed after a lone caller's last call.
 const LEASE: Duration = Duration::from_millis(20);
 
@@ -36,6 +40,8 @@ pub(super) struct Timers {
     pub(super) heard: bool,
     /// Counted in beats, so that a pause of this process is not held against the peer.
     silence: Duration,
+    /// The same for the time that memory has waited for the peer.
+    stall: Duration,
     next_deadline: Option<Instant>,
     /// Deadlines are not looked at again before this, which bounds the time spent on scans.
     next_scan: Instant,
@@ -58,6 +64,7 @@ impl Timers {
             next_beat: clock::after(now, beat),
             heard: true,
             silence: Duration::ZERO,
+            stall: Duration::ZERO,
             next_deadline: None,
             next_scan: now,
             lease_end: None,
@@ -154,6 +161,17 @@ impl State {
             let keepalive = timers.keepalive;
             return self.close(Status::unavailable(format!(
                 "the peer is stopped or cut off: nothing came within the keepalive time of {keepalive:?}"
+            )));
+        }
+        timers.stall = match self.protocol.tidy() {
+            true => timers.stall + timers.beat,
+            false => Duration::ZERO,
+        };
+        let (stall, limit) = (timers.stall, timers.keepalive.max(STALL));
+        if stall > limit || (stall > limit / 4 && self.protocol.others_wait()) {
+            return self.close(Status::resource_exhausted(format!(
+                "the client has held part of max_buffered_bytes for {stall:?}, and has neither sent \
+                 the message that it began nor read its replies"
             )));
         }
         self.protocol.heartbeat(&mut *self.link);

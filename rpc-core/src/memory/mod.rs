@@ -1,7 +1,6 @@
 //! The memory that messages live in.
 
 mod body;
-#[allow(dead_code, unused_imports)]
 pub(crate) mod budget;
 mod buffer;
 mod exposed;

@@ -4,18 +4,40 @@ use std::collections::VecDeque;
 use std::task::Waker;
 use std::time::Instant;
 
-use super::WINDOW;
+use super::Side;
 use super::receive::Assembly;
 use super::region::RegionBatch;
 use super::send::Item;
+use super::window::{Window, first_window};
 use crate::memory::Payload;
+use crate::memory::budget::{Charge, Class};
 use crate::types::{MetadataMap, Status};
+
+/// The slots that an idle connection keeps.
+pub(super) const KEPT: usize = 64;
 
 /// Names a call on this side. It goes stale when the call is removed, and never names another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     index: u32,
-    generation: u64,
+    serial: u64,
+}
+
+impl Key {
+    /// Later calls have higher ones.
+    #[inline]
+    pub(super) fn serial(self) -> u64 {
+        self.serial
+    }
+}
+
+/// Whether a call opened by asking for memory.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Ask {
+    #[default]
+    None,
+    Waiting(Class),
+    Granted,
 }
 
 /// A message that has arrived on the wire.
@@ -30,8 +52,8 @@ pub(super) enum Received {
 /// A slot of the table. A vacant one holds nothing but a stale `state`.
 #[derive(Default)]
 pub(super) struct Call {
-    /// Odd while the slot is in use.
-    generation: u64,
+    /// Zero while the slot is vacant.
+    serial: u64,
     pub(super) state: State,
     pub(super) headers: Option<MetadataMap>,
     /// Where one message is expected: that message, once it is whole and until it is taken.
@@ -51,8 +73,8 @@ pub(super) struct State {
     pub(super) id: Option<u32>,
     pub(super) method: u16,
     pub(super) deadline: Option<Instant>,
-    /// Bytes charged to the connection's budget.
-    pub(super) charged: usize,
+    /// The handlers that wait for it.
+    pub(super) depth: u8,
     pub(super) sends_stream: bool,
     pub(super) receives_stream: bool,
 
@@ -72,47 +94,71 @@ pub(super) struct State {
     pub(super) ended: bool,
     /// This side gave the call up; `status` says why.
     pub(super) failed: bool,
+    /// Its stream's reader has asked for a message.
+    pub(super) is_being_read: bool,
+    /// On a client, it had to wait for an id or for credit.
+    pub(super) has_waited: bool,
+
+    /// On a server, as are the rest: the credit that it has used.
+    pub(super) charged: usize,
+    pub(super) ask: Ask,
+    /// The client has been given memory that it has yet to fill.
+    pub(super) is_promised: bool,
+    /// It waits for memory for a reply, or has it, and had it at the last heartbeat.
+    pub(super) is_reserving: bool,
+    pub(super) has_reserved: bool,
+    pub(super) is_overdue: bool,
+    /// That memory, if it is part of the connection's share.
+    pub(super) reserved: u32,
 }
 
 /// What a call needs only for a stream, a large message, or a link that is full.
+#[derive(Default)]
 pub(super) struct Queues {
     pub(super) outbox: VecDeque<Item>,
     /// It is in the queue of calls with something to transmit.
     pub(super) scheduled: bool,
-    pub(super) send_window: isize,
+    pub(super) send_window: usize,
+    /// What the outbox will take of that.
+    pub(super) queued: usize,
+    /// It has asked for window, and had no answer.
+    pub(super) is_asking: bool,
+    /// Its stream was told to stop.
+    pub(super) is_paused: bool,
 
     pub(super) inbox: VecDeque<Received>,
     pub(super) assembly: Option<Box<Assembly>>,
     /// The messages in the inbox that are still being fetched.
     pub(super) fetching: u32,
-    pub(super) receive_window: isize,
-    /// Window that has been consumed and not yet returned.
-    pub(super) owed: usize,
+    pub(super) window: Window,
+
+    /// On a server, the memory of a call that asked, what has not arrived of what it was
+    /// promised, and the memory for its next reply.
+    pub(super) weight: Option<Charge>,
+    pub(super) promised: usize,
+    pub(super) reservation: Option<Charge>,
 
     /// Set if this is no call, but actions on a region.
     pub(super) batch: Option<RegionBatch>,
-}
-
-impl Default for Queues {
-    fn default() -> Self {
-        Self {
-            outbox: VecDeque::new(),
-            scheduled: false,
-            send_window: WINDOW as isize,
-            inbox: VecDeque::new(),
-            assembly: None,
-            fetching: 0,
-            receive_window: WINDOW as isize,
-            owed: 0,
-            batch: None,
-        }
-    }
 }
 
 impl Call {
     /// Its queues, which are made when they are first needed.
     pub(super) fn queues(&mut self) -> &mut Queues {
         self.queues.get_or_insert_default()
+    }
+
+    /// A client's window for sending is part of its weight, which it gets later.
+    #[inline(never)]
+    pub(super) fn open_windows(&mut self, side: Side) {
+        let (state, queues) = (self.state, self.queues());
+        if state.receives_stream {
+            queues.window.size = first_window(side);
+        }
+        match side {
+            Side::Client => queues.window.left = queues.window.size,
+            Side::Server => queues.send_window = first_window(Side::Client),
+        }
     }
 
     /// Whether everything that will arrive is here.
@@ -139,6 +185,7 @@ impl Call {
 pub(super) struct Table {
     calls: Vec<Call>,
     vacant: Vec<u32>,
+    serial: u64,
 }
 
 impl Table {
@@ -146,10 +193,10 @@ impl Table {
     pub(super) fn insert(&mut self, state: State) -> (Key, &mut Call) {
         let index = self.vacant.pop().unwrap_or_else(|| self.grow());
         let call = &mut self.calls[index as usize];
-        call.generation += 1;
-        call.state = state;
-        let generation = call.generation;
-        (Key { index, generation }, call)
+        self.serial += 1;
+        let serial = self.serial;
+        (call.serial, call.state) = (serial, state);
+        (Key { index, serial }, call)
     }
 
     #[cold]
@@ -161,7 +208,26 @@ impl Table {
     #[inline]
     pub(super) fn get(&mut self, key: Key) -> Option<&mut Call> {
         let call = self.calls.get_mut(key.index as usize)?;
-        (call.generation == key.generation).then_some(call)
+        (call.serial == key.serial).then_some(call)
+    }
+
+    /// Whether the call is in the table, and has not been given up.
+    #[inline]
+    pub(super) fn is_live(&self, key: Key) -> bool {
+        let call = self.calls.get(key.index as usize);
+        call.is_some_and(|call| call.serial == key.serial && !call.state.failed)
+    }
+
+    /// Frees the slots at the end that a burst of calls has left vacant.
+    pub(super) fn shrink(&mut self) {
+        let last = self.calls.iter().rposition(|call| call.serial != 0);
+        let len = last.map_or(0, |last| last + 1).max(KEPT);
+        if 2 * len < self.calls.len() {
+            self.calls.truncate(len);
+            self.calls.shrink_to_fit();
+            self.vacant.retain(|index| (*index as usize) < len);
+            self.vacant.shrink_to_fit();
+        }
     }
 
     /// Vacates the slot of a call that is in the table. The caller has taken its wakers.
@@ -172,7 +238,7 @@ impl Table {
             (call.headers, call.message, call.status, call.queues) = (None, None, None, None);
         }
         let call = &mut self.calls[key.index as usize];
-        call.generation += 1;
+        call.serial = 0;
         let holds = call.headers.is_some() | call.message.is_some();
         if holds | call.status.is_some() | call.queues.is_some() {
             empty(call);
@@ -187,10 +253,10 @@ impl Table {
 
     pub(super) fn iter(&self) -> impl Iterator<Item = (Key, &Call)> {
         let in_use = (0..).zip(&self.calls);
-        let in_use = in_use.filter(|(_, call)| call.generation % 2 == 1);
+        let in_use = in_use.filter(|(_, call)| call.serial != 0);
         in_use.map(|(index, call)| {
-            let generation = call.generation;
-            (Key { index, generation }, call)
+            let serial = call.serial;
+            (Key { index, serial }, call)
         })
     }
 }

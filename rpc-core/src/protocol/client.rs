@@ -1,30 +1,59 @@
 //! The client's half: opening calls, giving them ids, and taking their results.
 
-use std::collections::VecDeque;
-
 use prost::Message;
 
-use super::call::{Call, State};
+use super::call::{Ask, Call, State};
 use super::frame::{Header, Kind, MAX_PREFIX};
 use super::send::{Item, Whole};
-use super::{Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down, wake};
+use super::triage::{self, Queue};
+use super::waiting::too_deep;
+use super::window::first_window;
+use super::{
+    Binding, CallId, ENTRY_OVERHEAD, Key, MAX_METHODS, MIN_FRAME, OVERHEAD, Protocol, Side, Wire,
+    shutting_down, wake,
+};
 use crate::memory::Payload;
+use crate::memory::budget::{Class, MAX_DEPTH, Place, Quota};
 use crate::types::deadline::TimeLeft;
 use crate::types::{Code, MetadataMap, Method, Status};
 
 /// The only reply to a call.
 pub(crate) type Reply = (MetadataMap, Payload);
 
-#[derive(Default)]
 pub(super) struct Client {
     /// Each method's number on this connection, by [`Method::index`].
     methods: Vec<Option<u16>>,
     bound: usize,
     free_ids: Vec<u32>,
-    /// Calls that wait for the server to have room, with their weights.
-    waiting: VecDeque<(Key, usize)>,
-    /// The weights of all ids in use.
-    weight: usize,
+    ids: Quota,
+    /// Calls that wait for an id, or to be able to ask, with their weights. None of it is empty.
+    waiting: Vec<(Class, Queue)>,
+}
+
+impl Client {
+    pub(super) fn new(calls: usize) -> Self {
+        Self {
+            methods: Vec::new(),
+            bound: 0,
+            free_ids: Vec::new(),
+            ids: Quota::new(calls),
+            waiting: Vec::new(),
+        }
+    }
+
+    /// Where there is an id for a call. Only nested calls may pass the limit.
+    #[inline]
+    fn place_for(&self, depth: u8) -> Option<Place> {
+        let nested = || (depth > 0).then(|| self.ids.in_reserve(Class::new(depth, 0), 1))?;
+        self.ids.in_common(1).or_else(nested)
+    }
+}
+
+/// When a call must end, and how many handlers wait for it.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Urgency {
+    pub(crate) time_left: Option<TimeLeft>,
+    pub(crate) depth: u8,
 }
 
 impl Protocol {
@@ -37,70 +66,81 @@ impl Protocol {
         method: &Method,
         metadata: &MetadataMap,
         message: Option<&Payload>,
-        time_left: Option<TimeLeft>,
+        Urgency { time_left, depth }: Urgency,
     ) -> Result<Key, Status> {
-        let weight = message.map_or(0, Payload::len);
-        self.check_message(weight)?;
+        self.check_message(message.map_or(0, Payload::len))?;
         let mut state = State {
             method: match self.client.methods.get(method.index()) {
                 Some(&Some(number)) => number,
                 _ => self.bind(method)?,
             },
-            id: (self.client.waiting.is_empty())
-                .then(|| self.free_id_for(weight))
-                .flatten(),
             deadline: time_left.map(|time| time.deadline),
-            sends_stream: message.is_none() || method.shape().streams_requests(),
+            depth: depth.min(MAX_DEPTH),
+            sends_stream: method.shape().streams_requests(),
             receives_stream: method.shape().streams_replies(),
             ..State::default()
         };
         // The frame goes first, so that the rest is done while it is on its way.
-        let written = message
-            .filter(|_| !self.has_backlog())
-            .is_some_and(|payload| {
-                let whole = Whole {
-                    kind: Kind::Message,
-                    last: true,
-                    metadata,
-                    payload,
-                    timeout: time_left.map(|time| time.left),
-                    alone: self.calls.len() == 0,
-                };
-                whole.write(
-                    wire,
-                    &mut state,
-                    &mut self.sent_metadata,
-                    self.limits.metadata,
-                )
-            });
-        let mut headers = None;
-        if written {
-            state.note_written(true);
-        } else if message.is_none() || !metadata.is_empty() {
-            headers = Some(self.headers(metadata)?);
+        if let Some(payload) = message.filter(|_| !state.sends_stream && !self.has_backlog())
+            && let weight = payload.len() + OVERHEAD + cost_of(metadata)
+            && self.credit.covers(weight)
+            && let Some(place) = self.client.place_for(state.depth)
+        {
+            let whole = Whole {
+                kind: Kind::Message,
+                last: true,
+                metadata,
+                payload,
+                timeout: time_left.map(|time| time.left),
+                alone: self.calls.len() == 0,
+            };
+            state.id = Some(self.next_id());
+            let encoder = &mut self.sent_metadata;
+            if whole.write(wire, &mut state, encoder, self.limits.metadata) {
+                state.note_written(true);
+                let key = self.insert(state);
+                self.take_id(key, place, weight, Ask::None);
+                return Ok(key);
+            }
+            state.id = None;
         }
-        self.calls_begun += 1;
-        let (key, _) = self.calls.insert(state);
-        match state.id {
-            Some(id) => self.take_id(id, key, weight),
-            None => self.client.waiting.push_back((key, weight)),
-        }
-        if !written {
-            self.enqueue_request(key, headers, message)?;
-        }
-        Ok(key)
+        self.enqueue_request(state, metadata, message)
     }
 
     #[inline(never)]
     fn enqueue_request(
         &mut self,
-        key: Key,
-        headers: Option<Payload>,
+        state: State,
+        metadata: &MetadataMap,
         message: Option<&Payload>,
-    ) -> Result<(), Status> {
-        let headers = headers.map(|headers| Item::new(Kind::Headers, headers, false));
-        let message = message.map(|message| Item::new(Kind::Message, message.clone(), true));
-        (headers.into_iter().chain(message)).try_for_each(|item| self.enqueue(key, item))
+    ) -> Result<Key, Status> {
+        if message.is_none() && !state.sends_stream {
+            return Err(Status::internal("expected one message, found a stream"));
+        }
+        let has_headers = state.sends_stream || !metadata.is_empty();
+        let headers = has_headers.then(|| self.headers(metadata)).transpose()?;
+        let headers = headers.map(|it| Item::new(Kind::Headers, it, false, metadata.len()));
+        let message = message.map(|it| Item::new(Kind::Message, it.clone(), true, 0));
+        let rest = match state.sends_stream {
+            true => first_window(Side::Server),
+            false => message.as_ref().map_or(0, Item::cost),
+        };
+        let weight = headers.as_ref().map_or(0, Item::cost) + rest;
+        let key = self.insert(state);
+        (headers.into_iter().chain(message)).for_each(|item| self.enqueue(key, item));
+
+        let (class, waiting) = (Class::new(state.depth, weight), &mut self.client.waiting);
+        let queue = waiting.iter().position(|(other, _)| *other == class);
+        let queue = queue.unwrap_or_else(|| {
+            waiting.push((class, Queue::new()));
+            waiting.len() - 1
+        });
+        triage::push(&mut waiting[queue].1, &self.calls, key, weight);
+        self.admit();
+        if let Some(call) = self.calls.get(key) {
+            call.state.has_waited = call.state.id.is_none();
+        }
+        Ok(key)
     }
 
     #[cold]
@@ -125,25 +165,28 @@ impl Protocol {
         Ok(number)
     }
 
-    /// The id that a request of this weight can have, if the server has room for it. Requests keep
-    /// to half of what it buffers, so that a busy client waits instead of being refused.
+    /// The id that [`Protocol::take_id`] gives next.
     #[inline]
-    fn free_id_for(&mut self, weight: usize) -> Option<u32> {
-        let client = &mut self.client;
-        if client.free_ids.is_empty() && self.call_ids.len() < self.limits.calls {
-            client.free_ids.push(self.call_ids.len() as u32);
+    fn next_id(&mut self) -> u32 {
+        if self.client.free_ids.is_empty() {
+            self.client.free_ids.push(self.call_ids.len() as u32);
             self.call_ids.push(CallId::default());
         }
-        let fits = client.weight + weight <= self.limits.buffered / 2;
-        (client.free_ids.last().copied()).filter(|_| fits || client.weight == 0 || weight == 0)
+        self.client.free_ids[self.client.free_ids.len() - 1]
     }
 
-    /// Gives `key` the id that [`Protocol::free_id_for`] has just found.
     #[inline]
-    fn take_id(&mut self, id: u32, key: Key, weight: usize) {
-        self.client.free_ids.pop();
-        self.client.weight += weight;
-        self.call_ids[id as usize] = CallId::of(key, weight);
+    fn take_id(&mut self, key: Key, place: Place, weight: usize, ask: Ask) {
+        let id = self.client.free_ids.pop().expect("`next_id` has made one");
+        self.client.ids.add(place, 1);
+        self.credit.spend(weight);
+        self.call_ids[id as usize] = CallId {
+            in_use: true,
+            call: Some(key),
+            weight,
+            place,
+            ask,
+        };
     }
 
     /// Frees an id that the server is done with, or never saw, and offers it to the next call.
@@ -159,29 +202,77 @@ impl Protocol {
                 self.clear_outbox(key);
             }
         }
-        self.client.weight -= freed.weight;
-        self.client.free_ids.push(id);
-        if !self.client.waiting.is_empty() {
-            self.admit();
+        if let Ask::Waiting(class) = freed.ask {
+            self.credit.end_ask(class);
         }
+        self.credit.refund(freed.weight);
+        self.client.ids.remove(freed.place, 1);
+        self.client.free_ids.push(id);
+        self.admit();
     }
 
-    /// Gives ids to the calls that have waited longest, and forgets those that gave up.
+    /// Lets waiting calls go while there is room: the deepest first, since others wait for them.
+    #[inline]
+    pub(super) fn admit(&mut self) {
+        while !self.client.waiting.is_empty() && self.admit_one() {}
+    }
+
     #[inline(never)]
-    fn admit(&mut self) {
-        while let Some(&(key, weight)) = self.client.waiting.front() {
-            if self.calls.get(key).is_some_and(|call| !call.state.failed) {
-                let Some(id) = self.free_id_for(weight).filter(|_| !self.draining) else {
-                    return;
-                };
-                self.take_id(id, key, weight);
-                self.calls
-                    .get(key)
-                    .into_iter()
-                    .for_each(|call| call.state.id = Some(id));
-                self.schedule(key);
+    fn admit_one(&mut self) -> bool {
+        let (calls, triage) = (&self.calls, &self.triage);
+        (self.client.waiting).retain_mut(|(_, queue)| triage.peek(queue, calls).is_some());
+        let mut best = None;
+        for at in 0..self.client.waiting.len() {
+            let (class, queue) = &mut self.client.waiting[at];
+            let Some((key, weight)) = triage.peek(queue, calls).map(|place| queue[place]) else {
+                continue;
+            };
+            let (depth, fits) = (class.depth(), self.credit.covers(weight));
+            if (fits || self.credit.may_ask(*class))
+                && (depth == MAX_DEPTH || self.client.place_for(depth).is_some())
+            {
+                best = best.max(Some((depth, std::cmp::Reverse(key.serial()), at)));
             }
-            self.client.waiting.pop_front();
+        }
+        let Some((depth, _, at)) = best else {
+            return false;
+        };
+        let (class, queue) = &mut self.client.waiting[at];
+        let (class, Some((key, weight))) = (*class, self.triage.pop(queue, calls)) else {
+            return false;
+        };
+        match self.client.place_for(depth) {
+            Some(place) => self.let_go(key, place, class, weight),
+            None => self.stop(key, too_deep("max_calls_per_connection")),
+        }
+        true
+    }
+
+    /// Gives a queued call an id, and credit or else the right to ask.
+    fn let_go(&mut self, key: Key, place: Place, class: Class, weight: usize) {
+        let (id, is_covered) = (self.next_id(), self.credit.covers(weight));
+        if is_covered {
+            self.take_id(key, place, weight, Ask::None);
+        } else {
+            self.take_id(key, place, 0, Ask::Waiting(class));
+            self.credit.begin_ask(class);
+        }
+        if let Some(call) = self.calls.get(key) {
+            call.state.id = Some(id);
+            match is_covered {
+                true => call.queues().send_window = weight,
+                false => call.queues().outbox.push_front(Item::ask(weight)),
+            }
+        }
+        self.schedule(key);
+    }
+
+    /// The server has answered the `Ask` that opened a call, if there was one.
+    pub(super) fn on_grant(&mut self, id: usize) {
+        if let Some(Ask::Waiting(class)) = self.call_ids.get(id).map(|id| id.ask) {
+            self.call_ids[id].ask = Ask::Granted;
+            self.credit.end_ask(class);
+            self.admit();
         }
     }
 
@@ -191,12 +282,11 @@ impl Protocol {
             return;
         };
         let (id, opened) = (call.state.id.take(), call.state.opened);
+        if call.state.has_waited && !call.state.heard {
+            self.triage.lost(key);
+        }
         self.stop(key, status);
         let Some(id) = id else {
-            if self.client.waiting.len() > 2 * self.calls.len() {
-                // Those behind a call that cannot get an id are not reached by `admit`.
-                (self.client.waiting).retain(|(key, _)| self.calls.get(*key).is_some());
-            }
             return self.admit();
         };
         self.call_ids[id as usize].call = None;
@@ -228,9 +318,10 @@ impl Protocol {
         self.draining = true;
     }
 
-    pub(super) fn on_go_away(&mut self) {
+    /// If this is the `last` word, the server would refuse the calls that have not gone yet.
+    pub(super) fn on_go_away(&mut self, last: bool) {
         self.draining = true;
-        let unsent = self.calls.iter().filter(|(_, call)| !call.state.opened);
+        let unsent = (self.calls.iter()).filter(|(_, call)| last && !call.state.opened);
         for key in unsent.map(|(key, _)| key).collect::<Vec<_>>() {
             self.cancel(key, shutting_down());
         }
@@ -239,7 +330,7 @@ impl Protocol {
     /// Whether a client has nothing left to do on a connection that takes no new calls.
     #[inline]
     pub(crate) fn is_spent(&mut self) -> bool {
-        self.draining && self.side == super::Side::Client && self.has_all_answers()
+        self.draining && self.side == Side::Client && self.has_all_answers()
     }
 
     #[cold]
@@ -284,6 +375,16 @@ impl Protocol {
         }
         let error = call.status.take_if(|status| status.code() != Code::Ok);
         (call.state.ended).then(|| error.map_or(Ok(MetadataMap::new()), Err))
+    }
+}
+
+/// What `metadata` costs when a frame names it.
+#[inline]
+fn cost_of(metadata: &MetadataMap) -> usize {
+    let cost = |(key, value): (&str, &bytes::Bytes)| key.len() + value.len() + 1 + ENTRY_OVERHEAD;
+    match metadata.is_empty() {
+        true => 0,
+        false => metadata.pairs().map(cost).sum(),
     }
 }
 

@@ -52,6 +52,10 @@ pub(super) enum Kind {
     Taken = 19,
     /// Puts an entry in the table of metadata, at the index in `call`.
     Define = 20,
+    /// The window that the sender needs in order to go on. It may open a call.
+    Ask = 21,
+    /// Credit that a server gives, or a client gives back.
+    Credit = 22,
 }
 
 /// The first frame of a call. Its `method` field is set.
@@ -73,7 +77,9 @@ pub(super) struct Header {
     /// The length of the body.
     len: U16,
     /// The entries of the metadata table that the body names, after any deadline.
-    indexes: U16,
+    indexes: u8,
+    /// With [`OPEN`], the handlers that wait for the call.
+    pub(super) depth: u8,
 }
 
 /// What stands before the body of a frame with no deadline.
@@ -94,7 +100,8 @@ impl Header {
             method: U16::ZERO,
             call: call.into(),
             len: U16::ZERO,
-            indexes: U16::ZERO,
+            indexes: 0,
+            depth: 0,
         }
     }
 
@@ -133,7 +140,7 @@ impl Header {
             prefix[end] = index;
             end += 1;
         }
-        self.indexes.set(indexes.len() as u16);
+        self.indexes = indexes.len() as u8;
         self.len.set((end - HEADER + len) as u16);
         prefix[..HEADER].copy_from_slice(self.as_bytes());
         write(&prefix[..end])
@@ -193,7 +200,7 @@ impl<'a> Frame<'a> {
             timeout = Some(nanos);
         }
         let (indexes, body) = body
-            .split_at_checked(header.indexes.get().into())
+            .split_at_checked(header.indexes.into())
             .ok_or_else(|| violation("metadata that is cut short"))?;
         Ok(Self {
             header,

@@ -8,6 +8,7 @@ mod batch;
 mod budget;
 mod call;
 mod client;
+mod credit;
 mod fields;
 mod frame;
 mod metadata_table;
@@ -17,6 +18,9 @@ mod send;
 mod server;
 #[cfg(test)]
 mod tests;
+mod triage;
+mod waiting;
+mod window;
 mod wire;
 
 use std::collections::{HashMap, VecDeque};
@@ -26,8 +30,8 @@ use std::time::Instant;
 pub(crate) use batch::{Packer, StreamItem, Unpacker};
 pub(crate) use budget::Budget;
 pub(crate) use call::Key;
-use call::{Received, Table};
-pub(crate) use client::Reply;
+use call::{Ask, Received, Table};
+pub(crate) use client::{Reply, Urgency};
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
 pub(crate) use region::Command;
@@ -36,16 +40,17 @@ pub(crate) use region::one_sided::{Action, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
 pub(crate) use server::Accepted;
+pub(crate) use waiting::ReplySize;
 pub(crate) use wire::{Lend, MIN_FRAME, Ticket, Wire};
 
+use crate::memory::budget::{Account, Place};
 use crate::types::{Status, deadline_passed};
 
-/// The bytes of one stream that may be sent and not yet consumed. A message may start while any
-/// of the window is left, so one that is larger than the window still moves.
-const WINDOW: usize = 2 << 20;
-
-/// What a message costs in windows and budgets beyond its bytes.
+/// What an item costs in windows and credit beyond its bytes.
 const OVERHEAD: usize = 320;
+
+/// What an entry of metadata costs beyond its bytes on the wire.
+const ENTRY_OVERHEAD: usize = 128;
 
 /// The methods that one connection can name.
 const MAX_METHODS: usize = 16384;
@@ -54,6 +59,15 @@ const MAX_METHODS: usize = 16384;
 pub(crate) enum Side {
     Client,
     Server,
+}
+
+impl Side {
+    fn other(self) -> Self {
+        match self {
+            Self::Client => Self::Server,
+            Self::Server => Self::Client,
+        }
+    }
 }
 
 /// The limits that both sides agreed on in the hello.
@@ -72,26 +86,21 @@ struct CallId {
     in_use: bool,
     /// A client's id stays in use, with no call, from its cancel until the server's answer.
     call: Option<Key>,
-    /// On a client, the bytes of the request that the server is holding.
+    /// On a client, the credit that the call has, and its place among the ids.
     weight: usize,
-}
-
-impl CallId {
-    #[inline]
-    fn of(key: Key, weight: usize) -> Self {
-        Self {
-            in_use: true,
-            call: Some(key),
-            weight,
-        }
-    }
+    place: Place,
+    /// On a client, it is kept here since it lasts as long as the id.
+    ask: Ask,
 }
 
 /// One side of one connection.
 pub(crate) struct Protocol {
     side: Side,
     limits: Limits,
-    budget: Budget,
+    account: Account,
+    credit: credit::Credit,
+    waiting: waiting::Waiting,
+    triage: triage::Triage,
     calls: Table,
     call_ids: Vec<CallId>,
     /// The server has said that it takes no new calls, or the connection is closed.
@@ -101,8 +110,6 @@ pub(crate) struct Protocol {
     control: VecDeque<Vec<u8>>,
     /// Calls with something in their outbox, which take turns.
     sending: VecDeque<Key>,
-    /// The bytes in all outboxes.
-    unsent: usize,
     sent_metadata: metadata_table::Encoder,
     received_metadata: metadata_table::Decoder,
 
@@ -110,6 +117,8 @@ pub(crate) struct Protocol {
     loans: VecDeque<(Ticket, usize, Option<u64>)>,
     fetches: HashMap<u64, receive::Fetch>,
     serial: u64,
+    /// Part of a large or queued message has moved since the last heartbeat.
+    pub(crate) has_moved: bool,
 
     client: client::Client,
     server: server::Server,
@@ -124,23 +133,26 @@ pub(crate) struct Protocol {
 }
 
 impl Protocol {
-    pub(crate) fn new(side: Side, limits: Limits, budget: Budget) -> Self {
+    pub(crate) fn new(side: Side, limits: Limits, account: Account) -> Self {
         Self {
             side,
             limits,
-            budget,
+            account,
+            credit: Default::default(),
+            waiting: Default::default(),
+            triage: Default::default(),
             calls: Table::default(),
             call_ids: Vec::new(),
             draining: false,
             control: VecDeque::new(),
             sending: VecDeque::new(),
-            unsent: 0,
             sent_metadata: Default::default(),
             received_metadata: Default::default(),
             loans: VecDeque::new(),
             fetches: HashMap::new(),
             serial: 0,
-            client: client::Client::default(),
+            has_moved: false,
+            client: client::Client::new(limits.calls),
             server: server::Server::default(),
             regions: region::Regions::default(),
             regions_turn: false,
@@ -206,6 +218,35 @@ impl Protocol {
         later.into_iter().map(|(_, deadline)| deadline).min()
     }
 
+    /// Does what is due at each heartbeat, and says whether memory has waited for the peer ever
+    /// since the last.
+    pub(crate) fn tidy(&mut self) -> bool {
+        self.calls.shrink();
+        let has_moved = std::mem::take(&mut self.has_moved);
+        if self.side == Side::Client {
+            self.return_credit();
+            return false;
+        }
+        self.lapse_reservations();
+        if self.calls.len() == 0 {
+            self.call_ids.truncate(call::KEPT);
+            self.call_ids.shrink_to(call::KEPT);
+            self.server.shrink();
+        }
+        let is_cut = |(_, call): (_, &call::Call)| {
+            (call.queues.as_ref()).is_some_and(|queues| queues.assembly.is_some())
+        };
+        let unsent = self.account.unsent();
+        let has_sent = unsent < std::mem::replace(&mut self.server.unsent, unsent);
+        let awaits = self.waiting.promised > 0 || !self.fetches.is_empty() || unsent > 0;
+        !has_moved && !has_sent && (awaits || self.calls.iter().any(is_cut))
+    }
+
+    /// Whether another connection waits for the server's memory.
+    pub(crate) fn others_wait(&self) -> bool {
+        self.account.others_wait()
+    }
+
     /// Fails every call, because the link has gone.
     pub(crate) fn close(&mut self, status: &Status) {
         self.draining = true;
@@ -216,8 +257,11 @@ impl Protocol {
                 Side::Server => self.remove(key),
             }
         }
-        let fetching = self.fetches.drain().map(|(_, fetch)| fetch.len);
-        self.budget.release(fetching.sum());
+        self.fetches.clear();
+        self.waiting.clear();
+        if self.side == Side::Server {
+            self.credit = Default::default();
+        }
         self.close_regions();
         self.control.clear();
         self.sending.clear();
@@ -227,6 +271,7 @@ impl Protocol {
     /// Stops both directions of a call, and leaves `status` for whoever waits on it.
     fn stop(&mut self, key: Key, status: Status) {
         self.clear_outbox(key);
+        self.forget_promise(key);
         let Some(call) = self.calls.get(key) else {
             return;
         };
@@ -242,22 +287,45 @@ impl Protocol {
         wake(&mut call.sender, &mut self.woken);
     }
 
+    /// Puts a new call in the table.
+    #[inline(always)]
+    fn insert(&mut self, state: call::State) -> Key {
+        self.calls_begun += 1;
+        let (key, call) = self.calls.insert(state);
+        if state.sends_stream | state.receives_stream {
+            call.open_windows(self.side);
+        }
+        key
+    }
+
     /// Takes a call out of the table.
     #[inline(always)]
     fn remove(&mut self, key: Key) {
         let Some(call) = self.calls.get(key) else {
             return;
         };
-        self.budget.release(call.state.charged);
+        self.credit.refund(call.state.charged);
         if let Some(id) = call.state.id {
             self.call_ids[id as usize] = CallId::default();
         }
         wake(&mut call.receiver, &mut self.woken);
         wake(&mut call.sender, &mut self.woken);
-        if call.queues.is_some() {
-            self.clear_outbox(key);
+        if call.queues.is_some() | call.state.has_reserved | (call.state.ask != Ask::None) {
+            self.release_memory(key);
         }
         self.calls.remove(key);
+    }
+
+    #[inline(never)]
+    fn release_memory(&mut self, key: Key) {
+        self.forget_promise(key);
+        self.unreserve(key);
+        if self.side == Side::Server {
+            self.orphan_fetches(key);
+        }
+        if let Some(Ask::Waiting(class)) = self.calls.get(key).map(|call| call.state.ask) {
+            self.credit.end_ask(class);
+        }
     }
 }
 

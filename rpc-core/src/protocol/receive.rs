@@ -5,13 +5,16 @@ use std::time::Instant;
 
 use bytes::Bytes;
 
-use super::call::{Call, Received};
-use super::frame::{self, Frame, Header, Kind, LAST, Loan, MAX_INDEXES, OPEN, SPLIT, violation};
-use super::server::Server;
+use super::call::{Ask, Call, Received, State};
+use super::credit::Credit;
+use super::frame::{Frame, Kind, LAST, Loan, MAX_INDEXES, OPEN, SPLIT, violation};
+use super::send::window_for;
+use super::window::MAX_WINDOW;
 use super::{
-    Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, WINDOW, batch, call_over, fields, register,
-    wake,
+    ENTRY_OVERHEAD, Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, batch, call_over, fields,
+    register, triage, wake,
 };
+use crate::memory::budget::{Charge, Purpose};
 use crate::memory::{self, Payload};
 use crate::types::Status;
 
@@ -20,9 +23,6 @@ pub(super) const MIN_LOAN: usize = 1024;
 
 /// More control frames than this pile up only for a peer that sends and never reads.
 const MAX_CONTROL: usize = 1 << 18;
-
-/// What a decoded entry of metadata takes beyond its bytes on the wire.
-const ENTRY_OVERHEAD: usize = 128;
 
 /// A split item on its way in.
 pub(super) struct Assembly {
@@ -55,13 +55,14 @@ impl Assembly {
     }
 }
 
-/// Where a buffer that the link is fetching belongs. It holds the buffer's charge on the budget,
-/// because the link keeps the memory even if the call ends first.
+/// Where a buffer that the link is fetching belongs.
 pub(super) struct Fetch {
     key: Key,
     serial: u64,
     part: usize,
-    pub(super) len: usize,
+    /// The link keeps the memory even if the call ends first, so it is then charged here.
+    len: usize,
+    charge: Option<Charge>,
 }
 
 impl Protocol {
@@ -77,11 +78,14 @@ impl Protocol {
             let frame = Frame::parse(&mut packet)?;
             match frame.header.kind {
                 Kind::Heartbeat => continue,
-                Kind::Headers | Kind::Message | Kind::Trailers | Kind::Batch => {
+                Kind::Headers | Kind::Message | Kind::Trailers | Kind::Batch | Kind::Ask => {
                     if frame.header.has(OPEN) && self.side == Side::Server {
                         self.on_open(&frame, &clock)?;
                     }
-                    self.on_call_frame(&frame, Self::on_item)?;
+                    match frame.header.kind {
+                        Kind::Ask => self.on_call_frame(&frame, Self::on_ask)?,
+                        _ => self.on_call_frame(&frame, Self::on_item)?,
+                    }
                 }
                 Kind::Run | Kind::Chunk | Kind::Loan => {
                     self.on_call_frame(&frame, Self::on_part)?
@@ -103,23 +107,16 @@ impl Protocol {
         match (frame.header.kind, self.side) {
             (Kind::Window, _) => {
                 let bytes = frame.length()?;
-                if let Some(call) = key.and_then(|key| self.calls.get(key)) {
-                    let window = call.queues().send_window.saturating_add_unsigned(bytes);
-                    if window > WINDOW as isize {
-                        return Err(violation("more window than it was owed"));
-                    }
-                    call.queues().send_window = window;
-                    wake(&mut call.sender, &mut self.woken);
-                }
-            }
-            (Kind::Cancel, Side::Server) => {
                 if let Some(key) = key {
-                    self.abort(key, Status::cancelled("the caller dropped the call"));
+                    self.on_window(key, bytes)?;
                 }
+                self.on_grant(frame.header.call.get() as usize);
             }
+            (Kind::Credit, _) => self.on_credit(frame.length()?)?,
+            (Kind::Cancel, Side::Server) => key.into_iter().for_each(|key| self.on_cancel(key)),
             (Kind::Define, _) => self.received_metadata.define(frame)?,
             (Kind::Bind, Side::Server) => self.on_bind(frame.body)?,
-            (Kind::GoAway, Side::Client) => self.on_go_away(),
+            (Kind::GoAway, Side::Client) => self.on_go_away(frame.header.has(LAST)),
             (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Completion, _) => {
                 self.on_region_frame(frame)?;
             }
@@ -131,6 +128,40 @@ impl Protocol {
             }
             (kind, _) => return Err(violation(format_args!("an unexpected {kind:?} frame"))),
         }
+        Ok(())
+    }
+
+    fn on_window(&mut self, key: Key, bytes: usize) -> Result<(), Status> {
+        if let Some(call) = self.calls.get(key) {
+            let queues = call.queues();
+            let window = queues.send_window.checked_add(bytes);
+            let window = window.filter(|window| *window < usize::MAX / 2);
+            queues.send_window = window.ok_or_else(|| violation("more window than there can be"))?;
+            queues.is_asking = false;
+            wake(&mut call.sender, &mut self.woken);
+            self.schedule(key);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_ask(&mut self, key: Key, frame: &Frame<'_>) -> Result<(), Status> {
+        // Metadata costs the most when its entries are as short as can be.
+        let metadata = self.limits.metadata.saturating_mul(ENTRY_OVERHEAD / 4);
+        let limit = self.limits.message.saturating_add(metadata);
+        let (wanted, limit) = (frame.length()?, limit.min(usize::MAX / 8) + MAX_WINDOW / 64);
+        let state = self.calls.get(key).map(|call| call.state);
+        if wanted > limit {
+            return Err(violation(format_args!(
+                "a request for {wanted} bytes where the limit is {limit}"
+            )));
+        } else if frame.header.has(OPEN) && self.side == Side::Server {
+            return self.on_ask_to_open(key, wanted);
+        } else if frame.header.has(LAST) || !state.is_some_and(|it| it.receives_stream && it.heard)
+        {
+            return Err(violation("a request for window where there is no stream"));
+        }
+        self.on_ask_for_window(key, wanted);
         Ok(())
     }
 
@@ -194,7 +225,7 @@ impl Protocol {
             return Ok(());
         };
         let mut cost = len.saturating_add(OVERHEAD);
-        check_order(call, frame, cost)?;
+        check_order(call, frame)?;
         if !frame.indexes.is_empty() {
             let (metadata, size) = self.received_metadata.decode(frame.indexes)?;
             if size > self.limits.metadata || frame.indexes.len() > MAX_INDEXES {
@@ -203,12 +234,7 @@ impl Protocol {
             cost = cost.saturating_add(size + ENTRY_OVERHEAD * frame.indexes.len());
             call.headers = Some(metadata);
         }
-        if let Err(status) = self.budget.charge(cost) {
-            call.headers.take_if(|_| !frame.indexes.is_empty());
-            self.fail(key, status);
-            return Ok(());
-        }
-        call.state.charged += cost;
+        pay(call, &mut self.credit, self.side, kind, cost)?;
         if split {
             return self.begin_assembly(key, frame, len);
         }
@@ -219,8 +245,30 @@ impl Protocol {
         }
         call.keep(Received::Whole(payload));
         call.state.ended = last;
-        notify(call, key, self.side, &mut self.server, &mut self.woken);
+        self.notify(key);
         Ok(())
+    }
+
+    /// Wakes a call's receiver. On a server, it queues the call for its handler once a stream's
+    /// headers, or the whole of a single request, are here.
+    #[inline(always)]
+    fn notify(&mut self, key: Key) {
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        wake(&mut call.receiver, &mut self.woken);
+        if self.side == Side::Client {
+            return;
+        }
+        let is_promised = call.state.is_promised;
+        let is_request = (call.state.receives_stream || call.is_complete())
+            && !std::mem::replace(&mut call.state.accepted, true);
+        if is_request {
+            triage::push(&mut self.server.accepted, &self.calls, key, 0);
+        }
+        if is_promised {
+            self.on_promised_item(key, is_request);
+        }
     }
 
     #[inline(never)]
@@ -252,6 +300,7 @@ impl Protocol {
         };
         let assembly = call.queues().assembly.take();
         let mut item = assembly.ok_or_else(|| violation("a part of no message"))?;
+        self.has_moved = true;
         match frame.header.kind {
             Kind::Run => {
                 item.lacking = frame
@@ -286,11 +335,11 @@ impl Protocol {
                     serial: item.serial,
                     part: item.parts.len(),
                     len,
+                    charge: None,
                 };
                 self.fetches.insert(self.serial, fetch);
                 self.loans
                     .push_back((loan.ticket(), len, Some(self.serial)));
-                call.state.charged -= len;
                 item.parts.push(Bytes::new());
                 item.fetching += 1;
             }
@@ -327,7 +376,7 @@ impl Protocol {
         }
         if let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) {
             call.state.ended = last;
-            notify(call, key, self.side, &mut self.server, &mut self.woken);
+            self.notify(key);
         }
         Ok(())
     }
@@ -358,14 +407,18 @@ impl Protocol {
                 .metadata())
             .len(),
         };
-        match self.budget.charge(ENTRY_OVERHEAD * entries) {
-            Ok(()) => call.state.charged += ENTRY_OVERHEAD * entries,
-            Err(status) => {
-                call.headers = None;
-                self.fail(key, status);
-            }
+        match entries {
+            0 => Ok(()),
+            _ => pay(call, &mut self.credit, self.side, Kind::Headers, ENTRY_OVERHEAD * entries),
         }
-        Ok(())
+    }
+
+    /// Charges for the buffers that the link is still fetching for a call that has been given up.
+    pub(super) fn orphan_fetches(&mut self, key: Key) {
+        let orphans = self.fetches.values_mut().filter(|fetch| fetch.key == key);
+        for fetch in orphans.filter(|fetch| fetch.charge.is_none()) {
+            fetch.charge = Some(self.account.overdraw(Purpose::Requests, fetch.len));
+        }
     }
 
     /// Whether [`Protocol::next_loan`] or [`Protocol::next_command`] has anything.
@@ -385,10 +438,10 @@ impl Protocol {
         let Some(fetch) = self.fetches.remove(&token) else {
             return;
         };
-        let Some(call) = self.calls.get(fetch.key) else {
-            return self.budget.release(fetch.len);
+        self.has_moved = true;
+        let Some(call) = self.calls.get(fetch.key).filter(|call| !call.state.failed) else {
+            return;
         };
-        call.state.charged += fetch.len;
         let mut buffer = Some(buffer);
         let mut place = |item: &mut Assembly| {
             let buffer = buffer.take_if(|_| item.serial == fetch.serial)?;
@@ -409,13 +462,7 @@ impl Protocol {
                 {
                     call.keep(only);
                 }
-                return notify(
-                    call,
-                    fetch.key,
-                    self.side,
-                    &mut self.server,
-                    &mut self.woken,
-                );
+                return self.notify(fetch.key);
             }
         }
     }
@@ -428,6 +475,7 @@ impl Protocol {
         };
         let (state, queues) = (&mut call.state, call.queues.get_or_insert_default());
         let only = call.message.take().map(Received::Whole);
+        state.is_being_read = true;
         let item = match only.or_else(|| queues.inbox.pop_front()) {
             Some(Received::Whole(message)) => StreamItem::Message(message),
             Some(Received::Batch(messages)) => StreamItem::Batch(messages),
@@ -435,20 +483,17 @@ impl Protocol {
                 queues.inbox.push_front(fetching);
                 return None;
             }
-            None => return state.ended.then(|| call.status.clone().map(Err)),
+            None if state.ended => return Some(call.status.clone().map(Err)),
+            None => {
+                if queues.window.is_due() && queues.assembly.is_none() {
+                    self.open_window(key, true);
+                }
+                return None;
+            }
         };
-        let cost = item.len() + OVERHEAD;
-        state.charged -= cost;
-        self.budget.release(cost);
-        queues.owed += cost;
-        if let Some(id) = state
-            .id
-            .filter(|_| queues.owed >= WINDOW / 4 && !state.ended)
-        {
-            let owed = std::mem::take(&mut queues.owed);
-            queues.receive_window += owed as isize;
-            let frame = Header::new(Kind::Window, 0, id).with_body(&frame::length(owed));
-            self.control.push_back(frame);
+        queues.window.taken(item.len() + OVERHEAD);
+        if queues.window.is_due() {
+            self.open_window(key, false);
         }
         Some(Some(Ok(item)))
     }
@@ -462,22 +507,54 @@ impl Protocol {
     }
 }
 
-/// Wakes a call's receiver. On a server, it queues the call for its handler once a stream's
-/// headers, or the whole of a single request, are here.
+/// Takes the `cost` of an item from the window or the credit that the peer had for it.
 #[inline(always)]
-fn notify(call: &mut Call, key: Key, side: Side, server: &mut Server, woken: &mut Vec<Waker>) {
-    wake(&mut call.receiver, woken);
-    if side == Side::Server
-        && (call.state.receives_stream || call.is_complete())
-        && !std::mem::replace(&mut call.state.accepted, true)
-    {
-        server.accepted.push_back(key);
+fn pay(call: &mut Call, credit: &mut Credit, side: Side, kind: Kind, cost: usize) -> Result<(), Status> {
+    let state = &mut call.state;
+    if side == Side::Server && state.ask == Ask::None && !state.receives_stream {
+        return spend(state, credit, cost);
     }
+    match state.receives_stream || side == Side::Server {
+        true => pay_from_window(call, credit, side, kind, cost),
+        false => Ok(()),
+    }
+}
+
+#[inline]
+fn spend(state: &mut State, credit: &mut Credit, weight: usize) -> Result<(), Status> {
+    if weight > credit.left() {
+        return Err(violation("more than its credit allows"));
+    }
+    state.charged += weight;
+    credit.spend(weight);
+    Ok(())
+}
+
+#[inline(never)]
+fn pay_from_window(
+    call: &mut Call,
+    credit: &mut Credit,
+    side: Side,
+    kind: Kind,
+    mut cost: usize,
+) -> Result<(), Status> {
+    let (state, window) = (&mut call.state, &mut call.queues.get_or_insert_default().window);
+    if side == Side::Server && state.ask == Ask::None && !state.accepted {
+        // The weight of a stream is its headers and its first window.
+        let first = if state.charged == 0 { window.size } else { 0 };
+        let headers = if kind == Kind::Headers { std::mem::take(&mut cost) } else { 0 };
+        window.left += first;
+        spend(state, credit, headers.saturating_add(first))?;
+    }
+    let cost = window_for(side.other(), true, kind, cost);
+    let left = window.left.checked_sub(cost);
+    window.left = left.ok_or_else(|| violation("more than its window allows"))?;
+    Ok(())
 }
 
 /// Checks that the item that `frame` begins may come now, and notes that it has.
 #[inline(always)]
-fn check_order(call: &mut Call, frame: &Frame<'_>, cost: usize) -> Result<(), Status> {
+fn check_order(call: &mut Call, frame: &Frame<'_>) -> Result<(), Status> {
     let (kind, state) = (frame.header.kind, &mut call.state);
     // Trailers may cut a split item short.
     let assembly = (call.queues.as_mut()).and_then(|queues| queues.assembly.take());
@@ -492,13 +569,7 @@ fn check_order(call: &mut Call, frame: &Frame<'_>, cost: usize) -> Result<(), St
         return Ok(());
     }
     let several = std::mem::replace(&mut state.heard_message, true) || kind == Kind::Batch;
-    if state.receives_stream {
-        let window = &mut call.queues().receive_window;
-        if *window <= 0 {
-            return Err(violation("more than its stream's window allows"));
-        }
-        *window = window.saturating_sub_unsigned(cost);
-    } else if several {
+    if several && !state.receives_stream {
         return Err(violation("a second message where one was expected"));
     }
     Ok(())

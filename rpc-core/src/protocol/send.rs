@@ -1,6 +1,7 @@
 //! Turns items into frames: at once if the link has room, and otherwise in turns.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::task::Waker;
 use std::time::{Duration, Instant};
 
@@ -10,10 +11,13 @@ use zerocopy::IntoBytes;
 use super::call::{Call, Queues, State};
 use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
 use super::metadata_table::Encoder;
+use super::waiting::SMALL_REPLY;
 use super::{
-    Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over, fields, register, wake,
+    ENTRY_OVERHEAD, Key, Lend, OVERHEAD, Protocol, ReplySize, Side, StreamItem, Wire, call_over,
+    fields, register, wake,
 };
 use crate::memory::Payload;
+use crate::memory::budget::{Charge, Purpose};
 use crate::types::{MetadataMap, Status};
 
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
@@ -26,8 +30,11 @@ const MAX_QUEUED: usize = 32;
 pub(super) struct Item {
     kind: Kind,
     last: bool,
-    /// What it counts for while it waits.
     cost: usize,
+    /// What it has yet to take of its call's window.
+    window: usize,
+    /// On a server, its memory, which the parts that are lent share.
+    charge: Option<Arc<Charge>>,
     content: Content,
 }
 
@@ -41,15 +48,48 @@ enum Content {
 }
 
 impl Item {
+    /// `entries` counts its metadata.
     #[inline]
-    pub(super) fn new(kind: Kind, payload: Payload, last: bool) -> Self {
+    pub(super) fn new(kind: Kind, payload: Payload, last: bool, entries: usize) -> Self {
         Self {
             kind,
             last,
-            cost: payload.len() + OVERHEAD,
+            cost: payload.len() + OVERHEAD + ENTRY_OVERHEAD * entries,
+            window: 0,
+            charge: None,
             content: Content::Unsent(payload),
         }
     }
+
+    /// Opens a call by asking for its weight.
+    pub(super) fn ask(weight: usize) -> Self {
+        let body = Payload::copy_from_slice(&frame::length(weight));
+        Self::new(Kind::Ask, body, false, 0)
+    }
+
+    pub(super) fn cost(&self) -> usize {
+        self.cost
+    }
+}
+
+/// A buffer that counts as unsent for as long as a link has it.
+struct Charged(Bytes, #[expect(dead_code)] Arc<Charge>);
+
+impl AsRef<[u8]> for Charged {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+/// What an item of this `cost` takes of its call's window. A server's only reply is not limited,
+/// since the client has asked for it.
+#[inline]
+pub(super) fn window_for(sender: Side, is_stream: bool, kind: Kind, cost: usize) -> usize {
+    let counts = match sender {
+        Side::Client => kind != Kind::Trailers || cost > OVERHEAD,
+        Side::Server => is_stream && matches!(kind, Kind::Message | Kind::Batch),
+    };
+    if counts { cost } else { 0 }
 }
 
 /// The outcome of trying to write an item's next frame.
@@ -62,6 +102,8 @@ enum Step {
     Full,
     /// The link takes no loan now, but may take other calls' frames.
     Later,
+    /// The item waits for window.
+    Blocked,
 }
 
 impl Protocol {
@@ -86,47 +128,76 @@ impl Protocol {
         payload.unwrap_or_default()
     }
 
-    /// Whether a stream's window lets it send, or why its call is over. Either way `waker` is
-    /// woken when that changes.
-    pub(crate) fn watch(&mut self, key: Key, waker: &Waker) -> Result<bool, Status> {
+    /// Says why a call is over, or else has `waker` woken when it is.
+    pub(crate) fn watch(&mut self, key: Key, waker: &Waker) -> Result<(), Status> {
         let call = self.calls.get(key).ok_or_else(call_over)?;
         can_send(call, self.side)?;
         register(&mut call.sender, waker, &mut self.woken);
-        Ok(call.queues.as_deref().is_none_or(Queues::take_more))
+        Ok(())
     }
 
-    /// Sends one item of a stream, and says whether the window has room for another.
+    /// Whether a stream may make its next message: there is window for it, and on a server memory
+    /// is set aside. Whoever watches the call is woken when that changes.
+    pub(crate) fn takes_more(&mut self, key: Key) -> bool {
+        let Some(call) = self.calls.get(key) else {
+            return false;
+        };
+        let replies = self.server.replies(call.state.method);
+        let expected = replies.map_or(0, ReplySize::expected);
+        let (id, queues) = (call.state.id, call.queues());
+        let has_window = queues.send_window > queues.queued + expected;
+        if let Some(id) = id.filter(|_| !has_window && queues.outbox.is_empty())
+            && !std::mem::replace(&mut queues.is_asking, true)
+        {
+            let wanted = frame::length(expected + OVERHEAD);
+            (self.control).push_back(Header::new(Kind::Ask, 0, id).with_body(&wanted));
+        }
+        let batch_waits = (queues.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
+        queues.is_paused = !has_window || queues.outbox.len() >= MAX_QUEUED || batch_waits;
+        !queues.is_paused && self.reserve_reply(key, expected)
+    }
+
+    /// Frees the memory of a stream that had no message after all.
+    #[inline]
+    pub(crate) fn rest(&mut self, key: Key) {
+        if (self.calls.get(key)).is_some_and(|call| call.state.has_reserved) {
+            self.unreserve(key);
+        }
+    }
+
+    /// Sends one item of a stream.
     #[inline]
     pub(crate) fn send(
         &mut self,
         wire: &mut dyn Wire,
         key: Key,
         item: StreamItem,
-    ) -> Result<bool, Status> {
+    ) -> Result<(), Status> {
         self.check_message(item.len())?;
         let (kind, payload) = match item {
             StreamItem::Message(message) => (Kind::Message, message),
             StreamItem::Batch(batch) => (Kind::Batch, batch),
         };
-        let call = self.calls.get(key).ok_or_else(call_over)?;
-        call.queues().send_window -= (payload.len() + OVERHEAD) as isize;
         self.push(wire, key, (kind, false), &MetadataMap::new(), payload)?;
-        Ok((self.calls.get(key)).is_some_and(|call| call.queues().take_more()))
+        self.rest(key);
+        Ok(())
     }
 
     /// Ends this side of a call: well, or with a status that is an error or carries trailers.
     pub(crate) fn end(&mut self, wire: &mut dyn Wire, key: Key, status: Option<&Status>) {
-        let trailers = self.trailers(status);
-        if let Err(failure) = self.push(
-            wire,
-            key,
-            (Kind::Trailers, true),
-            &MetadataMap::new(),
-            trailers,
-        ) && self.side == Side::Server
-            && self.calls.get(key).is_some_and(|call| !call.state.finished)
-        {
-            self.enqueue_trailers(key, &failure);
+        let (trailers, last) = (self.trailers(status), (Kind::Trailers, true));
+        let entries = status.map_or(0, |status| status.metadata().len());
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        match can_send(call, self.side) {
+            // Entries take window, so these wait their turn.
+            Ok(()) if entries > 0 => self.enqueue(key, Item::new(last.0, trailers, true, entries)),
+            Ok(()) => _ = self.push(wire, key, last, &MetadataMap::new(), trailers),
+            Err(failure) if self.side == Side::Server && !call.state.finished => {
+                self.enqueue_trailers(key, &failure);
+            }
+            Err(_) => {}
         }
     }
 
@@ -152,40 +223,62 @@ impl Protocol {
             timeout: None,
             alone,
         };
+        if matches!(kind, Kind::Message | Kind::Batch)
+            && let Some(replies) = self.server.replies(call.state.method)
+        {
+            replies.note(payload.len());
+        }
+        let window = window_for(self.side, call.state.sends_stream, kind, payload.len() + OVERHEAD);
+        let has_turn = |queues: &Queues| queues.outbox.is_empty() && queues.send_window >= window;
         let encoder = &mut self.sent_metadata;
-        if clear && whole.write(wire, &mut call.state, encoder, self.limits.metadata) {
+        if clear
+            && call.queues.as_deref().is_none_or(has_turn)
+            && whole.write(wire, &mut call.state, encoder, self.limits.metadata)
+        {
+            if let Some(queues) = &mut call.queues {
+                queues.send_window -= window;
+            }
             self.on_written(key, last);
             return Ok(());
         }
-        self.put_off(key, metadata, Item::new(kind, payload, last))
+        self.put_off(key, metadata, Item::new(kind, payload, last, 0))
     }
 
     #[inline(never)]
     fn put_off(&mut self, key: Key, metadata: &MetadataMap, item: Item) -> Result<(), Status> {
-        let headers = (!metadata.is_empty()).then(|| self.headers(metadata));
-        let headers = headers
-            .transpose()?
-            .map(|it| Item::new(Kind::Headers, it, false));
-        (headers.into_iter().chain([item])).try_for_each(|item| self.enqueue(key, item))
+        if !metadata.is_empty() {
+            let headers = self.headers(metadata)?;
+            self.enqueue(key, Item::new(Kind::Headers, headers, false, 0));
+        }
+        self.enqueue(key, item);
+        Ok(())
     }
 
     pub(super) fn enqueue_trailers(&mut self, key: Key, status: &Status) {
-        let trailers = Item::new(Kind::Trailers, self.trailers(Some(status)), true);
-        self.enqueue(key, trailers).expect("trailers are free");
+        let trailers = self.trailers(Some(status));
+        self.enqueue(key, Item::new(Kind::Trailers, trailers, true, 0));
     }
 
-    /// Charges for an item, unless it is trailers, and queues it.
-    pub(super) fn enqueue(&mut self, key: Key, item: Item) -> Result<(), Status> {
-        if let Some(call) = self.calls.get(key) {
-            if item.kind != Kind::Trailers {
-                self.budget.charge(item.cost)?;
-            }
-            self.unsent += item.cost;
-            call.state.finished |= item.last;
-            call.queues().outbox.push_back(item);
-            self.schedule(key);
+    /// Queues an item. A server charges for it even if the budget is full, since the work is done.
+    pub(super) fn enqueue(&mut self, key: Key, mut item: Item) {
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        item.window = window_for(self.side, call.state.sends_stream, item.kind, item.cost);
+        call.state.finished |= item.last;
+        let queues = call.queues.get_or_insert_default();
+        queues.queued += item.window;
+        if self.side == Side::Server && item.cost > SMALL_REPLY + OVERHEAD {
+            item.charge = Some(Arc::new(match queues.queued <= queues.send_window {
+                true => self.account.charge_unsent(item.cost),
+                false => self.account.overdraw(Purpose::Replies, item.cost),
+            }));
         }
-        Ok(())
+        queues.outbox.push_back(item);
+        if call.state.finished {
+            self.rest(key);
+        }
+        self.schedule(key);
     }
 
     /// Gives the call a turn if it has an id and something to send.
@@ -193,7 +286,7 @@ impl Protocol {
         if let Some(call) = self.calls.get(key)
             && call.state.id.is_some()
             && let Some(queues) = &mut call.queues
-            && !queues.outbox.is_empty()
+            && (queues.outbox.front()).is_some_and(|item| !queues.is_asking || item.window == 0)
             && !std::mem::replace(&mut queues.scheduled, true)
         {
             self.sending.push_back(key);
@@ -209,14 +302,11 @@ impl Protocol {
     #[inline]
     fn pop_item(&mut self, key: Key) -> Option<bool> {
         let call = self.calls.get(key)?;
-        let outbox = &mut call.queues.as_mut()?.outbox;
-        let item = outbox.pop_front()?;
-        if outbox.len() == MAX_QUEUED - 1 || item.kind == Kind::Batch {
+        let queues = call.queues.as_mut()?;
+        let item = queues.outbox.pop_front()?;
+        queues.queued -= item.window;
+        if std::mem::take(&mut queues.is_paused) {
             wake(&mut call.sender, &mut self.woken);
-        }
-        self.unsent -= item.cost;
-        if item.kind != Kind::Trailers {
-            self.budget.release(item.cost);
         }
         Some(item.last)
     }
@@ -271,15 +361,19 @@ impl Protocol {
                 continue;
             };
             let (state, queues) = (&mut call.state, call.queues.get_or_insert_default());
-            if let (Some(id), Some(item)) = (state.id, queues.outbox.front_mut()) {
+            if let (Some(id), Some(cost)) = (state.id, queues.outbox.front().map(Item::cost)) {
                 let deadline = state.deadline.filter(|_| !state.opened);
                 let timeout = deadline.map(|end| end.saturating_duration_since(clock()));
-                let cost = item.cost;
-                match item.step(wire, state, id, timeout, &mut self.control) {
+                match queues.step(wire, state, id, timeout, &mut self.control) {
                     Step::Full => return written > 0,
                     Step::Later => put_off += 1,
-                    Step::Wrote(size) => (written, put_off) = (written + size + OVERHEAD, 0),
+                    Step::Blocked => written += OVERHEAD,
+                    Step::Wrote(size) => {
+                        (written, put_off) = (written + size + OVERHEAD, 0);
+                        self.has_moved = true;
+                    }
                     Step::Done => {
+                        self.has_moved = true;
                         (written, put_off) = (written + cost.min(wire.max_frame()), 0);
                         let last = self.pop_item(key) == Some(true);
                         self.on_written(key, last);
@@ -310,10 +404,32 @@ impl Protocol {
 }
 
 impl Queues {
-    #[inline]
-    fn take_more(&self) -> bool {
-        let batch_waits = (self.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
-        self.send_window > 0 && self.outbox.len() < MAX_QUEUED && !batch_waits
+    /// Writes the next frame of the first item, or asks for the window that it lacks.
+    fn step(
+        &mut self,
+        wire: &mut dyn Wire,
+        state: &mut State,
+        id: u32,
+        timeout: Option<Duration>,
+        control: &mut VecDeque<Vec<u8>>,
+    ) -> Step {
+        let item = &mut self.outbox[0];
+        if item.window > self.send_window {
+            let ask = Header::new(Kind::Ask, 0, id);
+            if !self.is_asking && !append(wire, ask, &frame::length(item.window)) {
+                return Step::Full;
+            }
+            self.is_asking = true;
+            return Step::Blocked;
+        }
+        let step = item.step(wire, state, id, timeout, control);
+        if !matches!(step, Step::Full) {
+            let window = std::mem::take(&mut item.window);
+            self.send_window -= window;
+            self.queued -= window;
+            self.is_asking |= item.kind == Kind::Ask;
+        }
+        step
     }
 }
 
@@ -414,6 +530,7 @@ fn append_first(
     if !state.opened {
         header.flags |= OPEN;
         header.method.set(state.method);
+        header.depth = state.depth;
     }
     let written = header.prefix_with(timeout, indexes, body.len(), append);
     state.opened |= written;
@@ -445,7 +562,12 @@ impl Item {
                 } else if whole.is_some() {
                     return Step::Done;
                 }
-                let parts = std::mem::take(payload).into_parts();
+                let mut parts = std::mem::take(payload).into_parts();
+                if let Some(charge) = self.charge.as_ref().filter(|_| !wire.charges_for_loans()) {
+                    for part in (parts.iter_mut()).filter(|it| it.len() >= wire.lend_threshold()) {
+                        *part = Bytes::from_owner(Charged(std::mem::take(part), charge.clone()));
+                    }
+                }
                 self.content = Content::Split { parts, run: 0 };
                 return Step::Wrote(0);
             }

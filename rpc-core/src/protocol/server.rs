@@ -1,24 +1,56 @@
 //! The server's half: accepting calls, and ending them.
 
 use std::collections::VecDeque;
+use std::sync::Arc;
 use std::time::Instant;
 
 use prost::Message;
 
-use super::call::State;
-use super::frame::{Frame, Header, Kind, violation};
-use super::{Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, Wire, shutting_down};
+use super::call::{KEPT, State};
+use super::frame::{Frame, Header, Kind, LAST, violation};
+use super::send::Item;
+use super::triage::Queue;
+use super::{
+    Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, ReplySize, Wire, shutting_down,
+};
 use crate::memory::Payload;
+use crate::memory::budget::MAX_DEPTH;
 use crate::types::{MetadataMap, Shape, Status};
+
+/// The methods that a client may name beyond as many as the server has.
+const UNKNOWN_METHODS: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Server {
-    /// The shape of each method that the client has numbered.
-    shapes: Vec<Shape>,
-    /// Those of them that [`Protocol::take_bindings`] has not returned.
+    /// Each method that the client has numbered.
+    methods: Vec<(Shape, Option<Arc<ReplySize>>)>,
+    /// Those of them that [`Protocol::resolve`] has not seen.
     bindings: Vec<Binding>,
-    /// Calls whose handlers can start.
-    pub(super) accepted: VecDeque<Key>,
+    pub(super) known_methods: usize,
+    /// Calls whose requests are here.
+    pub(super) accepted: Queue,
+    /// Those that have waited for memory for their replies, and have it now.
+    pub(super) reserved: VecDeque<Key>,
+    /// The bytes of unsent replies at the last heartbeat.
+    pub(super) unsent: usize,
+}
+
+impl Server {
+    /// The size of the replies of the method with this number.
+    #[inline]
+    pub(super) fn replies(&self, method: u16) -> Option<&ReplySize> {
+        self.methods.get(usize::from(method))?.1.as_deref()
+    }
+
+    #[inline]
+    pub(super) fn has_reserved(&self) -> bool {
+        !self.reserved.is_empty()
+    }
+
+    pub(super) fn shrink(&mut self) {
+        self.accepted.clear();
+        self.accepted.shrink_to(KEPT);
+    }
 }
 
 /// A call whose handler is to start now. It must be answered.
@@ -26,27 +58,44 @@ pub(crate) struct Accepted {
     pub(crate) key: Key,
     pub(crate) method: usize,
     pub(crate) deadline: Option<Instant>,
+    /// That has passed, so the answer is to be an error.
+    pub(crate) is_late: bool,
+    /// The handlers that wait for it.
+    pub(crate) depth: u8,
     pub(crate) metadata: MetadataMap,
     /// The request, unless it is a stream.
     pub(crate) message: Option<Payload>,
 }
 
 impl Protocol {
+    /// Says how many methods the server has, which bounds those that the client may name.
+    pub(crate) fn set_known_methods(&mut self, count: usize) {
+        self.server.known_methods = count;
+    }
+
     pub(super) fn on_bind(&mut self, body: &[u8]) -> Result<(), Status> {
-        if self.server.shapes.len() == MAX_METHODS || body.len() > MIN_FRAME {
-            return Err(violation("too many method names, or one that is too long"));
+        let most = MAX_METHODS.min(self.server.known_methods + UNKNOWN_METHODS);
+        if self.server.methods.len() >= most || body.len() > MIN_FRAME {
+            return Err(violation(format_args!(
+                "more than {most} method names, or one that is too long"
+            )));
         }
         let binding = Binding::decode(body).map_err(|_| violation("a malformed method name"))?;
-        self.server.shapes.push(binding.shape());
+        self.server.methods.push((binding.shape(), None));
         self.server.bindings.push(binding);
         Ok(())
     }
 
-    /// The methods that the client has numbered since the last time, in order.
+    /// Shows `find` each method that the client has numbered since the last time, in order.
     #[inline]
-    pub(crate) fn take_bindings(&mut self) -> Option<Vec<Binding>> {
-        let bindings = &mut self.server.bindings;
-        (!bindings.is_empty()).then(|| std::mem::take(bindings))
+    pub(crate) fn resolve(&mut self, mut find: impl FnMut(&Binding) -> Option<Arc<ReplySize>>) {
+        if !self.server.bindings.is_empty() {
+            let bindings = std::mem::take(&mut self.server.bindings);
+            let first = self.server.methods.len() - bindings.len();
+            for (method, binding) in self.server.methods[first..].iter_mut().zip(&bindings) {
+                method.1 = find(binding);
+            }
+        }
     }
 
     #[inline]
@@ -56,10 +105,12 @@ impl Protocol {
         clock: impl Fn() -> Instant,
     ) -> Result<(), Status> {
         let (id, method) = (frame.header.call.get(), frame.header.method.get());
-        let shape = self.server.shapes.get(usize::from(method));
-        let shape = shape.ok_or_else(|| violation("a call to a method that it has not named"))?;
+        let named = self.server.methods.get(usize::from(method));
+        let unnamed = || violation("a call to a method that it has not named");
+        let (shape, depth) = (named.ok_or_else(unnamed)?.0, frame.header.depth);
         if id as usize >= self.call_ids.len() {
-            if id as usize >= self.limits.calls {
+            // Nested calls have reserves beyond the limit.
+            if id as usize >= self.limits.calls + self.limits.calls / 8 + usize::from(MAX_DEPTH) {
                 return Err(violation("more calls at once than were agreed"));
             }
             self.call_ids.resize(id as usize + 1, CallId::default());
@@ -67,33 +118,47 @@ impl Protocol {
         if self.call_ids[id as usize].in_use {
             return Err(violation("a new call under the number of a running one"));
         }
-        self.calls_begun += 1;
-        let (key, _) = self.calls.insert(State {
+        let key = self.insert(State {
             id: Some(id),
             method,
+            depth: depth.min(MAX_DEPTH),
             opened: true,
             sends_stream: shape.streams_replies(),
             receives_stream: shape.streams_requests(),
             deadline: frame.deadline(clock),
             ..State::default()
         });
-        self.call_ids[id as usize] = CallId::of(key, 0);
+        self.call_ids[id as usize] = CallId {
+            in_use: true,
+            call: Some(key),
+            ..CallId::default()
+        };
         if self.draining {
             self.abort(key, shutting_down());
         }
         Ok(())
     }
 
-    /// Whether a handler can start. None does while the client is far behind with reading.
+    /// Whether a handler may be able to start.
     #[inline]
     pub(crate) fn has_accepted(&self) -> bool {
-        !self.server.accepted.is_empty() && self.unsent <= self.limits.buffered / 4
+        !self.server.accepted.is_empty() || self.server.has_reserved()
     }
 
+    /// About how many calls wait for their handlers to start.
     #[inline]
-    pub(crate) fn next_accepted(&mut self) -> Option<Accepted> {
-        while self.has_accepted() {
-            let key = self.server.accepted.pop_front()?;
+    pub(crate) fn accepted(&self) -> usize {
+        self.server.accepted.len().min(self.calls.len())
+    }
+
+    /// The next call whose turn it is, and for whose reply there is memory.
+    #[inline]
+    pub(crate) fn next_accepted(&mut self, clock: impl Fn() -> Instant) -> Option<Accepted> {
+        loop {
+            let key = match self.server.reserved.pop_front() {
+                Some(key) => key,
+                None => self.triage.pop(&mut self.server.accepted, &self.calls)?.0,
+            };
             let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
                 continue;
             };
@@ -101,16 +166,50 @@ impl Protocol {
                 self.abort(key, Status::internal("the client sent no request"));
                 continue;
             }
-            call.state.launched = true;
-            return Some(Accepted {
-                key,
-                method: call.state.method.into(),
-                deadline: call.state.deadline,
-                metadata: call.headers.take().unwrap_or_default(),
-                message: call.message.take(),
-            });
+            let replies = self.server.replies(call.state.method);
+            let replies = replies.filter(|_| !call.state.sends_stream);
+            if self.reserve_reply(key, replies.map_or(0, ReplySize::expected)) {
+                let call = self.calls.get(key)?;
+                call.state.launched = true;
+                let is_late = call.state.deadline.is_some_and(|end| end <= clock());
+                if is_late {
+                    self.triage.lost(key);
+                }
+                return Some(Accepted {
+                    key,
+                    method: call.state.method.into(),
+                    deadline: call.state.deadline,
+                    is_late,
+                    depth: call.state.depth,
+                    metadata: call.headers.take().unwrap_or_default(),
+                    message: call.message.take(),
+                });
+            }
         }
-        None
+    }
+
+    /// Refuses the `count` calls that have waited longest.
+    #[cold]
+    pub(crate) fn shed(&mut self, mut count: usize, status: &Status) {
+        while count > 0
+            && let Some((key, _)) = self.server.accepted.pop_front()
+        {
+            count -= usize::from(self.calls.is_live(key));
+            self.abort(key, status.clone());
+        }
+    }
+
+    /// The client no longer wants a call. One that has not started needs only an empty answer.
+    pub(super) fn on_cancel(&mut self, key: Key) {
+        let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
+            return;
+        };
+        if call.state.launched {
+            return self.abort(key, Status::cancelled("the caller dropped the call"));
+        }
+        (call.state.failed, call.message) = (true, None);
+        self.triage.lost(key);
+        self.enqueue(key, Item::new(Kind::Trailers, Payload::default(), true, 0));
     }
 
     /// Fails a call. A running handler keeps the call's id until it answers, so that
@@ -127,10 +226,6 @@ impl Protocol {
         self.stop(key, status.clone());
         if !running {
             self.enqueue_trailers(key, &status);
-        }
-        if self.server.accepted.len() > 2 * self.limits.calls {
-            let Self { calls, server, .. } = self;
-            server.accepted.retain(|key| calls.get(*key).is_some());
         }
     }
 
@@ -167,10 +262,17 @@ impl Protocol {
         )
     }
 
+    /// Asks the client to make its next calls elsewhere. Those that it has made still run.
+    #[allow(dead_code)]
+    pub(crate) fn ask_to_leave(&mut self) {
+        let frame = Header::new(Kind::GoAway, 0, 0).with_body(&[]);
+        self.control.push_back(frame);
+    }
+
     /// Refuses new calls, and asks the client to close once it has its answers.
     pub(crate) fn go_away(&mut self) {
         if !std::mem::replace(&mut self.draining, true) {
-            let frame = Header::new(Kind::GoAway, 0, 0).with_body(&[]);
+            let frame = Header::new(Kind::GoAway, LAST, 0).with_body(&[]);
             self.control.push_back(frame);
         }
     }

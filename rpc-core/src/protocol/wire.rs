@@ -51,7 +51,6 @@ pub(crate) trait Wire {
 
     /// Whether the link charges its account for what it lends. Otherwise a buffer counts as unsent
     /// until the link drops it, which must not depend on what the peer's application does.
-    #[allow(dead_code)]
     fn charges_for_loans(&self) -> bool {
         false
     }

@@ -2,6 +2,7 @@
 
 use std::pin::Pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicUsize;
 use std::task::{Context, Poll};
 
 use futures_util::stream;
@@ -20,6 +21,9 @@ pub(super) struct Counts {
     pub(super) running: Arc<InFlight>,
     /// Those whose handler must finish.
     pub(super) must_finish: Arc<InFlight>,
+    /// Those whose handler has yet to start, and the connections on which they can wait.
+    pub(super) waiting: AtomicUsize,
+    pub(super) connections: Arc<InFlight>,
 }
 
 impl Routes {

@@ -7,16 +7,18 @@ use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
+use super::admission::Admission;
 use super::in_flight::{InFlight, Permit};
 use super::routes::{Handler, Route, Started, poll_handler};
 use super::running::{Running, answer};
 use super::serve::Shared;
 use crate::connection::{Batch, Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
-use crate::protocol::{Accepted, Binding, Key, Reply};
+use crate::protocol::{Accepted, Binding, Key, Reply, ReplySize};
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
 use crate::sys::lock;
+use crate::types::nesting::InHandler;
 use crate::types::{self, Expiry, Origin, Request, Response, Status, deadline_passed};
 
 /// The calls that are started for one reading of the clock.
@@ -27,6 +29,9 @@ const SLOW: Duration = Duration::from_micros(500);
 
 /// The calls of a method that get a task at once, after one that was held in vain.
 const UNHELD: u8 = 16;
+
+/// About the nanoseconds that a task costs by itself.
+const TASK: u64 = 1000;
 
 type Found = Result<Arc<Route>, Status>;
 
@@ -41,6 +46,7 @@ struct Bound {
 /// A call whose handler has been started, and has not given its only reply.
 struct Unfinished {
     key: Key,
+    depth: u8,
     method: usize,
     deadline: Option<Instant>,
     started: Started,
@@ -53,12 +59,18 @@ enum Outcome {
     Unfinished(Dispatched),
 }
 
+/// What all of a connection's dispatchers share.
+struct Common {
+    /// By the numbers that the client gave them.
+    routes: Mutex<Vec<Found>>,
+    admission: Admission,
+}
+
 pub(super) struct Dispatcher {
     server: Arc<Shared>,
     connection: Arc<Connection>,
-    /// By the numbers that the client gave them. All the connection's dispatchers share them.
-    routes: Arc<Mutex<Vec<Found>>>,
-    /// Those of them that this one has come to.
+    common: Arc<Common>,
+    /// The routes that this one has come to.
     methods: Vec<Result<Bound, Status>>,
     /// A handler that waits, perhaps only for another task's turn. It is polled once more before it
     /// gets a task of its own.
@@ -75,10 +87,25 @@ impl Dispatcher {
         connection: Arc<Connection>,
         copies: Arc<InFlight>,
     ) -> Self {
+        let config = &server.config;
+        (connection.lock().protocol).set_known_methods(config.routes.routes().count());
+        let common = Arc::new(Common {
+            routes: Mutex::default(),
+            admission: Admission::new(&config.counts, config.max_calls),
+        });
+        Self::sharing(server, connection, common, copies)
+    }
+
+    fn sharing(
+        server: Arc<Shared>,
+        connection: Arc<Connection>,
+        common: Arc<Common>,
+        copies: Arc<InFlight>,
+    ) -> Self {
         Self {
             server,
             connection,
-            routes: Arc::default(),
+            common,
             methods: Vec::new(),
             held: None,
             round: 0,
@@ -87,16 +114,17 @@ impl Dispatcher {
     }
 
     #[cold]
-    fn bind(&self, bindings: Vec<Binding>) {
-        lock(&self.routes).extend(bindings.iter().map(|new| {
-            let routes = &self.server.config.routes;
-            routes.find((&new.service, &new.name), Some(new.shape()), &new.codec)
-        }));
+    fn bind(&self, new: &Binding) -> Option<Arc<ReplySize>> {
+        let routes = &self.server.config.routes;
+        let found = routes.find((&new.service, &new.name), Some(new.shape()), &new.codec);
+        let replies = found.as_ref().ok().map(|route| route.reply_size.clone());
+        lock(&self.common.routes).push(found);
+        replies
     }
 
     #[cold]
     fn catch_up(&mut self) {
-        let routes = lock(&self.routes);
+        let routes = lock(&self.common.routes);
         let new = routes[self.methods.len()..].iter().cloned();
         self.methods.extend(new.map(|route| {
             route.map(|route| Bound {
@@ -120,7 +148,7 @@ impl Dispatcher {
     fn start(
         &mut self,
         call: Accepted,
-        batch: Batch,
+        batch: &mut Batch,
         place: Option<usize>,
         cx: &mut Context<'_>,
     ) -> Outcome {
@@ -131,8 +159,8 @@ impl Dispatcher {
         if telemetry::observes(|key| call.metadata.contains_key(key)) {
             self.observe(&call, &mut observation);
         }
-        let (key, method, deadline) = (call.key, call.method, call.deadline);
-        let entered = observation.enter();
+        let (key, method, deadline, depth) = (call.key, call.method, call.deadline, call.depth);
+        let entered = (observation.enter(), InHandler::enter(depth));
         let (started, in_place) = match self.poll_first(call, batch, place, cx) {
             Ok((started, in_place)) => (only_reply(started), in_place),
             Err(status) => (Ok(Err(status.never_ran())), false),
@@ -146,13 +174,14 @@ impl Dispatcher {
             Err(started) => {
                 let call = Unfinished {
                     key,
+                    depth,
                     method,
                     deadline,
                     started,
                     observation,
                 };
                 let may_hold = in_place && batch.is_quiet && place.is_none();
-                Outcome::Unfinished(self.put_off(call, in_place, may_hold))
+                Outcome::Unfinished(self.put_off(call, in_place, may_hold, batch))
             }
         }
     }
@@ -162,14 +191,14 @@ impl Dispatcher {
     fn poll_first(
         &mut self,
         call: Accepted,
-        batch: Batch,
+        batch: &Batch,
         place: Option<usize>,
         cx: &mut Context<'_>,
     ) -> Result<(Started, bool), Status> {
         let Accepted { key, deadline, .. } = call;
         let bound = self.methods[call.method].as_mut();
         let bound = bound.map_err(|status| status.clone())?;
-        if deadline.is_some_and(|deadline| deadline <= batch.now.instant()) {
+        if call.is_late {
             return Err(deadline_passed());
         }
         self.server.admit()?;
@@ -201,7 +230,7 @@ impl Dispatcher {
 
     /// Holds a call, or gives it a task.
     #[inline(never)]
-    fn put_off(&mut self, call: Unfinished, polled: bool, may_hold: bool) -> Dispatched {
+    fn put_off(&mut self, call: Unfinished, polled: bool, may_hold: bool, batch: &mut Batch) -> Dispatched {
         let bound = self.methods[call.method].as_mut();
         let bound = bound.expect("its handler has been started");
         if may_hold && matches!(call.started, Started::Pending(_)) {
@@ -211,19 +240,20 @@ impl Dispatcher {
             };
             bound.unheld = left;
         }
+        batch.room = batch.room.saturating_sub(TASK + bound.route.cost());
         let permit = self.server.config.counts.running.enter();
-        let running = Running::new(permit, self.connection.clone(), call.key, call.observation);
+        let running = Running::new(permit, self.connection.clone(), (call.key, call.depth), call.observation);
         tokio::spawn(running.run(bound.route.clone(), call.started, polled, call.deadline));
         Dispatched::Spawned
     }
 
     /// Polls the handler that was held.
     #[inline(never)]
-    fn resume(&mut self, mut call: Unfinished, cx: &mut Context<'_>) -> Outcome {
+    fn resume(&mut self, mut call: Unfinished, batch: &mut Batch, cx: &mut Context<'_>) -> Outcome {
         let bound = self.methods[call.method].as_mut();
         let bound = bound.expect("its handler has been started");
         bound.polled = self.round;
-        let entered = call.observation.enter();
+        let entered = (call.observation.enter(), InHandler::enter(call.depth));
         if let Started::Pending(handler) = &mut call.started {
             match poll_handler(handler, call.deadline, cx) {
                 Poll::Ready(outcome) => call.started = Started::Finished(outcome),
@@ -238,7 +268,7 @@ impl Dispatcher {
             }
             Err(started) => {
                 call.started = started;
-                Outcome::Unfinished(self.put_off(call, true, false))
+                Outcome::Unfinished(self.put_off(call, true, false, batch))
             }
         }
     }
@@ -275,16 +305,14 @@ fn settle(state: &mut Locked<'_>, key: Key, outcome: Outcome, dispatched: &mut D
 impl Dispatch for Dispatcher {
     fn copy(&self) -> Box<dyn Dispatch> {
         let (server, connection) = (self.server.clone(), self.connection.clone());
-        Box::new(Self {
-            routes: self.routes.clone(),
-            ..Self::new(server, connection, self.copies.0.clone())
-        })
+        let (common, copies) = (self.common.clone(), self.copies.0.clone());
+        Box::new(Self::sharing(server, connection, common, copies))
     }
 
     fn dispatch(
         &mut self,
         state: &mut Locked<'_>,
-        mut batch: Batch,
+        batch: &mut Batch,
         cx: &mut Context<'_>,
     ) -> Dispatched {
         self.round += 1;
@@ -293,25 +321,25 @@ impl Dispatch for Dispatcher {
             && let Some(call) = self.held.take()
         {
             let key = call.key;
-            let outcome = state.unlocked(|| self.resume(call, cx));
+            let outcome = state.unlocked(|| self.resume(call, batch, cx));
             settle(state, key, outcome, &mut dispatched);
             return dispatched;
         }
+        self.common.admission.shed(&mut state.protocol);
         for place in 0..BATCH {
-            if let Some(bindings) = state.protocol.take_bindings() {
-                self.bind(bindings);
-            }
-            let Some(call) = state.protocol.next_accepted() else {
+            state.protocol.resolve(|binding| self.bind(binding));
+            let Some(call) = state.protocol.next_accepted(|| batch.now.instant()) else {
                 break;
             };
             let (key, place) = (call.key, state.protocol.has_accepted().then_some(place));
             let outcome = state.unlocked(|| self.start(call, batch, place, cx));
             settle(state, key, outcome, &mut dispatched);
-            if place.is_none() {
+            if place.is_none() || batch.room == 0 {
                 break;
             }
             batch.is_quiet = false;
         }
+        self.common.admission.count(state.protocol.accepted());
         dispatched
     }
 

@@ -1,5 +1,6 @@
 //! Accepts connections, and dispatches their calls to handlers.
 
+mod admission;
 mod builder;
 mod carry;
 mod completion;

@@ -4,13 +4,14 @@ use std::collections::HashMap;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::pin::{Pin, pin};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicU8, Ordering};
+use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
 
 use futures_util::future::OptionFuture;
 
 use crate::memory::Body;
+use crate::protocol::ReplySize;
 use crate::service::telemetry::UNKNOWN;
 use crate::types::{Method, Request, Response, Shape, Status, deadline};
 
@@ -22,6 +23,10 @@ const QUICK: Duration = Duration::from_micros(20);
 
 /// A handler that takes longer than this is worth a task, if other calls wait behind it.
 const WEIGHTY: Duration = Duration::from_micros(4);
+
+/// What a call is taken to cost before one has been timed, and the most that one counts for.
+const FIRST_COST: Duration = Duration::from_micros(50);
+const MAX_COST: Duration = Duration::from_millis(10);
 
 pub(super) type CallResult = Result<Response<Body>, Status>;
 
@@ -81,6 +86,8 @@ impl Routes {
             handler: std::sync::Mutex::new(handler),
             quick_calls: AtomicU8::new(0),
             weighty_calls: AtomicU8::new(0),
+            cost: AtomicU64::new(FIRST_COST.as_nanos() as u64),
+            reply_size: Arc::default(),
         });
         let methods = self.services.entry(method.service()).or_default();
         if methods.insert(method.name(), route).is_some() {
@@ -116,7 +123,8 @@ impl Routes {
     /// middleware like any other, so a caller who is refused cannot tell which names are real.
     pub(super) fn hide_names(&mut self) {
         self.add(&UNKNOWN, &Arc::new(()), |_, _| {
-            std::future::ready(Err(Status::unimplemented("the server has no such method")))
+            let absent = Status::unimplemented("the server has no such method");
+            std::future::ready(Err(absent))
         });
     }
 
@@ -158,6 +166,8 @@ pub(super) struct Route {
     quick_calls: AtomicU8,
     /// One bit for each of the last calls that were timed.
     weighty_calls: AtomicU8,
+    cost: AtomicU64,
+    pub(super) reply_size: Arc<ReplySize>,
 }
 
 impl Route {
@@ -214,6 +224,19 @@ impl Route {
             self.demote();
         } else if !self.runs_in_place() {
             self.quick_calls.fetch_add(1, Ordering::Relaxed);
+        }
+    }
+
+    /// The nanoseconds for which a call's task has lately kept a thread busy.
+    pub(super) fn cost(&self) -> u64 {
+        self.cost.load(Ordering::Relaxed)
+    }
+
+    /// Notes that time of one call. Cores share it, so it is written only when it is far off.
+    pub(super) fn note_cost(&self, busy: Duration) {
+        let (before, now) = (self.cost(), busy.min(MAX_COST).as_nanos() as u64);
+        if before.abs_diff(now) > before / 4 + 1000 {
+            self.cost.store((3 * before + now) / 4, Ordering::Relaxed);
         }
     }
 

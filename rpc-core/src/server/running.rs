@@ -4,7 +4,7 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use super::in_flight::Permit;
 use super::routes::{Boxed, CallResult, Route, Started, guarded, panicked, poll_handler};
@@ -12,6 +12,8 @@ use crate::connection::{Connection, State, next_epoch, send_stream};
 use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Reply};
 use crate::service::telemetry::Observation;
+use crate::sys::clock::Moment;
+use crate::types::nesting::InHandler;
 use crate::types::{MetadataMap, Status, Streaming, deadline_passed};
 
 /// Ends a call with its only reply, or with its error.
@@ -30,6 +32,7 @@ pub(super) struct Running {
     permit: Option<Permit>,
     connection: Arc<Connection>,
     key: Key,
+    depth: u8,
     observation: Observation,
 }
 
@@ -37,13 +40,14 @@ impl Running {
     pub(super) fn new(
         permit: Permit,
         connection: Arc<Connection>,
-        key: Key,
+        (key, depth): (Key, u8),
         observation: Observation,
     ) -> Self {
         Self {
             permit: Some(permit),
             connection,
             key,
+            depth,
             observation,
         }
     }
@@ -85,19 +89,18 @@ impl Running {
         polled: bool,
         deadline: Option<Instant>,
     ) -> CallResult {
-        let mut first_poll = (!polled).then(Instant::now);
-        if first_poll
-            .zip(deadline)
-            .is_some_and(|(now, end)| end <= now)
-        {
+        if !polled && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
             return Err(deadline_passed().never_ran());
         }
+        let (mut is_first, mut busy) = (!polled, Duration::ZERO);
         let handler = poll_fn(|cx| {
             next_epoch();
-            let _entered = self.observation.enter();
+            let _entered = (self.observation.enter(), InHandler::enter(self.depth));
+            let began = Moment::now();
             let poll = poll_handler(&mut handler, deadline, cx);
-            if let Some(began) = first_poll.take() {
-                route.record(began.elapsed());
+            busy += Moment::now().since(began);
+            if std::mem::take(&mut is_first) {
+                route.record(busy);
             }
             poll
         });
@@ -106,6 +109,7 @@ impl Running {
             watched.err().map_or(Poll::Pending, Poll::Ready)
         });
         let outcome = route.supervise(handler, interrupted).await;
+        route.note_cost(busy);
         outcome.map_err(|status| status.with_may_have_run(true))
     }
 
@@ -124,7 +128,7 @@ impl Running {
         }
         let mut sending = pin!(send_stream(&self.connection, self.key, replies));
         poll_fn(|cx| -> Poll<Result<_, Status>> {
-            let _entered = self.observation.enter();
+            let _entered = (self.observation.enter(), InHandler::enter(self.depth));
             guarded(deadline, || sending.as_mut().poll(cx))?
         })
         .await

@@ -97,7 +97,6 @@ pub(crate) trait Link: Wire + Send {
     }
 
     /// Gives a server's new link its connection's account, before any other use.
-    #[allow(dead_code)]
     fn set_account(&mut self, _account: Account) {}
 
     /// The pool whose buffers this link lends with no copy, if it has one of its own.

@@ -9,6 +9,7 @@ pub(crate) mod deadline;
 mod envelope;
 pub mod metadata;
 mod method;
+pub(crate) mod nesting;
 mod peer;
 pub(crate) mod setting;
 mod shutdown;

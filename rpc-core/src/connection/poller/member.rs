@@ -130,10 +130,10 @@ impl Member {
         state.owner = LinkOwner::Poller;
         let lingers = !self.is_due && !matches!(self.sign, Sign::Word(_));
         let polls = if lingers { sweep.polls } else { 1 };
-        worked |= holding || state.protocol.has_accepted() || poll_link(state, polls);
+        worked |= holding || poll_link(state, polls) || state.protocol.has_accepted();
         sweep.woke |= !state.protocol.woken.is_empty();
         // New calls are answered first, so that credit can ride on their replies.
-        if holding || state.protocol.has_accepted() {
+        if holding || (state.protocol.has_accepted() && sweep.batch.room > 0) {
             if !std::mem::replace(&mut sweep.is_guarded, true) {
                 poller.guard();
             }
@@ -219,7 +219,7 @@ fn serve(
 ) {
     let slice_end = waiter.slice_end(sweep.batch.now);
     for batches in 1.. {
-        let dispatched = dispatch.dispatch(state, sweep.batch, cx);
+        let dispatched = dispatch.dispatch(state, &mut sweep.batch, cx);
         let is_last = dispatched != Dispatched::InPlace
             || !state.protocol.has_accepted()
             || batches == BATCHES_PER_FLUSH

@@ -37,7 +37,7 @@ pub(crate) trait Dispatch: Send {
     fn copy(&self) -> Box<dyn Dispatch>;
 
     /// Starts one batch of accepted calls, and appends the replies of those that finish at once.
-    fn dispatch(&mut self, _: &mut Locked<'_>, _: Batch, _: &mut Context<'_>) -> Dispatched {
+    fn dispatch(&mut self, _: &mut Locked<'_>, _: &mut Batch, _: &mut Context<'_>) -> Dispatched {
         Dispatched::InPlace
     }
 
@@ -59,6 +59,9 @@ pub(crate) struct Batch {
     pub(crate) is_quiet: bool,
     /// The runtime has other workers.
     pub(crate) has_workers: bool,
+    /// The nanoseconds of work that the poller may still hand to tasks before it lets them run. A
+    /// runtime serves its tasks in order, so calls are to wait here, where they can be passed.
+    pub(crate) room: u64,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -91,7 +94,11 @@ pub(crate) fn drive(
             spare: None,
         };
         *lock(&connection.seat) = Some(seat);
-        connection.lock().waker = Some(connection.clone().into());
+        {
+            let (state, waker) = (&mut *connection.lock(), Waker::from(connection.clone()));
+            state.protocol.replace_waker(waker.clone());
+            state.waker = Some(waker);
+        }
         connection.wake_by_ref();
         poll_fn(|cx| {
             let gone = control_socket.take_if(|socket| socket.poll_end(cx).is_ready());
@@ -113,8 +120,9 @@ impl Drop for CloseOnDrop {
         let reason = Status::unavailable("the connection's runtime or server has stopped");
         let mut state = self.0.lock();
         state.close(reason);
-        // Both hold the connection.
-        let wakers = [state.waker.take(), state.driver.take()];
+        // They all hold the connection.
+        let for_memory = state.protocol.replace_waker(Waker::noop().clone());
+        let wakers = (state.waker.take(), state.driver.take(), for_memory);
         drop(state);
         drop(wakers);
         // It holds the user's services, which are dropped here and nowhere else but in a poller.

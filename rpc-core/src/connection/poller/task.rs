@@ -1,5 +1,6 @@
 //! A poller's task: it sweeps over its connections, and decides once for all of them how to wait.
 
+use std::collections::HashMap;
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::atomic::Ordering;
@@ -30,6 +31,9 @@ const FEW: usize = 2;
 /// are parked when they have gone quiet, and have whatever their sign does not show attended to.
 const ROUNDS: u64 = 4_000;
 
+/// The nanoseconds of work that one sweep hands to tasks, for each worker.
+const WORK_PER_SWEEP: u64 = 250_000;
+
 /// Starts a poller.
 pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
     let poller = Arc::new(Poller {
@@ -44,8 +48,10 @@ pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
         is_first,
         is_threaded: pollers.is_threaded,
         has_workers: pollers.workers > 1,
+        room: WORK_PER_SWEEP * pollers.workers as u64,
         generation: pollers.generation,
         members: Vec::new(),
+        places: HashMap::new(),
         mail: Vec::new(),
         sockets: Sockets::default(),
         waiter: Waiter::default(),
@@ -79,8 +85,11 @@ struct Task {
     is_first: bool,
     is_threaded: bool,
     has_workers: bool,
+    room: u64,
     generation: Generation,
     members: Vec<Member>,
+    /// Where each is, by its token.
+    places: HashMap<usize, usize>,
     mail: Vec<Arc<Connection>>,
     sockets: Sockets,
     waiter: Waiter,
@@ -196,6 +205,7 @@ impl Task {
                 now,
                 is_quiet,
                 has_workers: self.has_workers,
+                room: self.room,
             },
             polls: if is_single { POLLS_PER_CLOCK } else { 1 },
             is_guarded: self.is_guarded,
@@ -211,7 +221,7 @@ impl Task {
             let mut left = self.members.len();
             loop {
                 self.visit(&mut sweep, cx);
-                if self.holding || sweep.batch.now >= slice_end {
+                if self.holding || sweep.batch.now >= slice_end || sweep.batch.room == 0 {
                     break;
                 }
                 let Some(next) = self.next_due(&mut left, 1) else {
@@ -219,9 +229,26 @@ impl Task {
                 };
                 self.cursor = next;
             }
+            if sweep.batch.room == 0 && !self.holding {
+                self.visit_woken(&mut sweep, cx);
+            }
         }
         (self.is_guarded, *woke) = (sweep.is_guarded, sweep.woke);
         (sweep.batch.now, sweep.worked, sweep.dispatched)
+    }
+
+    /// Sends the replies of tasks, which must not wait for their connection's next turn to start
+    /// handlers. That turn stays where it is.
+    #[inline(never)]
+    fn visit_woken(&mut self, sweep: &mut Sweep, cx: &mut Context<'_>) {
+        let turn = self.cursor;
+        for index in (0..self.members.len()).rev() {
+            if self.members[index].is_woken {
+                self.cursor = index;
+                self.visit(sweep, cx);
+            }
+        }
+        self.cursor = turn;
     }
 
     /// Looks at the signs for a fraction of a microsecond, until one asks for a visit.
@@ -232,8 +259,9 @@ impl Task {
         let looks = || spins || self.members.iter().any(|it| !it.is_parked && !it.is_due);
         if !self.sockets.is_empty() && looks() {
             self.sockets.poll(|token| {
-                let member = self.members.iter_mut().find(|it| it.token() == token);
-                member.into_iter().for_each(|it| it.is_due = true);
+                if let Some(&index) = self.places.get(&token) {
+                    self.members[index].is_due = true;
+                }
             });
         }
         let mut signs = match once || !self.sockets.is_empty() {
@@ -296,8 +324,8 @@ impl Task {
         self.poller.has_mail.store(false, Ordering::Relaxed);
         drop(mailbox);
         for connection in self.mail.drain(..) {
-            let is_it = |member: &&mut Member| Arc::ptr_eq(&member.connection, &connection);
-            if let Some(member) = self.members.iter_mut().find(is_it) {
+            if let Some(&index) = self.places.get(&Arc::as_ptr(&connection).addr()) {
+                let member = &mut self.members[index];
                 (member.is_due, member.is_woken) = (true, true);
             } else if let Some(member) = Member::admit(connection, &self.poller) {
                 let mut mailbox = lock(&self.poller.mailbox);
@@ -306,6 +334,7 @@ impl Task {
                     // Others that are armed may follow, which only the runtime can tell.
                     self.waiter.hurry();
                 }
+                self.places.insert(member.token(), self.members.len());
                 self.members.push(member);
             }
         }
@@ -316,6 +345,8 @@ impl Task {
     fn remove(&mut self, index: usize) -> Arc<Connection> {
         lock(&self.poller.mailbox).roster.swap_remove(index);
         let member = self.members.swap_remove(index);
+        self.places.remove(&member.token());
+        (self.places).extend(self.members.get(index).map(|moved| (moved.token(), index)));
         (member.in_epoll.iter()).for_each(|socket| self.sockets.remove(socket));
         member.leave()
     }

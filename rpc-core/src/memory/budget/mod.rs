@@ -13,8 +13,7 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::Waker;
 
-use quota::CLASSES;
-pub(crate) use quota::{Class, MAX_DEPTH, Place, Quota};
+pub(crate) use quota::{CLASSES, Class, MAX_DEPTH, Place, Quota};
 
 use crate::sys::{deferred_drop, lock};
 
@@ -159,7 +158,10 @@ impl Ledger {
     ) -> Result<Charge, Lack> {
         let own = &mut lock(&account.0.usage).quotas[purpose as usize];
         let all = &mut usage.quotas[purpose as usize];
-        let in_own = own.in_common(bytes).or(own.in_reserve(class, bytes));
+        // Of large messages, a connection gets one, and more only while it leaves as much free.
+        let is_modest = !class.is_large() || own.is_modest(all, bytes);
+        let in_own = own.in_common(bytes).filter(|_| is_modest);
+        let in_own = in_own.or(own.in_reserve(class, bytes));
         let in_all = all.in_common(bytes).filter(|_| !overtakes);
         let in_all = in_all.or(all.in_reserve(class, bytes));
         let places = [in_own.ok_or(Lack::Account)?, in_all.ok_or(Lack::Budget)?];
@@ -236,7 +238,7 @@ impl Account {
             granted: Mutex::default(),
         }));
         self.0.budget.update(|ledger| {
-            ledger.waiting[purpose as usize][class.0].push_back(claim.0.clone());
+            ledger.waiting[purpose as usize][class.index()].push_back(claim.0.clone());
             ledger.claims += 1;
         });
         claim.take().ok_or(claim)
@@ -304,7 +306,7 @@ impl Drop for Claim {
     fn drop(&mut self) {
         let Pending { purpose, class, .. } = *self.0;
         self.0.account.0.budget.update(|ledger| {
-            let queue = &mut ledger.waiting[purpose as usize][class.0];
+            let queue = &mut ledger.waiting[purpose as usize][class.index()];
             if let Some(at) = queue.iter().position(|it| Arc::ptr_eq(it, &self.0)) {
                 queue.remove(at);
                 ledger.claims -= 1;

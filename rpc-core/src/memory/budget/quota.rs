@@ -6,25 +6,30 @@ pub(crate) const MAX_DEPTH: u8 = 8;
 /// A claim for more than this is large.
 const SMALL: usize = 64 << 10;
 
-pub(super) const CLASSES: usize = 2 * (MAX_DEPTH as usize + 1);
+pub(crate) const CLASSES: usize = 2 * (MAX_DEPTH as usize + 1);
 
 /// Claims that may wait for each other. No claim waits for one of another class, so a nested call
 /// is not stuck behind the calls that wait for it, nor a small message behind large ones.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Class(pub(super) usize);
+pub(crate) struct Class(u8);
 
 impl Class {
     /// `depth` counts the handlers that wait for the call.
     pub(crate) fn new(depth: u8, amount: usize) -> Self {
-        Self(2 * usize::from(depth.min(MAX_DEPTH)) + usize::from(amount > SMALL))
+        Self(2 * depth.min(MAX_DEPTH) + u8::from(amount > SMALL))
     }
 
     pub(crate) fn is_large(self) -> bool {
         self.0 % 2 == 1
     }
 
-    fn depth(self) -> usize {
+    pub(crate) fn depth(self) -> u8 {
         self.0 / 2
+    }
+
+    /// It is below [`CLASSES`].
+    pub(crate) fn index(self) -> usize {
+        self.0.into()
     }
 }
 
@@ -61,10 +66,15 @@ impl Quota {
         (self.common.saturating_add(amount) <= self.limit).then_some(Place::COMMON)
     }
 
+    /// Whether this has no more of the common room, with `amount`, than is left of `all`'s.
+    pub(super) fn is_modest(&self, all: &Self, amount: usize) -> bool {
+        self.common.saturating_add(amount) <= all.limit.saturating_sub(all.common)
+    }
+
     pub(crate) fn in_reserve(&self, class: Class, amount: usize) -> Option<Place> {
-        let used = self.reserves[class.0];
+        let used = self.reserves[class.index()];
         let fits = used == 0 || used.saturating_add(amount) <= self.limit >> (class.depth() + 3);
-        fits.then_some(Place(Some(class.0 as u8)))
+        fits.then_some(Place(Some(class.0)))
     }
 
     #[inline]

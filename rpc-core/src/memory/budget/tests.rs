@@ -35,7 +35,8 @@ fn a_claim_that_waits_is_woken_with_its_memory_in_order_of_arrival() {
     }
     let budget = budget();
     let [first, second, third] = [(); 3].map(|()| budget.account(usize::MAX));
-    let (mut held, _) = fill(&first, 0, 4 * MIB);
+    let holder = |_| claim(&budget.account(usize::MAX), 0, 4 * MIB).ok();
+    let mut held = Vec::from_iter((0..).map_while(holder));
     let flag = Arc::new(Flag(false.into()));
     let waker = Waker::from(flag.clone());
     let earlier = (second.claim(Purpose::Requests, 0, 4 * MIB, &waker)).unwrap_err();
