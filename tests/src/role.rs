@@ -6,10 +6,11 @@ use std::time::Duration;
 use ringcall::{Channel, Server, ServerBuilder, Spin, Status};
 use serde::{Deserialize, Serialize};
 use tokio::runtime::{Builder, Runtime};
+use tokio::task::JoinSet;
 
 use crate::depot::{DepotServer, Yard};
 use crate::journal::Journal;
-use crate::mirror::{Glass, MirrorClient, MirrorServer, Order};
+use crate::mirror::{Blob, Glass, MirrorClient, MirrorServer, Order};
 use crate::probe::{ProbeClient, ProbeServer, Puppet};
 use crate::soak;
 
@@ -29,6 +30,8 @@ pub struct Settings {
     pub keepalive: Option<Duration>,
     /// The size limit, if not the default.
     pub max_message_size: Option<usize>,
+    /// What a server buffers in all, if not the default.
+    pub max_buffered_bytes: Option<usize>,
     /// What a server buffers for one connection, if not the default.
     pub max_buffered_bytes_per_connection: Option<usize>,
     /// The user that a process becomes before it starts.
@@ -50,6 +53,7 @@ impl Default for Settings {
             spin: Spin::Adaptive,
             keepalive: Some(NEVER_SILENT),
             max_message_size: None,
+            max_buffered_bytes: None,
             max_buffered_bytes_per_connection: None,
             user: None,
         }
@@ -97,6 +101,9 @@ impl Settings {
         if let Some(bytes) = self.max_buffered_bytes_per_connection {
             builder = builder.max_buffered_bytes_per_connection(bytes);
         }
+        if let Some(bytes) = self.max_buffered_bytes {
+            builder = builder.max_buffered_bytes(bytes);
+        }
         let yard = Yard::default();
         builder
             .share_pool(&yard.shared)
@@ -124,6 +131,8 @@ pub enum Role {
     /// Connects, prints its transport's scheme, and keeps two calls open: a `hold` tagged `unary`,
     /// and an endless `Produce` tagged `stream` that it does not read.
     Client,
+    /// Makes this many connections, and on each sends and fetches blobs of this size without end.
+    Greedy(usize, usize),
     /// A `Server` that also keeps the soak's ledger in this file.
     SoakServer(PathBuf),
     /// Makes the soak's calls, with this ledger and seed.
@@ -150,6 +159,18 @@ impl Role {
                 let load = soak::Load::new(soak::Book::open(&ledger)?);
                 load.drive(channel, seed, soak::Outages::Never).await
             }
+            Self::Greedy(connections, size) => {
+                let (mut callers, blob) = (JoinSet::new(), Blob::new(0, size));
+                for _ in 0..connections {
+                    let mirror = MirrorClient::from(settings.channel(address).connect().await?);
+                    for _ in 0..8 {
+                        callers.spawn(grab(mirror.clone(), blob.clone()));
+                    }
+                }
+                println!("connected");
+                callers.join_all().await;
+                Ok(())
+            }
             Self::Client => {
                 let channel = settings.channel(address).connect().await?;
                 let mut order = Order::new(u64::MAX, 64 << 10);
@@ -162,4 +183,10 @@ impl Role {
             }
         }
     }
+}
+
+/// Calls without end. The server may cut it off for being stopped or slow.
+async fn grab(mirror: MirrorClient, blob: Blob) {
+    let order = Order::new(1, blob.data.len());
+    while tokio::try_join!(mirror.make(order.clone()), mirror.echo(blob.clone())).is_ok() {}
 }

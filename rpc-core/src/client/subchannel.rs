@@ -12,7 +12,8 @@ use super::runtime::Runtime;
 use super::{ChannelBuilder, happy_eyeballs};
 use crate::connection::{self, Connection, Spin};
 use crate::memory::Payload;
-use crate::protocol::{Budget, Side};
+use crate::memory::budget::Account;
+use crate::protocol::Side;
 use crate::service::telemetry;
 use crate::sys::timer;
 use crate::transport::{self, Established};
@@ -241,7 +242,7 @@ async fn dial(address: Address, config: &ChannelBuilder) -> Result<(Carrier, Dri
 /// Makes the connection over a link that has had its hello.
 pub(super) fn carry(link: Established, address: Address, spin: Spin) -> (Carrier, Driver) {
     let (connection, control_socket) =
-        Connection::new(link, Side::Client, Budget::unlimited(), spin);
+        Connection::new(link, Side::Client, Account::of_client(), spin);
     let driver = connection::drive(connection.clone(), control_socket, ());
     let driver = driver.map(move |reason| tracing::debug!(%address, %reason, "disconnected"));
     (Carrier::Ringcall(connection), driver.boxed())

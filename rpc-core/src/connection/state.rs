@@ -150,8 +150,11 @@ impl State {
         if let Err(status) = self.link.flush() {
             self.drain_and_close(status);
         }
-        // What has just gone has made room.
-        moved |= self.protocol.serve_waiting();
+        if self.protocol.has_waiting() {
+            // What has just gone has made room.
+            moved |= self.protocol.serve_waiting();
+            self.timers.watch_reservations();
+        }
         if self.protocol.is_spent() {
             self.close_spent();
         }

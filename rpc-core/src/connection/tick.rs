@@ -17,6 +17,9 @@ const BEATS: u32 = 8;
 /// It is a quarter of this while other connections wait for memory.
 const STALL: Duration = Duration::from_secs(10);
 
+/// Memory is set aside for a handler's reply for one to two times this.
+const RESERVATION: Duration = Duration::from_secs(1);
+
 /// How long a link stays unarmed after a lone caller's last call.
 const LEASE: Duration = Duration::from_millis(20);
 
@@ -45,6 +48,7 @@ pub(super) struct Timers {
     next_deadline: Option<Instant>,
     /// Deadlines are not looked at again before this, which bounds the time spent on scans.
     next_scan: Instant,
+    next_lapse: Option<Instant>,
     /// When to see whether the lone caller is still calling.
     lease_end: Option<Instant>,
     /// A caller has driven the link since `lease_end` was set.
@@ -67,6 +71,7 @@ impl Timers {
             stall: Duration::ZERO,
             next_deadline: None,
             next_scan: now,
+            next_lapse: None,
             lease_end: None,
             lease_used: false,
         }
@@ -75,12 +80,21 @@ impl Timers {
     /// Sets the alarm for the earliest thing that is due.
     pub(super) fn start(&mut self) {
         let scan = self.next_deadline.map(|time| time.max(self.next_scan));
-        let times = [scan, self.lease_end].into_iter().flatten();
+        let times = [scan, self.lease_end, self.next_lapse]
+            .into_iter()
+            .flatten();
         let time = times.fold(self.next_beat, Instant::min);
         if let Some(ticker) = &self.ticker
             && self.alarm.time().is_none_or(|set| time < set)
         {
             self.alarm.set(time, ticker.clone());
+        }
+    }
+
+    pub(super) fn watch_reservations(&mut self) {
+        if self.next_lapse.is_none() {
+            self.next_lapse = Some(Instant::now() + RESERVATION);
+            self.start();
         }
     }
 
@@ -141,6 +155,15 @@ impl State {
         if self.timers.next_deadline.is_some_and(|next| next <= now) {
             self.timers.next_deadline = self.protocol.expire(now);
             self.timers.next_scan = now + (16 * now.elapsed()).min(LEASE);
+        }
+        if self
+            .timers
+            .next_lapse
+            .take_if(|time| *time <= now)
+            .is_some()
+            && self.protocol.lapse_reservations()
+        {
+            self.timers.watch_reservations();
         }
         if self.timers.next_beat <= now {
             self.beat(now);

@@ -174,7 +174,8 @@ mod tests {
     use std::task::Waker;
 
     use super::*;
-    use crate::protocol::{Budget, Limits, Side};
+    use crate::memory::budget::Account;
+    use crate::protocol::{Limits, Side};
 
     fn packer(limit: usize, lens: impl Iterator<Item = usize> + Send + 'static) -> Packer {
         let limits = Limits {
@@ -183,7 +184,7 @@ mod tests {
             calls: 1,
             buffered: 0,
         };
-        let protocol = Protocol::new(Side::Client, limits, Budget::unlimited());
+        let protocol = Protocol::new(Side::Client, limits, Account::of_client());
         let message = |len| Payload::copy_from_slice(&vec![len as u8; len]);
         Packer::new(Streaming::iter(lens.map(message)), &protocol)
     }

@@ -70,11 +70,6 @@ impl Budget {
             self.drawn = self.used;
         }
     }
-
-    #[cfg(test)]
-    pub(super) fn used(&self) -> usize {
-        self.used
-    }
 }
 
 impl Drop for Budget {

@@ -104,7 +104,7 @@ pub(super) struct State {
     pub(super) ask: Ask,
     /// The client has been given memory that it has yet to fill.
     pub(super) is_promised: bool,
-    /// It waits for memory for a reply, or has it, and had it at the last heartbeat.
+    /// It waits for memory for a reply, or has it, and had it at the last look.
     pub(super) is_reserving: bool,
     pub(super) has_reserved: bool,
     pub(super) is_overdue: bool,

@@ -132,7 +132,9 @@ impl Protocol {
         if self.credit.limit < AMPLE.max(more)
             && let Some(mut charge) = self.account.try_charge_spare(more)
         {
-            self.credit.charge.take().map(|old| charge.absorb(old));
+            if let Some(old) = self.credit.charge.take() {
+                charge.absorb(old);
+            }
             self.credit.charge = Some(charge);
             self.credit.limit += more;
             self.send_credit(more);

@@ -5,6 +5,7 @@
 //! never reaches a call that it was not meant for.
 
 mod batch;
+#[cfg(feature = "grpc")]
 mod budget;
 mod call;
 mod client;
@@ -28,6 +29,7 @@ use std::task::Waker;
 use std::time::Instant;
 
 pub(crate) use batch::{Packer, StreamItem, Unpacker};
+#[cfg(feature = "grpc")]
 pub(crate) use budget::Budget;
 pub(crate) use call::Key;
 use call::{Ask, Received, Table};
@@ -227,7 +229,6 @@ impl Protocol {
             self.return_credit();
             return false;
         }
-        self.lapse_reservations();
         if self.calls.len() == 0 {
             self.call_ids.truncate(call::KEPT);
             self.call_ids.shrink_to(call::KEPT);

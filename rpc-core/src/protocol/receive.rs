@@ -136,7 +136,8 @@ impl Protocol {
             let queues = call.queues();
             let window = queues.send_window.checked_add(bytes);
             let window = window.filter(|window| *window < usize::MAX / 2);
-            queues.send_window = window.ok_or_else(|| violation("more window than there can be"))?;
+            queues.send_window =
+                window.ok_or_else(|| violation("more window than there can be"))?;
             queues.is_asking = false;
             wake(&mut call.sender, &mut self.woken);
             self.schedule(key);
@@ -150,15 +151,16 @@ impl Protocol {
         let metadata = self.limits.metadata.saturating_mul(ENTRY_OVERHEAD / 4);
         let limit = self.limits.message.saturating_add(metadata);
         let (wanted, limit) = (frame.length()?, limit.min(usize::MAX / 8) + MAX_WINDOW / 64);
-        let state = self.calls.get(key).map(|call| call.state);
+        let is_stream = |call: &mut Call| {
+            call.state.receives_stream && !matches!(call.state.ask, Ask::Waiting(_))
+        };
         if wanted > limit {
             return Err(violation(format_args!(
                 "a request for {wanted} bytes where the limit is {limit}"
             )));
         } else if frame.header.has(OPEN) && self.side == Side::Server {
             return self.on_ask_to_open(key, wanted);
-        } else if frame.header.has(LAST) || !state.is_some_and(|it| it.receives_stream && it.heard)
-        {
+        } else if frame.header.has(LAST) || !self.calls.get(key).is_some_and(is_stream) {
             return Err(violation("a request for window where there is no stream"));
         }
         self.on_ask_for_window(key, wanted);
@@ -409,7 +411,13 @@ impl Protocol {
         };
         match entries {
             0 => Ok(()),
-            _ => pay(call, &mut self.credit, self.side, Kind::Headers, ENTRY_OVERHEAD * entries),
+            _ => pay(
+                call,
+                &mut self.credit,
+                self.side,
+                Kind::Headers,
+                ENTRY_OVERHEAD * entries,
+            ),
         }
     }
 
@@ -509,7 +517,13 @@ impl Protocol {
 
 /// Takes the `cost` of an item from the window or the credit that the peer had for it.
 #[inline(always)]
-fn pay(call: &mut Call, credit: &mut Credit, side: Side, kind: Kind, cost: usize) -> Result<(), Status> {
+fn pay(
+    call: &mut Call,
+    credit: &mut Credit,
+    side: Side,
+    kind: Kind,
+    cost: usize,
+) -> Result<(), Status> {
     let state = &mut call.state;
     if side == Side::Server && state.ask == Ask::None && !state.receives_stream {
         return spend(state, credit, cost);
@@ -538,11 +552,18 @@ fn pay_from_window(
     kind: Kind,
     mut cost: usize,
 ) -> Result<(), Status> {
-    let (state, window) = (&mut call.state, &mut call.queues.get_or_insert_default().window);
+    let (state, window) = (
+        &mut call.state,
+        &mut call.queues.get_or_insert_default().window,
+    );
     if side == Side::Server && state.ask == Ask::None && !state.accepted {
         // The weight of a stream is its headers and its first window.
         let first = if state.charged == 0 { window.size } else { 0 };
-        let headers = if kind == Kind::Headers { std::mem::take(&mut cost) } else { 0 };
+        let headers = if kind == Kind::Headers {
+            std::mem::take(&mut cost)
+        } else {
+            0
+        };
         window.left += first;
         spend(state, credit, headers.saturating_add(first))?;
     }

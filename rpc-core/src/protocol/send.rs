@@ -228,7 +228,12 @@ impl Protocol {
         {
             replies.note(payload.len());
         }
-        let window = window_for(self.side, call.state.sends_stream, kind, payload.len() + OVERHEAD);
+        let window = window_for(
+            self.side,
+            call.state.sends_stream,
+            kind,
+            payload.len() + OVERHEAD,
+        );
         let has_turn = |queues: &Queues| queues.outbox.is_empty() && queues.send_window >= window;
         let encoder = &mut self.sent_metadata;
         if clear

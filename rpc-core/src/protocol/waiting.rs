@@ -118,10 +118,13 @@ impl Protocol {
         }
     }
 
-    /// Frees what has been set aside since before the last time. A handler that takes so long may
-    /// be waiting for one that has not started.
-    pub(super) fn lapse_reservations(&mut self) {
-        let reserving = self.calls.iter().filter(|(_, call)| call.state.has_reserved);
+    /// Frees what has been set aside since before the last time, and says whether any is left. A
+    /// handler that takes so long may be waiting for one that has not started.
+    pub(crate) fn lapse_reservations(&mut self) -> bool {
+        let reserving = self
+            .calls
+            .iter()
+            .filter(|(_, call)| call.state.has_reserved);
         for key in Vec::from_iter(reserving.map(|(key, _)| key)) {
             if let Some(call) = self.calls.get(key)
                 && call.state.launched
@@ -130,6 +133,7 @@ impl Protocol {
                 self.unreserve(key);
             }
         }
+        self.calls.iter().any(|(_, call)| call.state.has_reserved)
     }
 
     pub(super) fn wait_for_memory(&mut self, key: Key, purpose: Purpose, bytes: usize) {
@@ -152,14 +156,14 @@ impl Protocol {
         self.serve_line(line);
     }
 
-    /// Goes on with the calls for which there is memory now, and says whether there were any.
+    /// Whether a call has waited for memory since the last [`Protocol::serve_waiting`].
     #[inline]
-    pub(crate) fn serve_waiting(&mut self) -> bool {
-        self.waiting.any && self.serve_lines()
+    pub(crate) fn has_waiting(&self) -> bool {
+        self.waiting.any
     }
 
-    #[inline(never)]
-    fn serve_lines(&mut self) -> bool {
+    /// Goes on with the calls for which there is memory now, and says whether there were any.
+    pub(crate) fn serve_waiting(&mut self) -> bool {
         let lines = 0..self.waiting.lines.len();
         let served = lines.fold(false, |served, line| self.serve_line(line) | served);
         let waits = |line: &Line| line.claim.is_some() || !line.calls.is_empty();

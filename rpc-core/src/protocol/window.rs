@@ -80,9 +80,12 @@ impl Protocol {
             && (keeps_up || self.account.spare() + growth <= UNREAD)
             && let Some(mut charge) = self.account.try_charge_spare(growth)
         {
-            window.growth.take().map(|old| charge.absorb(old));
+            if let Some(old) = window.growth.take() {
+                charge.absorb(old);
+            }
             (window.size, window.growth) = (size, Some(charge));
             window.owed += growth;
+            return self.lend_window(key, 0, None);
         }
         wake(&mut call.receiver, &mut self.woken);
         self.open_window(key, false);

@@ -162,7 +162,7 @@ impl Dispatcher {
         let (key, method, deadline, depth) = (call.key, call.method, call.deadline, call.depth);
         let entered = (observation.enter(), InHandler::enter(depth));
         let (started, in_place) = match self.poll_first(call, batch, place, cx) {
-            Ok((started, in_place)) => (only_reply(started), in_place),
+            Ok((started, in_place)) => (self.only_reply(method, started), in_place),
             Err(status) => (Ok(Err(status.never_ran())), false),
         };
         drop(entered);
@@ -230,7 +230,13 @@ impl Dispatcher {
 
     /// Holds a call, or gives it a task.
     #[inline(never)]
-    fn put_off(&mut self, call: Unfinished, polled: bool, may_hold: bool, batch: &mut Batch) -> Dispatched {
+    fn put_off(
+        &mut self,
+        call: Unfinished,
+        polled: bool,
+        may_hold: bool,
+        batch: &mut Batch,
+    ) -> Dispatched {
         let bound = self.methods[call.method].as_mut();
         let bound = bound.expect("its handler has been started");
         if may_hold && matches!(call.started, Started::Pending(_)) {
@@ -242,7 +248,12 @@ impl Dispatcher {
         }
         batch.room = batch.room.saturating_sub(TASK + bound.route.cost());
         let permit = self.server.config.counts.running.enter();
-        let running = Running::new(permit, self.connection.clone(), (call.key, call.depth), call.observation);
+        let running = Running::new(
+            permit,
+            self.connection.clone(),
+            (call.key, call.depth),
+            call.observation,
+        );
         tokio::spawn(running.run(bound.route.clone(), call.started, polled, call.deadline));
         Dispatched::Spawned
     }
@@ -261,7 +272,7 @@ impl Dispatcher {
             }
         }
         drop(entered);
-        match only_reply(call.started) {
+        match self.only_reply(call.method, call.started) {
             Ok(answer) => {
                 call.observation.end(answer.as_ref().err());
                 Outcome::Answer(answer)
@@ -272,21 +283,27 @@ impl Dispatcher {
             }
         }
     }
-}
 
-/// The answer of a handler that has finished with one reply or an error.
-#[inline(always)]
-fn only_reply(started: Started) -> Result<Result<Reply, Status>, Started> {
-    match started {
-        // Its extensions may run the user's code when dropped, which is not under the lock here.
-        Started::Finished(Ok(Response {
-            metadata,
-            message: Body::One(message),
-            ..
-        })) => Ok(Ok((metadata, message))),
-        // It may be the error of a call that the handler made, which says nothing of this one.
-        Started::Finished(Err(status)) => Ok(Err(status.with_may_have_run(true))),
-        unfinished => Err(unfinished),
+    /// The answer of a handler that has finished with one reply or an error.
+    #[inline(always)]
+    fn only_reply(
+        &self,
+        method: usize,
+        started: Started,
+    ) -> Result<Result<Reply, Status>, Started> {
+        match started {
+            // Its extensions may run the user's code when dropped, which is not under the lock here.
+            Started::Finished(Ok(Response {
+                metadata,
+                message: Body::One(message),
+                ..
+            })) => Ok(Ok((metadata, message))),
+            Started::Finished(Err(status)) => Ok(Err(match &self.methods[method] {
+                Ok(bound) => bound.route.has_run(status),
+                Err(_) => status,
+            })),
+            unfinished => Err(unfinished),
+        }
     }
 }
 

@@ -13,7 +13,7 @@ use futures_util::future::OptionFuture;
 use crate::memory::Body;
 use crate::protocol::ReplySize;
 use crate::service::telemetry::UNKNOWN;
-use crate::types::{Method, Request, Response, Shape, Status, deadline};
+use crate::types::{Code, Method, Request, Response, Shape, Status, deadline};
 
 /// Quick finishes in a row that earn a method the right to run in a poller.
 const QUICK_CALLS: u8 = 16;
@@ -123,8 +123,7 @@ impl Routes {
     /// middleware like any other, so a caller who is refused cannot tell which names are real.
     pub(super) fn hide_names(&mut self) {
         self.add(&UNKNOWN, &Arc::new(()), |_, _| {
-            let absent = Status::unimplemented("the server has no such method");
-            std::future::ready(Err(absent))
+            std::future::ready(Err(Status::unimplemented("the server has no such method")))
         });
     }
 
@@ -196,6 +195,14 @@ impl Route {
             true => handler.await,
             false => Err(status),
         }
+    }
+
+    /// Marks the error of a handler as that of a call that has run. It may be the error of another
+    /// call, which says nothing of this one.
+    #[cold]
+    pub(super) fn has_run(&self, error: Status) -> Status {
+        let is_absent = std::ptr::eq(self.method, &UNKNOWN) && error.code() == Code::Unimplemented;
+        error.with_may_have_run(!is_absent)
     }
 
     #[inline]

@@ -110,7 +110,7 @@ impl Running {
         });
         let outcome = route.supervise(handler, interrupted).await;
         route.note_cost(busy);
-        outcome.map_err(|status| status.with_may_have_run(true))
+        outcome.map_err(|status| route.has_run(status))
     }
 
     async fn stream(

@@ -3,13 +3,13 @@
 use std::io::Write;
 use std::net::{TcpListener, TcpStream};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
 use std::time::{Duration, Instant};
 
 use super::regions::Regions;
 use super::{Input, MAX_MESSAGE, Puppet, RUNTIME, zeros};
 use crate::memory::Payload;
-use crate::protocol::{Budget, Key, Limits, Protocol, Side, StreamItem, Unpacker};
+use crate::memory::budget::{Budget, MAX_DEPTH};
+use crate::protocol::{Key, Limits, Protocol, Side, StreamItem, Unpacker, Urgency};
 use crate::transport::handshake::Stream;
 use crate::transport::{Link, LinkEvent, tcp};
 use crate::types::deadline::TimeLeft;
@@ -111,13 +111,9 @@ fn run(
     mut input: Input<'_>,
     mut take_step: impl FnMut(u8, &mut Input<'_>, &mut Victim) -> Result<(), Status>,
 ) -> usize {
-    let allowance = Arc::new(AtomicUsize::new(LIMITS.buffered));
-    let budget = match side {
-        Side::Client => Budget::unlimited(),
-        Side::Server => Budget::new(LIMITS.buffered, allowance.clone()),
-    };
+    let budget = Budget::new(LIMITS.buffered, LIMITS.message);
     let mut victim = Victim {
-        protocol: Protocol::new(side, LIMITS, budget),
+        protocol: Protocol::new(side, LIMITS, budget.account(LIMITS.buffered)),
         calls: Vec::new(),
         shapes: Vec::new(),
         regions: Regions::default(),
@@ -137,7 +133,7 @@ fn run(
     }
     victim.regions.finish(&mut victim.protocol);
     assert_eq!(victim.protocol.calls(), 0);
-    assert_eq!(allowance.load(Ordering::Relaxed), LIMITS.buffered);
+    assert_eq!(budget.used(), 0);
     victim.taken
 }
 
@@ -186,10 +182,12 @@ impl Victim {
                 self.protocol.transmit(link, || self.now);
                 // The next receive finds a broken link too.
                 let _ = link.flush();
+                self.protocol.serve_waiting();
             }
             (10, _) => {
                 self.now += Duration::from_millis(choice.into());
                 self.protocol.expire(self.now);
+                self.protocol.tidy();
             }
             (11, Some(which)) => self.take(which),
             (12, Some(which)) if self.calls[which].sending => {
@@ -199,6 +197,7 @@ impl Victim {
                     }
                     message => StreamItem::Message(message.into()),
                 };
+                self.protocol.takes_more(self.calls[which].key);
                 let _ = self.protocol.send(link, self.calls[which].key, item);
             }
             (13, Some(which)) if is_client && self.calls[which].sending => {
@@ -221,7 +220,10 @@ impl Victim {
         let sending = shape.streams_requests();
         let message = (!sending).then(|| zeros(input.size(MAX_MESSAGE)).into());
         let deadline = self.now + left;
-        let time = (choice & 4 != 0).then_some(TimeLeft { deadline, left });
+        let urgency = Urgency {
+            time_left: (choice & 4 != 0).then_some(TimeLeft { deadline, left }),
+            depth: choice >> 6,
+        };
         let mut metadata = MetadataMap::new();
         if choice & 8 != 0 {
             metadata.insert("token", (choice >> 4).to_string().parse().unwrap());
@@ -229,7 +231,7 @@ impl Victim {
         if !self.protocol.is_draining() {
             let key = self
                 .protocol
-                .open(link, method, &metadata, message.as_ref(), time);
+                .open(link, method, &metadata, message.as_ref(), urgency);
             let key = key.unwrap();
             self.calls.push(Call {
                 key,
@@ -240,10 +242,11 @@ impl Victim {
     }
 
     fn accept(&mut self, link: &mut dyn Link) {
-        let bindings = self.protocol.take_bindings().unwrap_or_default();
-        self.shapes
-            .extend(bindings.iter().map(|binding| binding.shape()));
-        let Some(call) = self.protocol.next_accepted() else {
+        self.protocol.resolve(|binding| {
+            self.shapes.push(binding.shape());
+            Some(Arc::default())
+        });
+        let Some(call) = self.protocol.next_accepted(|| self.now) else {
             return;
         };
         let (key, shape) = (call.key, self.shapes[call.method]);
@@ -259,7 +262,7 @@ impl Victim {
             sending,
         });
         assert!(
-            self.calls.len() <= LIMITS.calls,
+            self.calls.len() <= LIMITS.calls + usize::from(MAX_DEPTH),
             "more handlers than were agreed"
         );
     }

@@ -10,8 +10,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Client, KIB, MIB, Remote, Route, assert_mentions, endless, until};
 use crate::mock::{
-    BATCH, CHUNK, DEADLINE, GO_AWAY, HEADERS, LAST, LOAN, MESSAGE, Mock, OPEN, RUN, SPLIT, WINDOW,
-    bind, frame, length,
+    ASK, BATCH, CHUNK, CREDIT, DEADLINE, GO_AWAY, HEADERS, LAST, LOAN, MESSAGE, Mock, OPEN, RUN,
+    SPLIT, WINDOW, bind, frame, length,
 };
 
 on!([socket_file: SocketFile, tcp: Tcp] [
@@ -86,6 +86,18 @@ async fn a_malformed_frame_ends_its_connection_with_the_reason(route: Route) {
             "does not fit",
         ),
         (vec![open(), split(), split()], "inside another"),
+        (vec![length(MESSAGE, OPEN | SPLIT, 0, 1 << 20)], "window"),
+        (
+            Vec::from_iter((0..9).map(|call| frame(HEADERS, OPEN, call, b""))),
+            "credit",
+        ),
+        (vec![length(CREDIT, 0, 0, 1)], "credit"),
+        (vec![length(ASK, OPEN, 0, 1 << 30)], "limit"),
+        (
+            Vec::from_iter((0..99).map(|call| length(ASK, OPEN, call, 1 << 22))),
+            "at once",
+        ),
+        (vec![bind("Absent"); 300], "method names"),
         (vec![open(), frame(BATCH, 0, 0, &[2, 0])], "batch"),
         (vec![open(), length(BATCH, SPLIT, 0, 1 << 20)], "limit"),
     ];
@@ -120,7 +132,11 @@ async fn random_frames_harm_no_other_connection(route: Route) {
         for method in ["Echo", "Absorb", "Reflect"].repeat(70) {
             let mut packet = [bind(method), frame(HEADERS, OPEN, 0, b"")].concat();
             for _ in 0..random.usize(1..6) {
-                let (kind, flags, call) = (random.u8(1..9), random.u8(..16), random.u32(..2));
+                let (kind, flags, call) = (
+                    [1, 2, 3, 4, 5, 6, 7, 8, ASK, CREDIT][random.usize(..10)],
+                    random.u8(..16),
+                    random.u32(..2),
+                );
                 let body = random.u64(..5000).to_le_bytes().repeat(4);
                 packet.extend(frame(
                     kind,
@@ -170,16 +186,16 @@ async fn settle(server: &Remote, client: &Client) {
 async fn a_peer_that_never_reads_costs_bounded_memory(route: Route) {
     // Each asks for several times what a connection may buffer.
     for (method, order, calls) in [
-        ("Make", Order::new(1, 256 * KIB), 2000),
-        ("Produce", endless("", 64 * KIB), 300),
+        ("Make", Order::new(1, MIB), 150),
+        ("Produce", endless("", MIB), 150),
     ] {
         beside_a_bystander(route, BUFFERED + 16 * MIB, async |server, client| {
             let mut mock = Mock::connect(&server.address).await;
             mock.send(&bind(method)).await.unwrap();
             let order = order.encode_to_vec();
-            for first in (0..calls).step_by(100) {
-                let call = |call| frame(MESSAGE, OPEN | LAST, call, &order);
-                let packet: Vec<u8> = (first..first + 100).flat_map(call).collect();
+            for call in 0..calls {
+                let open = frame(MESSAGE, OPEN | LAST, call, &order);
+                let packet = [open, length(WINDOW, 0, call, 1 << 40)].concat();
                 mock.send(&packet).await.unwrap();
             }
             settle(server, client).await;
@@ -192,14 +208,9 @@ async fn announcing_huge_messages_costs_no_memory(route: Route) {
     beside_a_bystander(route, 8 * MIB, async |server, client| {
         let mut mock = Mock::connect(&server.address).await;
         mock.send(&bind("Echo")).await.unwrap();
-        for call in 0..100 {
-            let len = 4 * MIB as u64;
-            let start = [
-                length(MESSAGE, OPEN | SPLIT, call, len),
-                length(RUN, 0, call, len),
-                frame(CHUNK, 0, call, b"and no more"),
-            ];
-            mock.send(&start.concat()).await.unwrap();
+        for call in 0..8 {
+            let ask = length(ASK, OPEN, call, 4 * MIB as u64);
+            mock.send(&ask).await.unwrap();
         }
         settle(server, client).await;
         let other = Client::connect(&server.address).await;

@@ -10,7 +10,7 @@ use crate::harness::{Client, KIB, MIB, Route, assert_mentions, failure, until};
 on_every_transport!(
     a_connection_over_the_limit_is_refused_until_another_closes,
     large_requests_wait_rather_than_pass_the_buffer_limit,
-    a_server_with_full_buffers_refuses_large_requests_and_recovers,
+    uploads_that_are_not_read_wait_and_fail_no_call,
 );
 
 on_any_transport!(
@@ -108,7 +108,7 @@ async fn large_requests_wait_rather_than_pass_the_buffer_limit(route: Route) {
     try_join_all(five_times_the_limit).await.unwrap();
 }
 
-async fn a_server_with_full_buffers_refuses_large_requests_and_recovers(route: Route) {
+async fn uploads_that_are_not_read_wait_and_fail_no_call(route: Route) {
     let server = route.local(|server| {
         server
             .max_message_size(256 * KIB)
@@ -116,12 +116,15 @@ async fn a_server_with_full_buffers_refuses_large_requests_and_recovers(route: R
     });
     let server = server.await;
     let client = Client::connect(&server.address).await;
-    // Each fills its window with requests that its handler does not read.
-    let uploads = (0..4).map(|_| {
-        let items = Streaming::iter(std::iter::repeat(Blob::new(0, 64 * KIB).data));
+    let uploads = (0..100).map(|_| {
+        let items = Streaming::iter(vec![Blob::new(0, 200 * KIB).data; 2]);
         client.probe.hold_then_read("unread".into(), items)
     });
-    let refused = failure(try_join_all(uploads).await, Code::ResourceExhausted);
-    assert_mentions(refused.message(), &["max_buffered_bytes"]);
-    until(async || client.echo(0, 200 * KIB).await.is_ok()).await;
+    let others = async {
+        server.journal.wait_for("unread started", 100).await;
+        client.call_every_way(4, 200 * KIB).await;
+        client.probe.record("unread released").await
+    };
+    let (counts, ()) = tokio::try_join!(try_join_all(uploads), others).unwrap();
+    assert_eq!(counts, [2; 100]);
 }

@@ -36,6 +36,7 @@ mod metadata;
 mod mismatch;
 mod mock;
 mod outside;
+mod overload;
 mod owners;
 mod panics;
 mod parts;

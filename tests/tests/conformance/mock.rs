@@ -23,6 +23,8 @@ const BIND: u8 = 9;
 pub(crate) const GO_AWAY: u8 = 11;
 const CLOSE: u8 = 12;
 pub(crate) const BATCH: u8 = 18;
+pub(crate) const ASK: u8 = 21;
+pub(crate) const CREDIT: u8 = 22;
 
 pub(crate) const OPEN: u8 = 1;
 pub(crate) const DEADLINE: u8 = 2;

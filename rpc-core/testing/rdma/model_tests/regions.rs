@@ -8,7 +8,7 @@ use bytes::Bytes;
 
 use super::*;
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::{self, Action, Budget, Command, Completion, Key, OneSided, Protocol, Side};
+use crate::protocol::{self, Action, Command, Completion, Key, OneSided, Protocol, Side};
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, zeroed_region};
 
 const HANDLE: u64 = 7;
@@ -71,7 +71,11 @@ impl Rig {
         let mut sides = [Side::Client, Side::Server].into_iter();
         let [user, mut owner] = links.map(|mut link| {
             prepare(&mut link);
-            let protocol = Protocol::new(sides.next().unwrap(), limits, Budget::unlimited());
+            let protocol = Protocol::new(
+                sides.next().unwrap(),
+                limits,
+                crate::memory::budget::Account::of_client(),
+            );
             End { protocol, link }
         });
         let memory = zeroed_region(&Pool::new(1 << 20), LEN);

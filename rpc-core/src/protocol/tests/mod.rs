@@ -1,17 +1,19 @@
 //! Steps a client and a server against each other, over wires that fill up, lend and reorder
 //! fetches as a seed says.
 
+mod flow;
+
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-use std::task::Waker;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use fastrand::Rng;
 
+use super::window::MAX_WINDOW as WINDOW;
 use super::*;
 use crate::memory::Payload;
+use crate::memory::budget::Budget;
 use crate::types::deadline::TimeLeft;
 use crate::types::{Code, MetadataMap, Method, Shape};
 
@@ -68,17 +70,20 @@ struct Pair {
     sides: [Protocol; 2],
     wires: [TestWire; 2],
     fetching: [Vec<(u64, u64)>; 2],
-    allowance: Arc<AtomicUsize>,
+    budget: Budget,
 }
 
 impl Pair {
     fn new(capacity: usize, lends: bool) -> Self {
-        let allowance = Arc::new(AtomicUsize::new(LIMITS.buffered));
-        let budget = Budget::new(LIMITS.buffered, allowance.clone());
+        let budget = Budget::new(LIMITS.buffered, LIMITS.message);
+        Self::within(&budget, LIMITS, capacity, lends)
+    }
+
+    fn within(budget: &Budget, limits: Limits, capacity: usize, lends: bool) -> Self {
         Self {
             sides: [
-                Protocol::new(Side::Client, LIMITS, Budget::unlimited()),
-                Protocol::new(Side::Server, LIMITS, budget),
+                Protocol::new(Side::Client, limits, Account::of_client()),
+                Protocol::new(Side::Server, limits, budget.account(limits.buffered)),
             ],
             wires: [(); 2].map(|()| TestWire {
                 capacity,
@@ -86,7 +91,7 @@ impl Pair {
                 ..TestWire::default()
             }),
             fetching: Default::default(),
-            allowance,
+            budget: budget.clone(),
         }
     }
 
@@ -97,13 +102,25 @@ impl Pair {
     fn open(&mut self, method: &Method, message: Option<Payload>) -> Key {
         let (client, wire) = self.side(0);
         let metadata = MetadataMap::new();
-        (client.open(wire, method, &metadata, message.as_ref(), None)).unwrap()
+        (client.open(
+            wire,
+            method,
+            &metadata,
+            message.as_ref(),
+            Urgency::default(),
+        ))
+        .unwrap()
+    }
+
+    fn accept(&mut self) -> Option<Accepted> {
+        self.sides[1].resolve(|_| Some(Arc::default()));
+        self.sides[1].next_accepted(Instant::now)
     }
 
     /// Moves one frame and one fetch toward `to`, and says whether anything moved.
     fn step(&mut self, to: usize, rng: &mut Rng) -> bool {
         let (sender, wire) = self.side(1 - to);
-        let mut moved = sender.transmit(wire, Instant::now);
+        let mut moved = sender.transmit(wire, Instant::now) | sender.serve_waiting();
         let (receiver, wire) = (&mut self.sides[to], &mut self.wires[1 - to]);
         let fetching = &mut self.fetching[to];
         if !fetching.is_empty() && (wire.frames.is_empty() || rng.u8(..4) == 0) {
@@ -129,13 +146,20 @@ impl Pair {
         while self.step(0, rng) | self.step(1, rng) {}
     }
 
-    fn assert_nothing_is_left(&self) {
+    fn assert_nothing_is_left(&mut self) {
+        // The client gives its credit back after a heartbeat in which it has used none.
+        (0..2).for_each(|_| _ = self.sides[0].tidy());
+        self.settle();
         for (side, wire) in self.sides.iter().zip(&self.wires) {
-            assert_eq!((side.calls(), side.unsent, side.budget.used()), (0, 0, 0));
+            assert_eq!(
+                (side.calls(), side.waiting.promised, side.waiting.reserved),
+                (0, 0, 0)
+            );
+            assert!(side.credit.is_unused() && side.account.spare() == 0);
             assert!(side.call_ids.iter().all(|number| !number.in_use));
             assert!(side.fetches.is_empty() && wire.lent.is_empty());
         }
-        assert_eq!(self.allowance.load(Ordering::Relaxed), LIMITS.buffered);
+        assert_eq!(self.budget.used(), 0);
     }
 }
 
@@ -143,7 +167,7 @@ impl Pair {
 fn message(seed: u64) -> Payload {
     let mut rng = Rng::with_seed(seed);
     let parts = (0..rng.usize(..4)).map(|_| {
-        let most = rng.choice([10, 200, 3000, 12_000]).unwrap();
+        let most = rng.choice([10, 200, 3000, 12_000, 50_000]).unwrap();
         Bytes::from(vec![rng.u8(..); rng.usize(..most)])
     });
     parts.collect()
@@ -204,7 +228,7 @@ fn echo(server: &mut Protocol, wire: &mut TestWire, call: &mut Accepted) -> bool
         None => return false,
         Some(None) => None,
         Some(Some(request)) => match request.and_then(|m| server.send(wire, call.key, m)) {
-            Ok(_) => return false,
+            Ok(()) => return false,
             Err(status) => Some(status),
         },
     };
@@ -215,6 +239,12 @@ fn echo(server: &mut Protocol, wire: &mut TestWire, call: &mut Accepted) -> bool
 fn run(seed: u64) {
     let rng = &mut Rng::with_seed(seed);
     let mut pair = Pair::new(rng.choice([1, 3, 100]).unwrap(), rng.bool());
+    // With no spare memory, every large message has to be asked for.
+    let spare = (seed % 2 == 0).then(|| {
+        pair.sides
+            .each_ref()
+            .map(|side| flow::take_spare(&side.account))
+    });
     let (mut callers, mut handlers) = (Vec::<Caller>::new(), Vec::new());
     for round in 0.. {
         let busy = round < 1500;
@@ -248,12 +278,14 @@ fn run(seed: u64) {
             6..10 => {
                 let (server, wire) = pair.side(1);
                 handlers.retain_mut(|call| !echo(server, wire, call));
-                handlers.extend(server.next_accepted());
+                handlers.extend(pair.accept());
                 assert!(handlers.len() <= LIMITS.calls);
             }
+            10 if rng.u8(..8) == 0 => _ = pair.sides[rng.usize(..2)].tidy(),
             turn => _ = pair.step(usize::from(turn % 2), rng),
         }
     }
+    drop(spare);
     pair.assert_nothing_is_left();
 }
 
@@ -263,34 +295,15 @@ fn random_calls_and_drops_get_their_own_answers_and_leave_nothing_behind() {
 }
 
 #[test]
-fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() {
-    let mut pair = Pair::new(100, true);
-    let key = pair.open(&BOTH_WAYS, None);
-    let (client, wire) = pair.side(0);
-    let large = Bytes::from(vec![1; 2 * WINDOW]);
-    assert!(
-        !client
-            .send(wire, key, StreamItem::Message(large.into()))
-            .unwrap()
-    );
-    pair.settle();
-    assert!(!pair.sides[0].watch(key, Waker::noop()).unwrap());
-    let call = pair.sides[1].next_accepted().unwrap();
-    let message = pair.sides[1].take_message(call.key).unwrap().unwrap();
-    assert_eq!(message.unwrap().len(), 2 * WINDOW);
-    pair.settle();
-    assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
-}
-
-#[test]
 fn a_stream_pauses_while_one_batch_waits_for_the_link() {
     let mut pair = Pair::new(2, false);
     let key = pair.open(&BOTH_WAYS, None);
     let (client, wire) = pair.side(0);
     let batch = StreamItem::Batch(Payload::copy_from_slice(&[0; 2]));
-    assert!(!client.send(wire, key, batch).unwrap());
+    client.send(wire, key, batch).unwrap();
+    assert!(!client.takes_more(key));
     pair.settle();
-    assert!(pair.sides[0].watch(key, Waker::noop()).unwrap());
+    assert!(pair.sides[0].takes_more(key));
 }
 
 #[test]
@@ -300,7 +313,7 @@ fn a_small_call_passes_a_large_one() {
     pair.open(&UNARY, Some(Payload::copy_from_slice(b"small")));
     let rng = &mut Rng::with_seed(0);
     (0..8).for_each(|_| _ = pair.step(1, rng));
-    let first = pair.sides[1].next_accepted().unwrap();
+    let first = pair.accept().unwrap();
     assert_eq!(first.message.unwrap().into_bytes(), "small");
 }
 
@@ -325,7 +338,11 @@ fn a_deadline_travels_as_time_left_whatever_the_clocks_say() {
     let (now, left) = (Instant::now(), Duration::from_secs(5));
     let (client, wire) = pair.side(0);
     let (deadline, message) = (now + left, Payload::default());
-    let time = Some(TimeLeft { deadline, left });
+    let time_left = Some(TimeLeft { deadline, left });
+    let time = Urgency {
+        time_left,
+        depth: 0,
+    };
     let key = client.open(wire, &UNARY, &MetadataMap::new(), Some(&message), time);
     let key = key.unwrap();
     client.transmit(wire, || now);
@@ -333,10 +350,7 @@ fn a_deadline_travels_as_time_left_whatever_the_clocks_say() {
     for frame in std::mem::take(&mut wire.frames) {
         pair.sides[1].receive(&frame, || elsewhere).unwrap();
     }
-    assert_eq!(
-        pair.sides[1].next_accepted().unwrap().deadline,
-        Some(elsewhere + left)
-    );
+    assert_eq!(pair.accept().unwrap().deadline, Some(elsewhere + left));
     let client = &mut pair.sides[0];
     assert_eq!(client.expire(now), Some(now + left));
     assert_eq!(client.expire(now + left), None);
@@ -365,11 +379,7 @@ fn damaged_frames_give_errors_and_never_a_panic() {
         let mut results = frames.iter().map(|f| server.receive(f, Instant::now));
         refused += usize::from(results.any(|result| result.is_err()));
         server.close(&Status::unavailable("gone"));
-        assert_eq!(
-            (server.calls(), server.budget.used()),
-            (0, 0),
-            "seed {seed}"
-        );
+        assert_eq!((server.calls(), pair.budget.used()), (0, 0), "seed {seed}");
     }
     assert!(refused > 500, "only {refused} were refused");
 }
