@@ -274,10 +274,13 @@ impl Protocol {
         let queues = call.queues.get_or_insert_default();
         queues.queued += item.window;
         if self.side == Side::Server && item.cost > SMALL_REPLY + OVERHEAD {
-            item.charge = Some(Arc::new(match queues.queued <= queues.send_window {
-                true => self.account.charge_unsent(item.cost),
-                false => self.account.overdraw(Purpose::Replies, item.cost),
-            }));
+            let reserved = queues.reservation.take_if(|_| item.kind != Kind::Headers);
+            let mut charge = reserved.unwrap_or_else(|| self.account.overdraw(Purpose::Replies, 0));
+            charge.resize(item.cost);
+            if queues.queued <= queues.send_window {
+                charge.mark_unsent();
+            }
+            item.charge = Some(Arc::new(charge));
         }
         queues.outbox.push_back(item);
         if call.state.finished {

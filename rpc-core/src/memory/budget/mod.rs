@@ -78,13 +78,14 @@ pub(crate) struct Charge {
     account: Account,
     bytes: usize,
     kind: Kind,
+    /// It is a reply that waits only for the link.
+    is_unsent: bool,
 }
 
 #[derive(Clone, Copy)]
 enum Kind {
     /// With its places in the account and in the budget.
     Admitted(Purpose, [Place; 2]),
-    Unsent,
     Spare,
 }
 
@@ -208,6 +209,7 @@ impl Account {
             account: self.clone(),
             bytes,
             kind,
+            is_unsent: false,
         }
     }
 
@@ -246,22 +248,12 @@ impl Account {
 
     /// Counts memory that exists already, room or no room.
     pub(crate) fn overdraw(&self, purpose: Purpose, bytes: usize) -> Charge {
-        let mut ledger = lock(&self.0.budget.0);
-        for usage in [&mut lock(&self.0.usage), &mut ledger.usage] {
-            usage.quotas[purpose as usize].add(Place::COMMON, bytes);
-        }
-        self.charge(bytes, Kind::Admitted(purpose, [Place::COMMON; 2]))
-    }
-
-    /// The same for a reply that waits only for the link.
-    pub(crate) fn charge_unsent(&self, bytes: usize) -> Charge {
-        self.0.unsent.fetch_add(bytes, Ordering::Relaxed);
-        let mut charge = self.overdraw(Purpose::Replies, bytes);
-        charge.kind = Kind::Unsent;
+        let mut charge = self.charge(0, Kind::Admitted(purpose, [Place::COMMON; 2]));
+        charge.resize(bytes);
         charge
     }
 
-    /// The bytes of those.
+    /// The bytes of replies that wait only for the link.
     #[inline]
     pub(crate) fn unsent(&self) -> usize {
         self.0.unsent.load(Ordering::Relaxed)
@@ -331,35 +323,44 @@ impl Charge {
 
     /// Gives back some of it.
     pub(crate) fn release(&mut self, bytes: usize) {
-        let bytes = bytes.min(self.bytes);
-        if bytes == 0 {
+        self.resize(self.bytes.saturating_sub(bytes));
+    }
+
+    /// Makes it count for `bytes`, room or no room. What was set aside for a reply is to become that
+    /// reply in this way, or it would leave its place to the next.
+    pub(crate) fn resize(&mut self, bytes: usize) {
+        let before = std::mem::replace(&mut self.bytes, bytes);
+        if bytes == before {
             return;
         }
-        self.bytes -= bytes;
         let holder = &self.account.0;
-        if let Kind::Unsent = self.kind {
-            holder.unsent.fetch_sub(bytes, Ordering::Relaxed);
+        if self.is_unsent {
+            (holder.unsent).fetch_add(bytes.wrapping_sub(before), Ordering::Relaxed);
         }
         holder.budget.update(|ledger| {
             let usages = [&mut *lock(&holder.usage), &mut ledger.usage];
             for (level, usage) in usages.into_iter().enumerate() {
-                let (purpose, place) = match self.kind {
-                    Kind::Admitted(purpose, places) => (purpose, places[level]),
-                    Kind::Unsent => (Purpose::Replies, Place::COMMON),
-                    Kind::Spare => {
-                        usage.spare -= bytes;
-                        continue;
-                    }
+                let Kind::Admitted(purpose, places) = self.kind else {
+                    usage.spare = usage.spare - before + bytes;
+                    continue;
                 };
-                usage.quotas[purpose as usize].remove(place, bytes);
+                usage.quotas[purpose as usize].remove(places[level], before);
+                usage.quotas[purpose as usize].add(places[level], bytes);
             }
         });
+    }
+
+    /// Has it count in [`Account::unsent`].
+    pub(crate) fn mark_unsent(&mut self) {
+        if !std::mem::replace(&mut self.is_unsent, true) {
+            (self.account.0.unsent).fetch_add(self.bytes, Ordering::Relaxed);
+        }
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.release(self.bytes);
+        self.resize(0);
     }
 }
 

@@ -171,6 +171,18 @@ fn large_replies_that_are_not_read_hold_up_only_their_own_method() {
 }
 
 #[test]
+fn replies_that_many_clients_do_not_read_stay_within_the_budget() {
+    let budget = tight();
+    let mut pairs = Vec::from_iter((0..20).map(|_| Pair::within(&budget, MANY, 100, true)));
+    pairs.iter_mut().for_each(|pair| pair.warm_up(MIB));
+    for pair in &mut pairs {
+        pair.open_at(0, 0);
+        (pair.accept_all().iter()).for_each(|call| pair.reply(call, MIB));
+    }
+    assert!((MIB..3 * MIB).contains(&budget.used()));
+}
+
+#[test]
 fn handlers_that_wait_long_give_up_the_memory_for_their_replies() {
     let mut pair = Pair::within(&tight(), MANY, 100, true);
     pair.warm_up(MIB);
