@@ -179,7 +179,7 @@ impl State {
 
     /// Flushes, and leaves what does not fit to a poller.
     #[inline]
-    pub(crate) fn flush_now(&mut self) {
+    pub(super) fn flush_now(&mut self) {
         self.flush();
         if self.protocol.has_backlog() || self.link.is_behind() || self.protocol.has_accepted() {
             self.wake_driver();
@@ -189,6 +189,12 @@ impl State {
     /// Fails a call whose stream of requests has failed, and tells the server.
     pub(crate) fn fail(&mut self, key: Key, status: Status) {
         self.protocol.fail_sending(key, status);
+        self.commit();
+    }
+
+    /// Asks the client to make its next calls elsewhere.
+    pub(crate) fn ask_to_leave(&mut self) {
+        self.protocol.ask_to_leave();
         self.commit();
     }
 

@@ -5,8 +5,6 @@
 //! never reaches a call that it was not meant for.
 
 mod batch;
-#[cfg(feature = "grpc")]
-mod budget;
 mod call;
 mod client;
 mod credit;
@@ -29,8 +27,6 @@ use std::task::Waker;
 use std::time::Instant;
 
 pub(crate) use batch::{Packer, StreamItem, Unpacker};
-#[cfg(feature = "grpc")]
-pub(crate) use budget::Budget;
 pub(crate) use call::Key;
 use call::{Ask, Received, Table};
 pub(crate) use client::{Reply, Urgency};

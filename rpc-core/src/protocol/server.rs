@@ -263,7 +263,6 @@ impl Protocol {
     }
 
     /// Asks the client to make its next calls elsewhere. Those that it has made still run.
-    #[allow(dead_code)]
     pub(crate) fn ask_to_leave(&mut self) {
         let frame = Header::new(Kind::GoAway, 0, 0).with_body(&[]);
         self.control.push_back(frame);

@@ -114,29 +114,30 @@ impl ServerBuilder {
     }
 
     /// The calls that one connection may have running: 4,096 by default, and at least 1.
-    /// Further calls wait in the client.
+    /// Further calls wait in the client. Calls that handlers make may pass it by an eighth, so that
+    /// none waits behind the calls that wait for it.
     pub fn max_calls_per_connection(mut self, calls: usize) -> Self {
         self.settings.parameters.calls = calls as u64;
         self
     }
 
-    /// The calls that all connections together may have running: 131,072 by default, and at
-    /// least 1. Further calls fail with `ResourceExhausted`.
+    /// The calls that all connections together may have running or waiting to: 131,072 by default,
+    /// and at least 1. Further calls fail with `ResourceExhausted`. Each connection keeps a share.
     pub fn max_calls(mut self, calls: usize) -> Self {
         self.max_calls = calls;
         self
     }
 
-    /// The bytes of requests and unsent replies that one connection may hold: 1 GiB by default.
-    /// There is always room for four of the largest messages, so any value is in range. Clients
-    /// wait to stay below it; a call that passes it all the same fails with `ResourceExhausted`.
+    /// The part of [`max_buffered_bytes`](Self::max_buffered_bytes) that one connection may hold:
+    /// 1 GiB by default.
     pub fn max_buffered_bytes_per_connection(mut self, bytes: usize) -> Self {
         self.settings.parameters.buffered = bytes as u64;
         self
     }
 
-    /// The same for all connections together: 4 GiB by default, and always room for four of the
-    /// largest messages.
+    /// The memory that the server holds for all its clients' requests, replies and streams: 4 GiB by
+    /// default. When it is full, senders wait and no call fails. Less than 8 MiB counts as that, and
+    /// there is always room for one request and one reply of any size.
     pub fn max_buffered_bytes(mut self, bytes: usize) -> Self {
         self.max_buffered_bytes = bytes;
         self
@@ -271,14 +272,6 @@ impl ServerBuilder {
         {
             self.grpc_routes = layered;
         }
-        let parameters = &mut self.settings.parameters;
-        let least = parameters
-            .message
-            .saturating_add(parameters.metadata)
-            .saturating_mul(4);
-        parameters.buffered = parameters.buffered.max(least);
-        let least = usize::try_from(least).unwrap_or(usize::MAX);
-        self.max_buffered_bytes = self.max_buffered_bytes.max(least);
         Ok(timer::start()?)
     }
 

@@ -9,7 +9,7 @@ use super::dispatch::Dispatcher;
 use super::in_flight::InFlight;
 use super::serve::Shared;
 use crate::connection::{self, Connection};
-use crate::protocol::{Budget, Side};
+use crate::protocol::Side;
 use crate::service::telemetry;
 use crate::sys::{clock, timer};
 use crate::transport::{self, Accepted, Established, Socket};
@@ -98,9 +98,9 @@ impl Shared {
     ) {
         established.peer.shutdown = Some(self.shutdown.clone());
         let settings = &self.config.settings;
-        let budget = Budget::new(established.limits.buffered, self.allowance.clone());
+        let account = self.budget.account(established.limits.buffered);
         let (connection, control_socket) =
-            Connection::new(established, Side::Server, budget, settings.spin);
+            Connection::new(established, Side::Server, account, settings.spin);
         let peer = connection.peer();
         tracing::debug!(?peer, "connected");
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
@@ -113,7 +113,7 @@ impl Shared {
         ));
         let send_away = async {
             unwanted.await;
-            connection.lock().go_away();
+            connection.lock().ask_to_leave();
             pending().await
         };
         let reason = tokio::select! {

@@ -2,13 +2,13 @@
 
 use std::pin::pin;
 use std::sync::Arc;
-use std::sync::atomic::AtomicUsize;
 use std::time::{Duration, Instant};
 
 use tokio::task::JoinSet;
 
 use super::throttle::Throttle;
 use super::{Health, ServerBuilder};
+use crate::memory::budget::Budget;
 use crate::sys::fork::LeakInChild;
 use crate::sys::timer;
 use crate::transport::{self, Listener};
@@ -46,10 +46,7 @@ pub(super) struct Shared {
     unaccepted: Throttle,
     pub(super) turned_away: Throttle,
     pub(super) closed: Throttle,
-    /// The bytes that may still be buffered.
-    pub(super) allowance: Arc<AtomicUsize>,
-    #[cfg(feature = "grpc")]
-    pub(super) budget: crate::memory::budget::Budget,
+    pub(super) budget: Budget,
     #[cfg(feature = "grpc")]
     pub(super) windows: crate::connection::grpc::Windows,
 }
@@ -168,9 +165,7 @@ impl Shared {
     fn new(config: ServerBuilder, transport: Option<Transport>) -> Arc<Self> {
         let bytes = config.max_buffered_bytes;
         Arc::new(Self {
-            allowance: Arc::new(AtomicUsize::new(bytes)),
-            #[cfg(feature = "grpc")]
-            budget: crate::memory::budget::Budget::new(
+            budget: Budget::new(
                 bytes,
                 usize::try_from(config.settings.parameters.message).unwrap_or(usize::MAX),
             ),
@@ -190,8 +185,7 @@ impl Shared {
     pub(super) fn admit(&self) -> Result<(), Status> {
         let limit = self.config.max_calls;
         if self.config.counts.running.count() >= limit {
-            let problem = format!("the server is busy with its max_calls of {limit}; try later");
-            return Err(Status::resource_exhausted(problem));
+            return Err(super::admission::busy(limit));
         }
         Ok(())
     }

@@ -125,7 +125,10 @@ impl Pair {
         let fetching = &mut self.fetching[to];
         if !fetching.is_empty() && (wire.frames.is_empty() || rng.u8(..4) == 0) {
             let (loan, token) = fetching.swap_remove(rng.usize(..fetching.len()));
-            receiver.fetched(token, wire.lent.remove(&loan).unwrap());
+            receiver.fetched(
+                token,
+                Bytes::copy_from_slice(&wire.lent.remove(&loan).unwrap()),
+            );
             moved = true;
         }
         if let Some(frame) = wire.frames.pop_front() {
@@ -240,7 +243,7 @@ fn run(seed: u64) {
     let rng = &mut Rng::with_seed(seed);
     let mut pair = Pair::new(rng.choice([1, 3, 100]).unwrap(), rng.bool());
     // With no spare memory, every large message has to be asked for.
-    let spare = (seed % 2 == 0).then(|| {
+    let spare = seed.is_multiple_of(2).then(|| {
         pair.sides
             .each_ref()
             .map(|side| flow::take_spare(&side.account))
