@@ -71,7 +71,7 @@ impl Failure {
         Self::with_status(exit, status)
     }
 
-    pub(crate) fn with_status(exit: Exit, status: Status) -> Self {
+    fn with_status(exit: Exit, status: Status) -> Self {
         Self {
             exit,
             message: format!("{}: {}", status.code(), status.message()),

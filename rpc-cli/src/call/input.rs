@@ -27,7 +27,15 @@ pub(super) fn values(source: &str) -> Result<impl Iterator<Item = Result<Json>> 
     };
     let reader = reader.and_then(as_utf8);
     let reader = reader.map_err(|e| Failure::input(format!("cannot read {name}: {e}")))?;
-    let bad = move |error| Failure::input(format!("bad JSON in {name}: {error}"));
+    let bad = move |error: serde_json::Error| {
+        let failure = Failure::input(format!("bad JSON in {name}: {error}"));
+        match error.is_syntax() {
+            true => {
+                failure.advise("JSON has no comments, trailing commas or bare words such as NaN")
+            }
+            false => failure,
+        }
+    };
     let texts = Deserializer::from_reader(reader).into_iter::<Box<RawValue>>();
     Ok(texts.map(move |text| text.and_then(|text| Json::parse(&text)).map_err(&bad)))
 }

@@ -131,10 +131,8 @@ fn explain(status: Status, method: &Method, source: &str, fields: &[String]) -> 
     {
         return Failure::call(status).with_value(json);
     }
-    // A server that hides its names answers this from behind its middleware, as a handler would.
-    if status.code() == Code::Unimplemented && status.message() == "the server has no such method" {
-        return Failure::with_status(Exit::BadInput, status)
-            .advise(format!("check the name and the shape of {method}"));
+    if status.code() == Code::Unimplemented && !status.may_have_run() {
+        return Failure::call(status).advise(format!("check the name and the shape of {method}"));
     }
     // A listing does not reach inside the user's types, so there the server finds the mistakes.
     let cause = status

@@ -96,6 +96,7 @@ fn a_wrong_field_is_named_with_the_nearest_right_one() {
         ("count", "{}", ["missing", "`to`"]),
         ("count", "3", ["by name", r#"{"to": …}"#]),
         ("count", "{to: 3}", ["bad JSON", "column 2"]),
+        ("count", r#"{"to": 3,}"#, ["column 10", "trailing comma"]),
         ("count", "{} {}", ["one JSON value", "more"]),
         ("count", "@absent.json", ["cannot read", "absent.json"]),
         ("decline", r#"{"payment": "Csh"}"#, ["`Csh`", "`Cash`"]),
