@@ -174,7 +174,7 @@ async fn a_malformed_request_is_refused(route: Route) {
     let proposal = mock::hello(mock::VERSION, &mock::terms(Some("ucx")));
     socket.write_all(&proposal).await.unwrap();
     let answer = message(&mut socket).await;
-    assert_mentions(String::from_utf8_lossy(&answer), &["version 1 of the UCX"]);
+    assert_mentions(String::from_utf8_lossy(&answer), &["version 2 of the UCX"]);
     client.ping().await;
 }
 

@@ -49,6 +49,8 @@ mod resources;
 mod rlimits;
 mod runtimes;
 mod settings;
+#[cfg(feature = "ucx")]
+mod sharing;
 mod shutdown;
 mod sizes;
 mod sources;

@@ -168,7 +168,10 @@ impl Rig {
 
     async fn clients(&self, count: usize) -> Vec<ShopClient> {
         let connect = async |_| connect(&self.address).await.unwrap().into();
-        join_all((0..count).map(connect)).await
+        // The first goes alone, so that the others find its UCX worker.
+        let mut clients = vec![connect(0).await];
+        clients.extend(join_all((1..count).map(connect)).await);
+        clients
     }
 }
 
@@ -295,9 +298,10 @@ async fn calls_run_once_while_their_connections_move_between_pollers(route: Rout
     noted.sort_unstable();
     assert!(noted.into_iter().eq(0..CLIENTS * ROUNDS * CALLS));
 
-    // The server, the actor, a task for each connection, and the first poller.
+    // The server, the actor, a task for each connection, the first poller, and UCX's watcher.
+    let most = 2 + clients.len() + 1 + usize::from(route == Route::Ucx);
     let tasks = || rig.runtime.metrics().num_alive_tasks();
-    until(async || tasks() <= 2 + clients.len() + 1).await;
+    until(async || tasks() <= most).await;
     drop(clients);
     until(async || tasks() == 2).await;
 }

@@ -34,7 +34,10 @@ on!(one_host [shm: Shm, tcp: Tcp] [
 ]);
 
 #[cfg(feature = "ucx")]
-on!(lanes [ucx: Ucx] [only_a_region_with_every_right_on_a_nic_is_reached_without_frames]);
+on!(lanes [ucx: Ucx] [
+    only_a_readable_and_writable_region_on_a_nic_is_reached_without_frames,
+    a_connection_that_ends_under_operations_returns_its_region_and_harms_no_other,
+]);
 
 #[ringcall::service]
 trait Memory {
@@ -126,7 +129,27 @@ fn contents(region: &Region) -> Vec<u8> {
 }
 
 #[cfg(feature = "ucx")]
-async fn only_a_region_with_every_right_on_a_nic_is_reached_without_frames(route: Route) {
+async fn a_connection_that_ends_under_operations_returns_its_region_and_harms_no_other(
+    route: Route,
+) {
+    let mut rig = Rig::new(route).await;
+    let other = Client::connect(&rig.server.address).await;
+    let held = other.start_hold("other").await;
+    let (region, remote) = rig.on_client(MIB, everything()).await;
+    let operations = tokio::spawn(async move {
+        let data = Bytes::from(vec![1; MIB - 8]);
+        while remote.fetch_add(0, 1).await.is_ok() && remote.write(8, data.clone()).await.is_ok() {}
+    });
+    until(async || region.word(0).unwrap().load(Ordering::Relaxed) > 1).await;
+    drop((rig.client, rig.stub));
+    operations.await.unwrap();
+    assert_eq!(region.revoke().await.len(), MIB);
+    other.call_every_way(2, 100 * KIB).await;
+    other.finish_hold("other", held).await;
+}
+
+#[cfg(feature = "ucx")]
+async fn only_a_readable_and_writable_region_on_a_nic_is_reached_without_frames(route: Route) {
     let mut rig = Rig::new(route).await;
     for access in [everything(), Access::READ, Access::READ | Access::WRITE] {
         let (region, remote) = rig.on_client(4 * KIB, access).await;
@@ -136,7 +159,8 @@ async fn only_a_region_with_every_right_on_a_nic_is_reached_without_frames(route
         for _ in 0..20 {
             assert_eq!(remote.read(8, 4).await.unwrap(), &b"seen"[..]);
         }
-        let direct = access == everything() && crate::harness::ucx_lanes() == "verbs";
+        let direct =
+            access.contains(Access::READ | Access::WRITE) && crate::harness::ucx_lanes() == "verbs";
         assert_eq!(sent() - before < 20, direct, "{access:?}");
     }
 }

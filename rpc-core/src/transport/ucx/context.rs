@@ -2,9 +2,10 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CString;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
 use std::{ptr, slice};
 
+use super::host::NewDescriptors;
 use super::{devices, host, log, sys};
 use crate::memory::{Pool, Slab};
 use crate::sys::lock;
@@ -52,6 +53,8 @@ unsafe impl Sync for Handle {}
 pub(super) struct Context {
     handle: Handle,
     pub(super) pool: Pool,
+    /// Gets and puts take the lanes of large messages, as they do by default from UCX 1.16.
+    pub(super) has_new_protocols: bool,
 }
 
 impl Context {
@@ -64,11 +67,17 @@ impl Context {
         if let Some(context) = known.get(&devices) {
             return Ok(context);
         }
-        let handle = Config::read(devices.as_deref())?.start()?;
+        let _descriptors = NewDescriptors::watch();
+        let config = Config::read(devices.as_deref())?;
+        let handle = config.start()?;
         let pool = Pool::private(POOL_LIMIT, None, move |slab| {
             handle.register(slab).map(drop)
         });
-        let context = Box::leak(Box::new(Self { handle, pool }));
+        let context = Box::leak(Box::new(Self {
+            handle,
+            pool,
+            has_new_protocols: config.get("PROTO_ENABLE").is_some_and(|on| on == "y"),
+        }));
         Ok(known.entry(devices).or_insert(context))
     }
 
@@ -90,9 +99,9 @@ impl Context {
         unsafe { self.handle.map(start, len) }
     }
 
-    /// The registration that covers `bytes`, if they lie in a pool that can be registered. It is
-    /// good for as long as the caller holds them.
-    pub(super) fn locate(&self, bytes: *const [u8]) -> Option<sys::ucp_mem_h> {
+    /// The registration that covers `bytes`, if they lie in a pool that can be registered. The
+    /// caller holds them for as long as it holds that.
+    pub(super) fn locate(&self, bytes: *const [u8]) -> Option<Arc<Registration>> {
         self.handle.register(&Slab::of(bytes)?.0).ok()
     }
 }
@@ -131,8 +140,8 @@ impl Config {
         for name in ["REG_METHODS", "IB_REG_METHODS"] {
             let _ = config.set(name, "direct");
         }
-        // Most NICs' atomics are not atomic against those of the owner's CPU.
-        config.set("ATOMIC_MODE", "cpu")?;
+        // Newer releases might otherwise send a small get or put as a message with a bare address.
+        let _ = config.set("PREFER_OFFLOAD", "y");
         // A configuration file may have narrowed the devices further.
         if let Some(devices) = devices
             && (devices == devices::LOOPBACK
@@ -176,13 +185,12 @@ impl Config {
                 .into(),
             features: (sys::UCP_FEATURE_AM
                 | sys::UCP_FEATURE_RMA
-                | sys::UCP_FEATURE_AMO64
                 | sys::UCP_FEATURE_WAKEUP
                 // No tag is sent, but only with this does UCX pass over lanes that have no events.
                 | sys::UCP_FEATURE_TAG)
                 .into(),
             name: c"ringcall".as_ptr(),
-            // Each connection has a worker of its own.
+            // Each peer has a worker of its own.
             estimated_num_eps: 1,
             mt_workers_shared: 1,
             ..Default::default()
@@ -219,20 +227,22 @@ impl Drop for Config {
 }
 
 impl Handle {
-    /// Registers a slab of any pool, once, for as long as the slab lives.
-    fn register(self, slab: &Slab) -> Result<sys::ucp_mem_h, Status> {
+    /// Registers a slab of any pool, once.
+    fn register(self, slab: &Slab) -> Result<Arc<Registration>, Status> {
         // SAFETY: a slab drops what is kept with it before it unmaps its pages.
         let map = || unsafe { self.map(slab.as_ptr(), slab.len()) };
-        Ok(slab.registration(self.0.addr(), map)?.1)
+        slab.lease(self.0.addr(), map)
     }
 
     unsafe fn map(self, start: *mut u8, len: usize) -> Result<Registration, Status> {
         let params = sys::ucp_mem_map_params_t {
             field_mask: (sys::UCP_MEM_MAP_PARAM_FIELD_ADDRESS
-                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH)
+                | sys::UCP_MEM_MAP_PARAM_FIELD_LENGTH
+                | sys::UCP_MEM_MAP_PARAM_FIELD_MEMORY_TYPE)
                 .into(),
             address: start.cast(),
             length: len,
+            memory_type: sys::UCS_MEMORY_TYPE_HOST,
             ..Default::default()
         };
         let mut memory = ptr::null_mut();
@@ -281,18 +291,7 @@ impl Drop for Registration {
         if host::is_inherited() {
             return;
         }
-        // SAFETY: whoever uses the handle keeps this, or a buffer of the slab that does.
+        // SAFETY: whoever uses the handle keeps this.
         unsafe { sys::ucp_mem_unmap(self.0.0, self.1) };
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn atomics_are_atomic_against_the_owners_cpu() {
-        let config = Config::read(None).unwrap();
-        assert_eq!(config.get("ATOMIC_MODE").unwrap(), "cpu");
     }
 }

@@ -3,18 +3,19 @@
 use std::ffi::c_void;
 use std::ptr::NonNull;
 
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::{U16, U32, U128};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::inboxes::LinkId;
 use crate::protocol::violation;
 use crate::types::Status;
 
-/// The packets that may be unread. With one fragment each they never fill UCX's shared-memory
+/// The packets of a link that may be unread. Those of one alone never fill UCX's shared-memory
 /// queue, whose 64 places come back 32 at a time.
 pub(super) const DEPTH: usize = 32;
 
-/// The longest packet. With UCX's own headers it fits the 8 KiB segments of its lanes.
-pub(super) const PACKET: usize = 8128;
+/// The longest batch of packets. With UCX's own headers it fits the 8 KiB segments of its lanes.
+pub(super) const BATCH: usize = 8128;
 
 /// The slices of lent buffers that may be on offer.
 pub(super) const MAX_SLICES: usize = 16;
@@ -22,28 +23,57 @@ pub(super) const MAX_SLICES: usize = 16;
 /// The id of an active message.
 #[derive(Clone, Copy)]
 pub(super) enum Kind {
-    /// The token of the hello, which each side sends first.
-    Token,
-    /// A [`Header`] and what follows it.
-    Packet,
+    /// A [`Join`] and the sender's address, which each side of a link sends first.
+    Join,
+    /// Packets of any links, each a [`Header`] and what follows it.
+    Batch,
     /// A rendezvous whose header is a [`Label`].
     Slice,
 }
 
-#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
+/// Each message names its link by the receiver's number for it.
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-pub(super) struct Header {
-    /// Counts packets, which UCX may deliver in any order.
-    pub(super) number: U16,
-    pub(super) credits: u8,
-    /// 1 if a notice about regions follows, in place of frames.
-    pub(super) is_notice: u8,
+pub(super) struct Join {
+    pub(super) link: U32,
+    token: U128,
+    /// The sender's number for the link.
+    own: U32,
 }
 
+impl Join {
+    pub(super) fn new(link: LinkId, token: u128, own: LinkId) -> Self {
+        Self {
+            link: link.into(),
+            token: token.into(),
+            own: own.into(),
+        }
+    }
+}
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+pub(super) struct Header {
+    pub(super) link: U32,
+    /// The bytes that follow.
+    pub(super) len: U16,
+    /// Counts the link's packets, which UCX may deliver in any order.
+    pub(super) number: U16,
+    pub(super) credits: u8,
+    pub(super) kind: u8,
+}
+
+pub(super) const FRAMES: u8 = 0;
+/// A notice about regions follows.
+pub(super) const NOTICE: u8 = 1;
+/// The sender's link has gone, and touches no region again. It has no number, and costs no credit.
+pub(super) const CLOSED: u8 = 2;
+
 /// Which slice of which loan a rendezvous carries.
-#[derive(Clone, Copy, PartialEq, FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 pub(super) struct Label {
+    pub(super) link: U32,
     pub(super) loan: U32,
     pub(super) index: U32,
 }
@@ -57,27 +87,35 @@ pub(super) struct Slice {
 
 pub(super) struct Inbox {
     token: u128,
-    /// The peer has shown the token. Until then, whatever comes is a stranger's.
-    pub(super) admitted: bool,
+    /// The peer's number for the link and its address, once it has shown the token. Until then,
+    /// whatever comes is a stranger's.
+    pub(super) peer: Option<(LinkId, Vec<u8>)>,
+    is_closed: bool,
+    pub(super) peer_has_closed: bool,
     /// Packets by their number. A bit of `unread` is set for each that waits.
-    packets: [Vec<u8>; DEPTH],
+    packets: [(Header, Vec<u8>); DEPTH],
     unread: u32,
     next: u16,
     pub(super) slices: Vec<Slice>,
     /// The first error.
     pub(super) fault: Option<Status>,
+    /// An operation has failed, whose memory is safe only once the worker is gone.
+    pub(super) has_lost_request: bool,
 }
 
 impl Inbox {
     pub(super) fn new(token: u128) -> Self {
         Self {
             token,
-            admitted: false,
+            peer: None,
+            is_closed: false,
+            peer_has_closed: false,
             packets: Default::default(),
             unread: 0,
             next: 0,
             slices: Vec::new(),
             fault: None,
+            has_lost_request: false,
         }
     }
 
@@ -86,46 +124,58 @@ impl Inbox {
         self.fault.get_or_insert(status);
     }
 
-    pub(super) fn put_token(&mut self, shown: &[u8]) {
-        self.admitted |= u128::read_from_bytes(shown).is_ok_and(|shown| shown == self.token);
+    /// Takes nothing more, and gives the slices that wait.
+    pub(super) fn close(&mut self) -> Vec<Slice> {
+        self.is_closed = true;
+        std::mem::take(&mut self.slices)
     }
 
     #[inline]
-    pub(super) fn put_packet(&mut self, packet: &[u8]) {
-        if !self.admitted {
+    fn is_open(&self) -> bool {
+        self.peer.is_some() && !self.is_closed
+    }
+
+    pub(super) fn put_join(&mut self, join: &Join, address: &[u8]) {
+        if join.token == self.token && self.peer.is_none() {
+            self.peer = Some((join.own.get(), address.into()));
+        }
+    }
+
+    #[inline]
+    pub(super) fn put_packet(&mut self, header: Header, body: &[u8]) {
+        if !self.is_open() {
             return;
         }
-        let (Ok((header, _)), ..=PACKET) = (Header::ref_from_prefix(packet), packet.len()) else {
-            return self.fail(violation(format_args!(
-                "a packet of {} bytes",
-                packet.len()
-            )));
-        };
+        if body.len() > BATCH {
+            return self.fail(violation(format_args!("a packet of {} bytes", body.len())));
+        }
         let number = header.number.get();
         let place = usize::from(number) % DEPTH;
         if usize::from(number.wrapping_sub(self.next)) >= DEPTH || self.unread & 1 << place != 0 {
             return self.fail(violation("a packet with no credit, or one twice"));
         }
         self.unread |= 1 << place;
-        self.packets[place].clear();
-        self.packets[place].extend_from_slice(packet);
+        let kept = &mut self.packets[place];
+        kept.0 = header;
+        kept.1.clear();
+        kept.1.extend_from_slice(body);
     }
 
     /// Says whether the rendezvous was kept.
-    pub(super) fn put_slice(&mut self, label: &[u8], len: usize, data: NonNull<c_void>) -> bool {
-        match Label::read_from_bytes(label) {
-            _ if !self.admitted => {}
-            Ok(label) if self.slices.len() < MAX_SLICES => {
-                self.slices.push(Slice {
-                    label,
-                    len,
-                    descriptor: data,
-                });
-                return true;
-            }
-            _ => self.fail(violation("too many slices of loans, or one with no label")),
+    pub(super) fn put_slice(&mut self, label: Label, len: usize, data: NonNull<c_void>) -> bool {
+        if !self.is_open() {
+            return false;
         }
-        false
+        if self.slices.len() == MAX_SLICES {
+            self.fail(violation("too many slices of loans"));
+            return false;
+        }
+        self.slices.push(Slice {
+            label,
+            len,
+            descriptor: data,
+        });
+        true
     }
 
     #[inline]
@@ -133,51 +183,56 @@ impl Inbox {
         self.unread & 1 << (usize::from(self.next) % DEPTH) != 0
     }
 
-    /// Moves on to the next packet in order, which must be there.
+    /// Takes the next packet in order, if it is there, in exchange for the room in `body`.
     #[inline]
-    pub(super) fn take_packet(&mut self) -> Header {
+    pub(super) fn take_packet(&mut self, body: &mut Vec<u8>) -> Option<Header> {
+        if !self.has_packet() {
+            return None;
+        }
         let place = usize::from(self.next) % DEPTH;
         self.unread &= !(1 << place);
         self.next = self.next.wrapping_add(1);
-        let header = Header::read_from_prefix(&self.packets[place]);
-        header.expect("it was checked as it came").0
-    }
-
-    /// What follows the header of the packet that was just taken.
-    #[inline]
-    pub(super) fn taken(&self) -> &[u8] {
-        &self.packets[usize::from(self.next.wrapping_sub(1)) % DEPTH][size_of::<Header>()..]
+        std::mem::swap(body, &mut self.packets[place].1);
+        Some(self.packets[place].0)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use zerocopy::FromZeros;
+
     use super::*;
 
     fn admitted() -> Inbox {
         let mut inbox = Inbox::new(7);
-        inbox.put_token(7u128.as_bytes());
+        inbox.put_join(&Join::new(0, 7, 0), &[]);
         inbox
     }
 
-    /// A packet whose frames repeat its number.
-    fn packet(number: u16) -> Vec<u8> {
-        [number, 0, number].map(u16::to_le_bytes).concat()
+    fn header(number: u16) -> Header {
+        Header {
+            number: number.into(),
+            ..Header::default()
+        }
+    }
+
+    fn offer_slice(inbox: &mut Inbox) -> bool {
+        inbox.put_slice(Label::new_zeroed(), 1, NonNull::dangling())
     }
 
     #[test]
     fn packets_come_out_in_order_however_they_arrive() {
         let (mut inbox, mut random) = (admitted(), fastrand::Rng::with_seed(1));
-        let mut next = 0u32;
+        let (mut next, mut body) = (0u32, Vec::new());
         // The numbers wrap on the way.
         while next < 70_000 {
             let mut batch: Vec<_> = (next..).take(random.usize(1..=DEPTH)).collect();
             random.shuffle(&mut batch);
             for number in batch {
-                inbox.put_packet(&packet(number as u16));
-                while inbox.has_packet() {
-                    assert_eq!(inbox.take_packet().number, next as u16);
-                    assert_eq!(inbox.taken(), (next as u16).to_le_bytes());
+                inbox.put_packet(header(number as u16), &number.to_le_bytes());
+                while let Some(header) = inbox.take_packet(&mut body) {
+                    assert_eq!(header.number, next as u16);
+                    assert_eq!(body, next.to_le_bytes());
                     next += 1;
                 }
             }
@@ -186,16 +241,11 @@ mod tests {
     }
 
     #[test]
-    fn a_packet_that_is_early_repeated_short_or_long_is_a_fault() {
-        for bad in [
-            packet(DEPTH as u16),
-            packet(1),
-            vec![0; 3],
-            vec![0; PACKET + 1],
-        ] {
+    fn a_packet_that_is_early_repeated_or_long_is_a_fault() {
+        for (number, len) in [(DEPTH as u16, 0), (1, 0), (0, BATCH + 1)] {
             let mut inbox = admitted();
-            inbox.put_packet(&packet(1));
-            inbox.put_packet(&bad);
+            inbox.put_packet(header(1), &[]);
+            inbox.put_packet(header(number), &vec![0; len]);
             assert!(inbox.fault.is_some() && !inbox.has_packet());
         }
     }
@@ -203,18 +253,21 @@ mod tests {
     #[test]
     fn only_so_many_slices_are_kept() {
         let mut inbox = admitted();
-        let offer = |_: &usize| inbox.put_slice(&[0; 8], 1, NonNull::dangling());
-        assert_eq!((0..100).filter(offer).count(), MAX_SLICES);
+        assert_eq!(
+            (0..100).filter(|_| offer_slice(&mut inbox)).count(),
+            MAX_SLICES
+        );
         assert!(inbox.fault.is_some());
     }
 
     #[test]
-    fn nothing_counts_before_the_right_token() {
-        let mut inbox = Inbox::new(7);
-        inbox.put_token(8u128.as_bytes());
-        inbox.put_token(&[7]);
-        inbox.put_packet(&packet(0));
-        assert!(!inbox.put_slice(&[0; 8], 1, NonNull::dangling()));
-        assert!(!inbox.admitted && !inbox.has_packet() && inbox.fault.is_none());
+    fn nothing_counts_before_the_right_token_or_after_the_close() {
+        let (mut early, mut late) = (Inbox::new(7), admitted());
+        early.put_join(&Join::new(0, 8, 0), &[]);
+        late.close();
+        for mut inbox in [early, late] {
+            inbox.put_packet(header(0), &[]);
+            assert!(!offer_slice(&mut inbox) && !inbox.has_packet() && inbox.fault.is_none());
+        }
     }
 }

@@ -1,209 +1,211 @@
-//! Packets as active messages, and the link that joins them with loans and regions.
+//! The link, which joins packets with loans and regions on a worker that it shares.
 
 use std::sync::Arc;
-use std::task::{Context, Poll, ready};
+use std::task::{self, Poll, ready};
 
 use bytes::Bytes;
 use zerocopy::IntoBytes;
 
-use super::inbox::{DEPTH, Header, Kind, PACKET};
+use super::context::Context;
+use super::host;
+use super::inbox::{Join, Kind, NOTICE};
+use super::inboxes::LinkId;
 use super::loans::{Borrower, Lender};
 use super::regions::Regions;
-use super::wait::Wait;
-use super::worker::{Request, Worker};
+use super::registry::Lease;
+use super::sender::{Held, MAX_FRAME, Sender};
+use super::worker::Port;
 use crate::memory::{Access, Exposed, Pool};
-use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
-use crate::transport::bulk::credits::Credits;
+use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work, violation};
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Counters, Status};
-
-const HEADER: usize = size_of::<Header>();
 
 /// Below this, copying a buffer through packets costs less than the round trip of a rendezvous.
 const LEND_THRESHOLD: usize = 32 << 10;
 
-/// A packet with this many frames goes without waiting for a flush, so that the peer works on them
-/// while this side writes the next.
-const EARLY_FRAMES: u32 = 32;
-
 /// One end of a UCX connection.
 pub(super) struct UcxLink {
-    wait: Wait,
-    /// It is dropped before the fields below, whose memory it may touch until then.
-    worker: Worker,
-    lender: Lender,
+    worker: Lease,
+    context: &'static Context,
+    id: LinkId,
+    token: u128,
+    /// Both sides have shown the token.
+    is_started: bool,
+    sender: Sender,
+    transfers: Transfers,
     lend_threshold: usize,
-    borrower: Borrower,
-    regions: Regions,
-    /// Messages that UCX could not send at once.
-    sending: Vec<(Option<Request>, Vec<u8>)>,
-    /// Room for a header, and the frames of the open packet. One is opened only if it has a credit.
-    open: Vec<u8>,
-    frames: u32,
-    number: u16,
-    credits: Credits,
-    /// The last progress brought a packet, so the next look can be skipped once.
-    drained: bool,
-    counters: Counters,
+    /// What follows the header of the packet that was last taken.
+    packet: Vec<u8>,
+    /// The worker's progress, as of this link's last look.
+    round: u64,
+    next_look: Look,
 }
 
-impl UcxLink {
-    pub(super) fn new(worker: Worker) -> Result<Self, Status> {
-        let mut credits = Credits::new(DEPTH as u32);
-        credits.start(DEPTH as u32);
-        Ok(Self {
-            wait: Wait::new(&worker)?,
-            worker,
-            lender: Lender::default(),
-            lend_threshold: LEND_THRESHOLD,
-            borrower: Borrower::default(),
-            regions: Regions::default(),
-            sending: Vec::new(),
-            open: vec![0; HEADER],
-            frames: 0,
-            number: 0,
-            credits,
-            drained: false,
-            counters: Counters::default(),
-        })
-    }
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Look {
+    /// The last receive emptied the inbox, so the peer probably waits for an answer.
+    Skipped,
+    Quick,
+    /// It lasts until a look has been to the end of what had arrived, and found no packet.
+    Afresh,
+}
 
-    /// Connects to the peer's worker, and shows it `token`.
-    ///
-    /// # Safety
-    ///
-    /// As for [`Worker::connect`].
-    pub(super) unsafe fn connect(&mut self, address: &[u8], token: u128) -> Result<(), Status> {
-        // SAFETY: the caller's promise.
-        unsafe { self.worker.connect(address) }?;
-        let token = token.as_bytes().to_vec();
-        // SAFETY: the bytes are kept until the request has ended or the worker is gone.
-        let request = unsafe { self.worker.send(Kind::Token, &token) };
-        self.sending.push((request, token));
-        Ok(())
-    }
+/// The memory that UCX or the peer may touch. The worker keeps it after the link until they cannot.
+#[derive(Default)]
+pub(super) struct Transfers {
+    lender: Lender,
+    borrower: Borrower,
+    pub(super) regions: Regions,
+}
 
-    /// Ready once the peer has shown its token, and any that this side is showing has gone.
-    pub(super) fn poll_admitted(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        self.arm()?;
-        self.reap();
-        self.worker.check()?;
-        if self.worker.inbox().admitted && self.sending.is_empty() {
-            return Poll::Ready(Ok(()));
-        }
-        ready!(self.poll_wake(cx));
-        cx.waker().wake_by_ref();
-        Poll::Pending
-    }
-
-    /// Lends nothing if the peer would copy it straight from this process's pages, as with xpmem.
-    /// Closing could not stop that, so the peer might take a reused buffer for the one that was
-    /// lent.
-    pub(super) fn fit_to_lanes(&mut self) {
-        if (self.worker.lanes().iter()).any(|lane| lane.contains(" rkey_ptr")) {
-            self.lend_threshold = usize::MAX;
-        }
-    }
-
-    /// Sends the open packet, or a bare one.
+impl Transfers {
     #[inline]
-    fn seal(&mut self) {
-        self.send(false);
-    }
-
-    /// Sends the notices that there is credit for. No packet may be open.
-    #[cold]
-    fn send_notices(&mut self) {
-        while self.credits.can_send()
-            && let Some(notice) = self.regions.notices.pop_front()
-        {
-            self.open.extend_from_slice(&notice);
-            self.send(true);
-            // A write may have been waiting for this.
-            self.wait.next_epoch();
-        }
-    }
-
-    /// Sends what is to go before any frame that is appended later, as far as credit allows.
-    #[inline]
-    fn hand_over(&mut self) {
-        if self.frames > 0 {
-            self.seal();
-        }
-        if !self.regions.notices.is_empty() {
-            self.send_notices();
-        }
-    }
-
-    #[inline]
-    fn send(&mut self, is_notice: bool) {
-        let header = Header {
-            number: self.number.into(),
-            credits: self.credits.spend() as u8,
-            is_notice: is_notice.into(),
-        };
-        self.open[..HEADER].copy_from_slice(header.as_bytes());
-        // SAFETY: the bytes are kept until the request has ended or the worker is gone.
-        match unsafe { self.worker.send(Kind::Packet, &self.open) } {
-            None => self.open.truncate(HEADER),
-            request => {
-                let packet = std::mem::replace(&mut self.open, vec![0; HEADER]);
-                self.sending.push((request, packet));
-                self.wait.next_epoch();
-            }
-        }
-        self.number = self.number.wrapping_add(1);
-        self.frames = 0;
-        self.counters.packets += 1;
-    }
-
-    /// Lets go of what has been sent, and says whether that has made room for loans.
-    fn reap(&mut self) -> bool {
-        (self.sending).retain_mut(|(request, _)| !self.worker.has_ended(request));
-        self.lender.reap(&mut self.worker)
+    fn are_under_way(&self) -> bool {
+        self.lender.has_requests() || !self.borrower.is_empty() || self.regions.has_work()
     }
 
     /// Looks after everything but the packets that arrive.
     #[inline(never)]
-    fn progress_transfers(&mut self) -> Result<Option<LinkEvent<'static>>, Status> {
-        if !self.regions.notices.is_empty() {
-            self.hand_over();
-        }
-        let moved = self.reap() | self.borrower.pull(&mut self.worker)?;
-        let event = match self.borrower.take(&mut self.worker) {
+    fn advance(&mut self, port: &mut Port<'_>) -> Result<Option<LinkEvent<'static>>, Status> {
+        let moved = self.lender.reap(port) | self.borrower.pull(port)?;
+        let event = match self.borrower.take(port) {
             Some((token, buffer)) => Some(LinkEvent::Fetched(token, buffer)),
-            None => self.regions.advance(&mut self.worker)?,
+            None => self.regions.advance(port)?,
         };
-        let event = event.or(moved.then_some(LinkEvent::Busy));
-        if event.is_some() {
-            self.wait.next_epoch();
+        Ok(event.or(moved.then_some(LinkEvent::Busy)))
+    }
+}
+
+impl UcxLink {
+    /// A link that admits the peer who shows `token`.
+    pub(super) fn new(
+        worker: Lease,
+        context: &'static Context,
+        token: u128,
+    ) -> Result<Self, Status> {
+        let id = worker.lock().worker.inboxes().open(token);
+        let full = || Status::unavailable("too many UCX connections to this peer are closing");
+        let id = id.ok_or_else(full)?;
+        Ok(Self {
+            id,
+            worker,
+            context,
+            token,
+            is_started: false,
+            sender: Sender::new(id),
+            transfers: Transfers::default(),
+            lend_threshold: LEND_THRESHOLD,
+            packet: Vec::new(),
+            round: 0,
+            next_look: Look::Afresh,
+        })
+    }
+
+    pub(super) fn id(&self) -> LinkId {
+        self.id
+    }
+
+    /// Connects to the peer's worker, unless another link has, and shows the token to its link `peer`.
+    ///
+    /// # Safety
+    ///
+    /// `address` is empty or a worker's. UCX reads it with no check, not even of its length.
+    pub(super) unsafe fn join(&mut self, peer: LinkId, address: &[u8]) -> Result<(), Status> {
+        let shared = &mut *self.worker.lock();
+        if address.is_empty() {
+            return Err(violation("a UCX worker with no address"));
         }
-        Ok(event)
+        // SAFETY: the caller's promise.
+        unsafe { shared.worker.connect(address) }?;
+        self.sender.peer = peer;
+        let join = Join::new(peer, self.token, self.id);
+        shared.send(Kind::Join, [join.as_bytes(), &self.worker.address].concat());
+        Ok(())
+    }
+
+    /// Gives the peer's number for the link and its address, once it has shown the token and
+    /// whatever this side is sending has gone.
+    pub(super) fn poll_admitted(
+        &mut self,
+        cx: &mut task::Context<'_>,
+    ) -> Poll<Result<(LinkId, Vec<u8>), Status>> {
+        let shared = &mut *self.worker.lock();
+        shared.look(self.id, &mut self.round, true);
+        shared.worker.port(self.id).check()?;
+        let is_sending = shared.is_sending() && shared.descriptors.is_some();
+        if let Some(peer) = shared
+            .worker
+            .inboxes()
+            .get(self.id)
+            .peer
+            .as_ref()
+            .filter(|_| !is_sending)
+        {
+            return Poll::Ready(Ok(peer.clone()));
+        }
+        shared.arm(self.id, is_sending);
+        _ = shared.worker.inboxes().poll_wake(self.id, cx.waker());
+        Poll::Pending
+    }
+
+    /// Ends the set-up.
+    pub(super) fn start(&mut self) {
+        let shared = &mut *self.worker.lock();
+        (self.is_started, shared.descriptors) = (true, None);
+        // With xpmem the peer would copy a loan straight from this process's pages. Closing could
+        // not stop that, so it might take a reused buffer for the one that was lent.
+        if (shared.worker.lanes().iter()).any(|lane| lane.contains(" rkey_ptr")) {
+            self.lend_threshold = usize::MAX;
+        }
+    }
+
+    fn hand_over(&mut self) {
+        let notices = &mut self.transfers.regions.notices;
+        self.sender.hand_over(&mut self.worker.lock(), notices);
+    }
+
+    #[inline]
+    fn stop_skipping(&mut self) {
+        if self.next_look == Look::Skipped {
+            self.next_look = Look::Quick;
+        }
+    }
+
+    /// Whether any progress of the worker's may be this link's.
+    #[inline]
+    fn is_moving_data(&self) -> bool {
+        let transfers = &self.transfers;
+        transfers.are_under_way() || transfers.regions.any_is_exposed() || self.sender.is_sending
+    }
+}
+
+impl Drop for UcxLink {
+    fn drop(&mut self) {
+        if !host::is_inherited() {
+            self.transfers.lender.waiting = Default::default();
+            let peer = self.is_started.then_some(self.sender.peer);
+            let transfers = std::mem::take(&mut self.transfers);
+            self.worker.lock().close(self.id, peer, transfers);
+        }
     }
 }
 
 impl Wire for UcxLink {
     fn max_frame(&self) -> usize {
-        PACKET - HEADER
+        MAX_FRAME
     }
 
     fn append(&mut self, header: &[u8], body: &[u8]) -> bool {
-        let is_full = self.open.len() + header.len() + body.len() > PACKET;
-        if is_full || !self.regions.notices.is_empty() {
+        let fits = self.sender.fits(header.len() + body.len());
+        if !fits || !self.transfers.regions.notices.is_empty() {
             self.hand_over();
         }
-        // A notice that still waits has found no credit either.
-        if self.frames == 0 && !self.credits.can_send() {
-            return false;
+        // A notice that still waits has found no credit, and nor will this.
+        let appended = self.sender.append(header, body);
+        if self.sender.has_enough() {
+            self.hand_over();
         }
-        self.open.extend_from_slice(header);
-        self.open.extend_from_slice(body);
-        self.counters.bytes_copied += body.len() as u64;
-        self.frames += 1;
-        if self.frames == EARLY_FRAMES && self.credits.are_plenty() {
-            self.seal();
-        }
-        true
+        appended
     }
 
     fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
@@ -217,103 +219,141 @@ impl Wire for UcxLink {
     }
 
     fn lend(&mut self, buffer: &Bytes) -> Lend {
-        self.lender.waiting.lend(buffer)
+        self.transfers.lender.waiting.lend(buffer)
     }
 }
 
 impl OneSided for UcxLink {
+    /// Most NICs' are not atomic against the owner's CPU, and UCX does not say which are.
+    fn has_atomics(&self) -> bool {
+        false
+    }
+
     fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey> {
-        self.regions.expose(&self.worker, memory, access)
+        let is_direct = self.worker.lock().worker.has_direct_rma();
+        is_direct.then(|| self.transfers.regions.expose(self.context, memory, access))?
     }
 
     fn unexpose(&mut self, key: RemoteKey) {
-        self.regions.unexpose(key);
+        self.transfers.regions.unexpose(key);
     }
 
     fn submit(&mut self, work: Work) {
-        self.regions.submit(work);
+        self.transfers.regions.submit(work);
     }
 }
 
 impl Link for UcxLink {
     /// A fault waits for a receive, which first takes what the peer sent before it.
     fn flush(&mut self) -> Result<(), Status> {
-        self.hand_over();
-        if self.credits.must_grant() {
-            self.seal();
-        }
-        if !self.lender.waiting.is_empty() && self.lender.push(&mut self.worker) {
-            self.wait.next_epoch();
+        let Transfers {
+            lender, regions, ..
+        } = &mut self.transfers;
+        if self.sender.is_due() || !regions.notices.is_empty() || !lender.waiting.is_empty() {
+            let shared = &mut *self.worker.lock();
+            self.sender.flush(shared, &mut regions.notices);
+            if lender.push(&mut shared.worker.port(self.id), self.sender.peer) {
+                shared.note_request(self.id);
+            }
         }
         Ok(())
     }
 
     fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
-        let mut moved = false;
-        if !self.worker.inbox().has_packet() && !std::mem::take(&mut self.drained) {
-            moved = self.worker.progress();
-            if moved {
-                self.wait.next_epoch();
-                self.drained = self.worker.inbox().has_packet();
+        if (self.sender.held).is_some_and(|held| held.batch == self.worker.batches()) {
+            self.sender.stop_waiting(&mut self.worker.lock());
+        }
+        let (look, is_moving_data) = (self.next_look, self.is_moving_data());
+        self.stop_skipping();
+        if look == Look::Skipped && !is_moving_data {
+            return Ok(LinkEvent::Idle);
+        }
+        let shared = &mut *self.worker.lock();
+        let looks = look != Look::Skipped && !shared.worker.inboxes().get(self.id).has_packet();
+        let moved = looks && shared.look(self.id, &mut self.round, look == Look::Afresh);
+        if is_moving_data {
+            let notices = &mut self.transfers.regions.notices;
+            if !notices.is_empty() {
+                self.sender.hand_over(shared, notices);
+            }
+            self.sender.is_sending &= shared.is_sending();
+            if let Some(event) = self.transfers.advance(&mut shared.worker.port(self.id))? {
+                shared.note_request(self.id);
+                return Ok(event);
             }
         }
-        if (self.worker.has_requests() || !self.borrower.is_empty() || self.regions.has_work())
-            && let Some(event) = self.progress_transfers()?
-        {
-            return Ok(event);
-        }
-        if !self.worker.inbox().has_packet() {
-            return match moved {
+        let port = &mut shared.worker.port(self.id);
+        let Some(header) = port.inbox().take_packet(&mut self.packet) else {
+            self.next_look = Look::Quick;
+            return match moved && is_moving_data {
                 true => Ok(LinkEvent::Busy),
-                false => self.worker.check().map(|()| LinkEvent::Idle),
+                false => port.check().map(|()| LinkEvent::Idle),
             };
+        };
+        if look != Look::Afresh && !port.inbox().has_packet() {
+            self.next_look = Look::Skipped;
         }
-        let header = self.worker.inbox().take_packet();
-        self.credits.gain(header.credits.into())?;
-        self.credits.owe(1);
-        if header.is_notice != 0 {
-            let notice = self.worker.inbox().taken().to_vec();
-            return self.regions.on_notice(&mut self.worker, &notice);
+        self.sender.credits.gain(header.credits.into())?;
+        self.sender.credits.owe(1);
+        match header.kind {
+            NOTICE => self.transfers.regions.on_notice(port, &self.packet),
+            _ => Ok(LinkEvent::Packet(&self.packet)),
         }
-        Ok(LinkEvent::Packet(self.worker.inbox().taken()))
     }
 
     /// A receive is pause enough.
     fn linger(&mut self) {}
 
     fn arm(&mut self) -> Result<(), Status> {
-        self.refresh();
-        self.wait.arm(&mut self.worker)
+        // The worker's task finds what has not reached the inbox yet.
+        self.stop_skipping();
+        self.worker.lock().arm(self.id, self.is_moving_data());
+        Ok(())
     }
 
     fn disarm(&mut self) {
-        self.wait.disarm();
+        self.worker.lock().disarm(self.id);
     }
 
-    fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        ready!(self.wait.poll(cx));
-        self.refresh();
+    fn poll_wake(&mut self, cx: &mut task::Context<'_>) -> Poll<()> {
+        ready!(
+            self.worker
+                .lock()
+                .worker
+                .inboxes()
+                .poll_wake(self.id, cx.waker())
+        );
+        self.stop_skipping();
         Poll::Ready(())
     }
 
     fn refresh(&mut self) {
-        self.drained = false;
+        self.next_look = Look::Afresh;
     }
 
     fn is_behind(&self) -> bool {
-        self.worker.has_requests()
-            || !self.lender.waiting.is_empty()
-            || self.regions.has_work()
-            || !self.regions.notices.is_empty()
+        let Transfers {
+            lender,
+            borrower,
+            regions,
+        } = &self.transfers;
+        let leads = |held: Held| held.is_first && held.batch == self.worker.batches();
+        self.sender.held.is_some_and(leads)
+            || self.sender.is_sending
+            || lender.has_requests()
+            || !lender.waiting.is_empty()
+            || borrower.has_requests()
+            || regions.has_work()
+            || !regions.notices.is_empty()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
-        let pool = &self.worker.context.pool;
-        self.borrower.expect(pool, ticket[0] as u32, len, token)
+        let pool = &self.context.pool;
+        (self.transfers.borrower).expect(pool, ticket[0] as u32, len, token)
     }
 
     fn pool(&mut self) -> Option<Pool> {
-        Some(self.worker.context.pool.clone())
+        Some(self.context.pool.clone())
     }
 
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
@@ -321,14 +361,11 @@ impl Link for UcxLink {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let lanes = self.worker.lanes().into_iter();
-        lanes.map(|lane| ("lane", lane)).collect()
+        let lanes = self.worker.lock().worker.lanes().to_vec();
+        lanes.into_iter().map(|lane| ("lane", lane)).collect()
     }
 
     fn counters(&self) -> Counters {
-        Counters {
-            doorbells: self.counters.packets,
-            ..self.counters
-        }
+        self.sender.counters
     }
 }

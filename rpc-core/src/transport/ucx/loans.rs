@@ -6,7 +6,8 @@ use bytes::Bytes;
 use zerocopy::IntoBytes;
 
 use super::inbox::{Label, MAX_SLICES};
-use super::worker::{Request, Worker};
+use super::inboxes::LinkId;
+use super::worker::{Port, Request};
 use crate::memory::Pool;
 use crate::protocol::violation;
 use crate::transport::bulk::{landing::Landing, slices::Slicer};
@@ -31,7 +32,7 @@ struct SliceSend {
     data: Bytes,
 }
 
-/// It must be dropped after its worker.
+/// It must outlive its requests.
 #[derive(Default)]
 pub(super) struct Lender {
     pub(super) waiting: Slicer<MAX_WAITING>,
@@ -39,8 +40,13 @@ pub(super) struct Lender {
 }
 
 impl Lender {
-    /// Offers the slices that may start now, and says whether there were any.
-    pub(super) fn push(&mut self, worker: &mut Worker) -> bool {
+    #[inline]
+    pub(super) fn has_requests(&self) -> bool {
+        !self.in_flight.is_empty()
+    }
+
+    /// Offers the peer's link the slices that may start now, and says whether there were any.
+    pub(super) fn push(&mut self, port: &mut Port<'_>, peer: LinkId) -> bool {
         let before = self.in_flight.len();
         while self.in_flight.len() < MAX_SLICES
             && self
@@ -51,38 +57,39 @@ impl Lender {
                 < IN_FLIGHT
             && let Some((loan, index, data)) = self.waiting.next_slice(SLICE)
         {
-            let (loan, index) = (loan.into(), index.into());
+            let (link, loan, index) = (peer.into(), loan.into(), index.into());
             self.in_flight.push(SliceSend {
                 request: None,
-                label: Box::new(Label { loan, index }),
+                label: Box::new(Label { link, loan, index }),
                 data,
             });
             // Moving a box would end the validity of pointers into it, so it is put in place first.
             let send = self.in_flight.last_mut().expect("it was just pushed");
             // SAFETY: the send is kept until its request has ended or the worker is gone.
-            send.request = unsafe { worker.send_rendezvous(send.label.as_bytes(), &send.data) };
+            send.request = unsafe { port.send_rendezvous(send.label.as_bytes(), &send.data) };
         }
         self.in_flight.len() > before
     }
 
     /// Lets go of the slices that the peer is done with, and says whether there were any.
-    pub(super) fn reap(&mut self, worker: &mut Worker) -> bool {
+    pub(super) fn reap(&mut self, port: &mut Port<'_>) -> bool {
         let before = self.in_flight.len();
-        (self.in_flight).retain_mut(|send| !worker.has_ended(&mut send.request));
+        (self.in_flight).retain_mut(|send| !port.has_ended(&mut send.request));
         self.in_flight.len() < before
     }
 }
 
 struct Borrowed {
+    number: u32,
     /// The first slice that has not begun, and the bytes from there on.
-    next: Label,
+    next: u32,
     left: usize,
     /// Its token and its memory, unless it is not wanted.
     wanted: Option<(u64, Landing)>,
     requests: Vec<Option<Request>>,
 }
 
-/// It must be dropped after its worker.
+/// It must outlive its requests.
 #[derive(Default)]
 pub(super) struct Borrower(Vec<Borrowed>);
 
@@ -94,15 +101,13 @@ impl Borrower {
         len: usize,
         token: Option<u64>,
     ) -> Result<(), Status> {
-        if self.0.len() >= MAX_BORROWED || self.0.iter().any(|known| known.next.loan == loan) {
+        if self.0.len() >= MAX_BORROWED || self.0.iter().any(|known| known.number == loan) {
             return Err(violation("too many loans, or one twice"));
         }
         let landing = token.map(|_| Landing::new(pool, pool.limit(), len));
         self.0.push(Borrowed {
-            next: Label {
-                loan: loan.into(),
-                index: 0.into(),
-            },
+            number: loan,
+            next: 0,
             left: len,
             wanted: token.zip(landing.transpose()?),
             requests: Vec::new(),
@@ -115,29 +120,34 @@ impl Borrower {
         self.0.is_empty()
     }
 
+    pub(super) fn has_requests(&self) -> bool {
+        self.0.iter().any(|loan| !loan.requests.is_empty())
+    }
+
     /// Accepts or declines the slices whose turn has come, and says whether there were any.
-    pub(super) fn pull(&mut self, worker: &mut Worker) -> Result<bool, Status> {
+    pub(super) fn pull(&mut self, port: &mut Port<'_>) -> Result<bool, Status> {
         let mut any = false;
         for loan in &mut self.0 {
-            while let slices = &mut worker.inbox().slices
-                && let Some(place) = slices.iter().position(|slice| slice.label == loan.next)
+            while let slices = &mut port.inbox().slices
+                && let Some(place) = slices.iter().position(|slice| {
+                    slice.label.loan == loan.number && slice.label.index == loan.next
+                })
             {
                 if loan.left == 0 || slices[place].len != loan.left.min(SLICE) {
                     return Err(violation("a slice that does not fit its loan"));
                 }
                 let slice = slices.swap_remove(place);
-                let offset = loan.next.index.get() as usize * SLICE;
-                loan.next.index += 1;
+                let offset = loan.next as usize * SLICE;
+                loan.next += 1;
                 loan.left -= slice.len;
                 any = true;
                 match &mut loan.wanted {
                     // SAFETY: the slice lies within the landing and overlaps no other. The landing
                     // is kept until its requests have ended or the worker is gone.
                     Some((_, landing)) => unsafe {
-                        (loan.requests)
-                            .push(worker.receive_data(slice, landing.start().add(offset)));
+                        (loan.requests).push(port.receive_data(slice, landing.start().add(offset)));
                     },
-                    None => worker.release_data(slice),
+                    None => port.release_data(slice),
                 }
             }
         }
@@ -145,10 +155,9 @@ impl Borrower {
     }
 
     /// A buffer that has arrived whole, with its token.
-    pub(super) fn take(&mut self, worker: &mut Worker) -> Option<(u64, Bytes)> {
+    pub(super) fn take(&mut self, port: &mut Port<'_>) -> Option<(u64, Bytes)> {
         let mut has_ended = |loan: &mut Borrowed| {
-            loan.requests
-                .retain_mut(|request| !worker.has_ended(request));
+            loan.requests.retain_mut(|request| !port.has_ended(request));
             loan.left == 0 && loan.requests.is_empty()
         };
         let mut ended = self.0.extract_if(.., |loan| has_ended(loan));

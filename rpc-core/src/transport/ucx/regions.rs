@@ -1,8 +1,8 @@
 //! Regions through UCX's one-sided operations, where those keep what regions promise.
 //!
 //! That takes a NIC that checks a key: on other lanes UCX sends the bare address, and copies with
-//! no regard for words. It also takes a region with every right, because a UCX key has them all.
-//! Atomics are UCX's messages, which the owner's CPU carries out.
+//! no regard for words. It also takes a region that may be read and written, because a UCX key
+//! allows both. Atomics travel in frames.
 
 use std::collections::{HashMap, VecDeque};
 use std::ptr;
@@ -11,9 +11,8 @@ use std::sync::Arc;
 use zerocopy::little_endian::U64;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::context::Registration;
-use super::sys;
-use super::worker::{Operands, Request, Worker};
+use super::context::{Context, Registration};
+use super::worker::{Port, Request};
 use crate::memory::{Access, Exposed};
 use crate::protocol::{Action, Completion, RemoteKey, Work, violation};
 use crate::transport::LinkEvent;
@@ -58,10 +57,9 @@ struct Job {
     /// Its last operation has begun.
     ending: bool,
     landing: Option<Landing>,
-    operands: Box<Operands>,
 }
 
-/// It must be dropped after its worker.
+/// It must outlive its requests, and the peer's.
 #[derive(Default)]
 pub(super) struct Regions {
     /// Each is registered by itself, so that its key reaches nothing else, and ends with it.
@@ -76,21 +74,15 @@ pub(super) struct Regions {
 impl Regions {
     pub(super) fn expose(
         &mut self,
-        worker: &Worker,
+        context: &Context,
         memory: &Arc<Exposed>,
         access: Access,
     ) -> Option<RemoteKey> {
-        let is_direct = |lane: &String| {
-            (lane.starts_with("rc_") || lane.starts_with("dc_")) && lane.ends_with(" rma")
-        };
-        if access != Access::READ | Access::WRITE | Access::ATOMIC
-            || !worker.lanes().iter().any(is_direct)
-        {
+        if access != Access::READ | Access::WRITE {
             return None;
         }
         // SAFETY: the memory is kept with its registration, and dropped after it.
-        let registration =
-            unsafe { worker.context.register(memory.as_ptr(), memory.len()) }.ok()?;
+        let registration = unsafe { context.register(memory.as_ptr(), memory.len()) }.ok()?;
         let key = registration.key().ok()?;
         self.numbered += 1;
         self.notices.push_back(notice(OPENED, self.numbered, &key));
@@ -103,6 +95,11 @@ impl Regions {
         self.notices.push_back(notice(CLOSED, region, &[]));
     }
 
+    #[inline]
+    pub(super) fn any_is_exposed(&self) -> bool {
+        !self.exposed.is_empty()
+    }
+
     pub(super) fn submit(&mut self, work: Work) {
         self.waiting.push_back(work);
     }
@@ -110,7 +107,7 @@ impl Regions {
     /// Acts on a notice from the peer.
     pub(super) fn on_notice(
         &mut self,
-        worker: &mut Worker,
+        port: &mut Port<'_>,
         notice: &[u8],
     ) -> Result<LinkEvent<'static>, Status> {
         let malformed = || violation("a malformed notice");
@@ -118,10 +115,10 @@ impl Regions {
         let value = notice.value.get();
         match notice.kind {
             // SAFETY: nothing can check a key, and UCX trusts the peer with far more.
-            OPENED if !key.is_empty() => unsafe { worker.unpack_rkey(value, key) }?,
+            OPENED if !key.is_empty() => unsafe { port.unpack_rkey(value, key) }?,
             CLOSED if self.running.iter().all(|job| job.work.key[0] != value) => {
                 // SAFETY: no job is using it.
-                unsafe { worker.destroy_rkey(value) }
+                unsafe { port.destroy_rkey(value) }
             }
             WRITTEN => return Ok(LinkEvent::Notified(value as u32)),
             _ => return Err(malformed()),
@@ -137,10 +134,10 @@ impl Regions {
     /// Moves the work on. It gives the next job that has ended, or says that an operation began.
     pub(super) fn advance(
         &mut self,
-        worker: &mut Worker,
+        port: &mut Port<'_>,
     ) -> Result<Option<LinkEvent<'static>>, Status> {
         while let Some(work) = self.next_work() {
-            let pool = &worker.context.pool;
+            let pool = &port.context().pool;
             let landing = match work.action {
                 Action::Read { len } => Landing::new(pool, pool.limit(), len).map(Some),
                 _ => Ok(None),
@@ -154,32 +151,30 @@ impl Regions {
                     notifying: false,
                     ending: false,
                     landing,
-                    operands: Box::default(),
                 }),
             }
         }
         let mut began = false;
         for job in &mut self.running {
-            while worker.has_ended(&mut job.request)
+            while port.has_ended(&mut job.request)
                 && !job.ending
                 && (!job.notifying || self.notices.is_empty())
-                && worker.check().is_ok()
+                && port.check().is_ok()
             {
-                job.step(worker, &mut self.notices)?;
+                job.step(port, &mut self.notices)?;
                 began = true;
             }
         }
         let has_ended = |job: &Job| job.ending && job.request.is_none();
         // UCX may report a flush of a failed endpoint as done.
-        if !self.running.front().is_some_and(has_ended) || worker.check().is_err() {
+        if !self.running.front().is_some_and(has_ended) || port.check().is_err() {
             return Ok(began.then_some(LinkEvent::Busy));
         }
         let job = self.running.pop_front().expect("it has ended");
-        let completion = match (job.work.action, job.landing) {
+        let completion = match job.landing {
             // SAFETY: its operations cover it, and each has ended well.
-            (_, Some(landing)) => Completion::Read(unsafe { landing.finish() }),
-            (Action::Write { .. }, _) => Completion::Written,
-            _ => Completion::Word(job.operands.word),
+            Some(landing) => Completion::Read(unsafe { landing.finish() }),
+            None => Completion::Written,
         };
         Ok(Some(LinkEvent::Completed(job.work.token, Ok(completion))))
     }
@@ -197,36 +192,29 @@ impl Regions {
 impl Job {
     /// Begins its next operation. A write that notifies flushes twice: its bytes before the notice
     /// is sent, and the notice before it ends, since the caller may then close the connection.
-    fn step(&mut self, worker: &mut Worker, notices: &mut VecDeque<Vec<u8>>) -> Result<(), Status> {
+    fn step(&mut self, port: &mut Port<'_>, notices: &mut VecDeque<Vec<u8>>) -> Result<(), Status> {
         let (covered, [region, start]) = (self.covered, self.work.key);
         let offset = self.work.offset + covered;
-        let remote = worker.locate(region, start.wrapping_add(offset as u64))?;
+        let remote = port.locate(region, start.wrapping_add(offset as u64))?;
         // UCX cuts an operation up from its start, so a long one starts at a word.
         let aligned = offset.is_multiple_of(WORD);
         let count =
             (self.work.action).piece_len(covered, offset, if aligned { PIECE } else { WORD });
         self.covered += count;
-        let mut atomic = |operation, first, word| {
-            *self.operands = Operands { first, word };
-            self.ending = true;
-            // SAFETY: the job, and with it the key, is kept until its request has ended or the
-            // worker is gone.
-            unsafe { worker.atomic(remote, operation, &mut self.operands) }
-        };
         self.request = match (&mut self.work.action, &mut self.landing) {
-            (&mut Action::FetchAdd { amount }, _) => atomic(sys::UCP_ATOMIC_OP_ADD, amount, 0),
-            (&mut Action::CompareSwap { expected, new }, _) => {
-                atomic(sys::UCP_ATOMIC_OP_CSWAP, expected, new)
+            (Action::FetchAdd { .. } | Action::CompareSwap { .. }, _) => {
+                return Err(violation("a key that allows atomics"));
             }
             (Action::Read { .. }, Some(landing)) if count > 0 => {
                 let into =
                     ptr::slice_from_raw_parts_mut(landing.start().wrapping_add(covered), count);
-                // SAFETY: as above, and this part of the landing is no other operation's.
-                unsafe { worker.get(remote, into) }
+                // SAFETY: the job, and with it the key, is kept until its request has ended or the
+                // worker is gone. This part of the landing is no other operation's.
+                unsafe { port.get(remote, into) }
             }
             (Action::Write { data, .. }, _) if count > 0 => {
                 // SAFETY: as above.
-                unsafe { worker.put(remote, &data[covered..self.covered]) }
+                unsafe { port.put(remote, &data[covered..self.covered]) }
             }
             (Action::Write { immediate, .. }, _) if immediate.is_some() => {
                 if std::mem::replace(&mut self.notifying, true) {
@@ -234,13 +222,13 @@ impl Job {
                     notices.extend(value.map(|value| notice(WRITTEN, value.into(), &[])));
                     None
                 } else {
-                    worker.flush()
+                    port.flush()
                 }
             }
             (action, _) => {
                 self.ending = true;
                 matches!(action, Action::Write { .. })
-                    .then(|| worker.flush())
+                    .then(|| port.flush())
                     .flatten()
             }
         };

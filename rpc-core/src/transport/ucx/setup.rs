@@ -1,121 +1,127 @@
-//! Joins two workers.
+//! Joins a link to its peer's, on workers that earlier links may have connected.
 //!
-//! Each side's hello holds a [`Greeting`] and its worker's address. The client connects and shows
-//! the server's token. Only then does the server hand the client's address to UCX, and show the
-//! client's token in turn, which proves the path both ways.
+//! The client's hello lists the workers that it has for this server. The server answers with one of
+//! them or a new one, and a token. The client shows that token through UCX, with its own address.
+//! Only then does the server hand that address to UCX, and show the token in turn, which proves the
+//! path both ways.
 
 use std::future::poll_fn;
+use std::hash::{BuildHasher, RandomState};
+use std::sync::LazyLock;
 
-use zerocopy::little_endian::{U32, U128};
-use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+use zerocopy::little_endian::{U32, U64, U128};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout};
 
 use super::context::Context;
-use super::devices;
-use super::host::{self, NewDescriptors};
 use super::link::UcxLink;
-use super::worker::Worker;
+use super::registry::{Key, Peer};
+use super::shared::SharedWorker;
+use super::{devices, host};
 use crate::transport::{Dial, Ends, Link, Offer, failed};
 use crate::types::Status;
 
 /// Changes with the layout or the size of an active message, or of anything in this file.
-const VERSION: u8 = 1;
+const VERSION: u8 = 2;
+
+/// The workers that a client lists. It has several if an address leads to several processes.
+const MAX_LISTED: usize = 16;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
-struct Greeting {
+struct Proposal {
     version: u8,
-    /// What the other side is to show.
+    /// The same in every hello from one runtime to one address. The ids of workers follow.
+    client: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Answer {
+    version: u8,
+    worker: U64,
+    link: U32,
     token: U128,
     /// The length of the address that follows.
     len: U32,
 }
 
+fn context(ends: Ends) -> Result<&'static Context, Status> {
+    host::claim()?;
+    Context::get(&devices::for_hello(ends))
+}
+
 pub(in crate::transport) fn dial(ends: Ends) -> Result<Dial, Status> {
-    let (mut end, request) = End::new(ends)?;
-    let join = |reply: Vec<u8>| async move {
-        end.connect(&Invitation::parse(&reply)?)?;
-        end.finish().await
+    static SECRET: LazyLock<RandomState> = LazyLock::new(RandomState::new);
+    let context = context(ends)?;
+    let key = Key::new(context, Peer::Server(ends.remote));
+    let listed = key.find(MAX_LISTED, |worker| worker.lock().has_room());
+    let proposal = Proposal {
+        version: VERSION,
+        client: SECRET.hash_one(key).into(),
+    };
+    let mut request = proposal.as_bytes().to_vec();
+    request.extend(listed.iter().flat_map(|worker| worker.id.to_le_bytes()));
+    let join = move |reply: Vec<u8>| async move {
+        let parsed = Answer::ref_from_prefix(&reply).ok();
+        let (answer, address) = parsed
+            .filter(|(answer, _)| answer.version == VERSION && answer.len != 0)
+            .filter(|(answer, address)| answer.len.get() as usize == address.len())
+            .ok_or_else(other_version)?;
+        let id = answer.worker.get();
+        let worker = key.find_or_make(context, id, |worker| worker.id == id)?;
+        drop(listed);
+        let mut link = Box::new(UcxLink::new(worker, context, answer.token.get())?);
+        // SAFETY: nothing can check an address. It comes from the server that the user named with
+        // `ucx://`, which UCX lets write to this process's memory anyway. docs/security.md says so.
+        unsafe { link.join(answer.link.get(), address) }?;
+        finish(link).await
     };
     Ok(Dial {
         request,
-        join: Box::new(|reply| Box::pin(join(reply))),
+        join: Box::new(move |reply| Box::pin(join(reply))),
     })
 }
 
 pub(in crate::transport) fn offer(ends: Ends, request: &[u8]) -> Result<Offer, Status> {
-    let client = Invitation::parse(request)?;
-    let (mut end, reply) = End::new(ends)?;
+    let parsed = Proposal::ref_from_prefix(request).ok();
+    let (proposal, listed) = parsed
+        .filter(|(proposal, _)| proposal.version == VERSION)
+        .ok_or_else(other_version)?;
+    let listed = <[U64]>::ref_from_bytes(listed).map_err(|_| other_version())?;
+    let context = context(ends)?;
+    let mut answer = Answer::new_zeroed();
+    getrandom::fill(answer.as_mut_bytes()).map_err(failed("make a token"))?;
+    // A client cannot list a worker while the first hello for that is under way.
+    let is_shared = |worker: &SharedWorker| {
+        let mut state = worker.lock();
+        state.has_room() && (listed.contains(&worker.id.into()) || !state.worker.is_connected())
+    };
+    let key = Key::new(context, Peer::Client(proposal.client.get()));
+    let worker = key.find_or_make(context, answer.worker.get(), is_shared)?;
+    let address = worker.address.clone();
+    (answer.version, answer.worker) = (VERSION, worker.id.into());
+    let mut link = Box::new(UcxLink::new(worker, context, answer.token.get())?);
+    (answer.link, answer.len) = (link.id().into(), (address.len() as u32).into());
     let join = Box::pin(async move {
-        poll_fn(|cx| end.link.poll_admitted(cx)).await?;
-        end.connect(&client)?;
-        end.finish().await
+        let (peer, address) = poll_fn(|cx| link.poll_admitted(cx)).await?;
+        // SAFETY: as in `dial`. This one comes from a client that has reached the worker through
+        // UCX, and has the token.
+        unsafe { link.join(peer, &address) }?;
+        finish(link).await
     });
+    let reply = [answer.as_bytes(), &address].concat();
     Ok(Offer { reply, join })
 }
 
-/// What the other side's hello said.
-struct Invitation {
-    token: u128,
-    address: Vec<u8>,
+async fn finish(mut link: Box<UcxLink>) -> Result<Box<dyn Link>, Status> {
+    poll_fn(|cx| link.poll_admitted(cx)).await?;
+    link.start();
+    Ok(link)
 }
 
-impl Invitation {
-    fn parse(hello: &[u8]) -> Result<Self, Status> {
-        match Greeting::ref_from_prefix(hello) {
-            Ok((greeting, address @ [_, ..]))
-                if greeting.version == VERSION && greeting.len.get() as usize == address.len() =>
-            {
-                Ok(Self {
-                    token: greeting.token.get(),
-                    address: address.into(),
-                })
-            }
-            _ => Err(Status::unimplemented(format!(
-                "the peer does not speak version {VERSION} of the UCX transport; build both ends \
-                 with the same release of ringcall"
-            ))),
-        }
-    }
-}
-
-/// One side, while it is set up.
-struct End {
-    link: Box<UcxLink>,
-    descriptors: NewDescriptors,
-}
-
-impl End {
-    /// Also returns this side's part of the hello.
-    fn new(ends: Ends) -> Result<(Self, Vec<u8>), Status> {
-        host::claim()?;
-        let mut token = U128::ZERO;
-        getrandom::fill(token.as_mut_bytes()).map_err(failed("make a token"))?;
-        let descriptors = NewDescriptors::watch();
-        let context = Context::get(&devices::for_hello(ends))?;
-        let worker = Worker::new(context, token.get())?;
-        descriptors.close_on_exec();
-        let address = worker.address()?;
-        let greeting = Greeting {
-            version: VERSION,
-            token,
-            len: (address.len() as u32).into(),
-        };
-        let link = Box::new(UcxLink::new(worker)?);
-        let hello = [greeting.as_bytes(), &address].concat();
-        Ok((Self { link, descriptors }, hello))
-    }
-
-    fn connect(&mut self, peer: &Invitation) -> Result<(), Status> {
-        // SAFETY: nothing can check an address. It comes from the server that the user named with
-        // `ucx://`, or from a client that has reached this worker through UCX, and UCX lets either
-        // write to this process's memory anyway. docs/security.md says so.
-        unsafe { self.link.connect(&peer.address, peer.token) }
-    }
-
-    async fn finish(mut self) -> Result<Box<dyn Link>, Status> {
-        poll_fn(|cx| self.link.poll_admitted(cx)).await?;
-        self.link.fit_to_lanes();
-        drop(self.descriptors);
-        Ok(self.link)
-    }
+fn other_version() -> Status {
+    Status::unimplemented(format!(
+        "the peer does not speak version {VERSION} of the UCX transport; build both ends with the \
+         same release of ringcall"
+    ))
 }

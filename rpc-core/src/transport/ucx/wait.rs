@@ -1,12 +1,19 @@
-//! Parking on a worker's descriptor.
+//! The task that waits on a worker's descriptor while any of its links is parked.
+//!
+//! Whoever makes progress wakes the links that it was for, so this task only has to see that
+//! somebody does.
 
+use std::future::poll_fn;
 use std::os::fd::RawFd;
-use std::task::{Context, Poll};
+use std::sync::Weak;
+use std::task::{Context, Poll, Waker};
 use std::time::{Duration, Instant};
 
 use tokio::io::Interest;
 use tokio::io::unix::AsyncFd;
 
+use super::host;
+use super::shared::{Shared, SharedWorker};
 use super::worker::Worker;
 use crate::sys::timer::Alarm;
 use crate::transport::failed;
@@ -15,20 +22,30 @@ use crate::types::Status;
 /// UCX refuses to be armed once for each stale event that it finds.
 const ATTEMPTS: usize = 4;
 
-/// It also refuses for as long as the peer's shared-memory queue is full or half written, and no
-/// event tells when that ends. The task then naps, for twice as long each time.
+/// The rounds of progress after which the task gives others their turn.
+const TURN: usize = 32;
+
+/// The task naps when it cannot or should not arm the worker, for twice as long each time.
 const FIRST_NAP: Duration = Duration::from_micros(50);
-const LONGEST_NAP: Duration = Duration::from_millis(10);
+
+/// UCX also refuses for as long as the peer's shared-memory queue is full or half written, and no
+/// event tells when that ends.
+const LONGEST_WHEN_REFUSED: Duration = Duration::from_millis(10);
+
+/// Beside a link that spins, an armed worker would cost each packet a wake-up. That link may stop
+/// with no notice, and the parked ones then wait for the nap to end.
+const LONGEST_BESIDE_SPINNING: Duration = Duration::from_micros(500);
 
 /// It must be dropped before its worker.
 pub(super) struct Wait {
     descriptor: RawFd,
     /// Only while the task sleeps. Otherwise every packet would wake an idle thread of the runtime.
     watched: Option<AsyncFd<RawFd>>,
-    /// The worker has done something since it was armed, and may have more to do.
-    stirred: bool,
+    /// Has the task arm the worker anew. It is missing only if the task is about to run.
+    pub(super) watcher: Option<Waker>,
+    /// A spinning link has made progress since the task last ran, or a link was armed.
+    pub(super) has_spun: bool,
     nap: Duration,
-    nap_end: Option<Instant>,
     alarm: Alarm,
 }
 
@@ -37,60 +54,103 @@ impl Wait {
         Ok(Self {
             descriptor: worker.descriptor()?,
             watched: None,
-            stirred: false,
+            watcher: None,
+            has_spun: false,
             nap: FIRST_NAP,
-            nap_end: None,
             alarm: Alarm::default(),
         })
     }
 
-    /// Notes that the worker has made progress, or has a new request.
-    #[inline]
-    pub(super) fn next_epoch(&mut self) {
-        self.stirred = true;
+    pub(super) fn unwatch(&mut self) {
+        self.watched = None;
     }
 
-    pub(super) fn arm(&mut self, worker: &mut Worker) -> Result<(), Status> {
-        if self.watched.is_none() {
-            // SAFETY: the descriptor is open until the worker is dropped.
-            let watched =
-                unsafe { AsyncFd::register_with_interest(self.descriptor, Interest::READABLE) };
-            self.watched = Some(watched.map_err(failed("watch UCX's descriptor"))?);
-        }
-        if std::mem::take(&mut self.stirred) {
-            self.nap = FIRST_NAP;
-        }
-        self.nap_end = None;
-        for _ in 0..ATTEMPTS {
-            self.stirred = worker.progress();
-            if self.stirred || worker.arm()? {
-                return Ok(());
+    /// Forgets past events, and has the next one wake the task.
+    fn watch(&mut self, cx: &mut Context<'_>) -> Result<(), Status> {
+        let watched = match &mut self.watched {
+            Some(watched) => watched,
+            none => {
+                // SAFETY: the descriptor is open until the worker is dropped.
+                let new =
+                    unsafe { AsyncFd::register_with_interest(self.descriptor, Interest::READABLE) };
+                none.insert(new.map_err(failed("watch UCX's descriptor"))?)
             }
+        };
+        while let Poll::Ready(event) = watched.poll_read_ready(cx) {
+            event
+                .map_err(failed("watch UCX's descriptor"))?
+                .clear_ready();
         }
-        self.nap_end = Some(Instant::now() + self.nap);
-        self.nap = LONGEST_NAP.min(2 * self.nap);
         Ok(())
     }
 
-    pub(super) fn disarm(&mut self) {
-        self.watched = None;
-        self.nap_end = None;
+    fn nap(&mut self, longest: Duration, cx: &Context<'_>) {
+        let nap = self.nap.min(longest);
+        self.alarm.set(Instant::now() + nap, cx.waker().clone());
+        self.nap = 2 * nap;
     }
+}
 
-    pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let Some(watched) = &self.watched else {
-            return Poll::Pending;
+pub(super) fn spawn_watcher(worker: Weak<SharedWorker>) {
+    let watcher = Watcher(worker);
+    tokio::spawn(poll_fn(move |cx| watcher.poll(cx)));
+}
+
+struct Watcher(Weak<SharedWorker>);
+
+impl Watcher {
+    fn poll(&self, cx: &mut Context<'_>) -> Poll<()> {
+        let Some(worker) = self.0.upgrade().filter(|_| !host::is_inherited()) else {
+            return Poll::Ready(());
         };
-        if let Poll::Ready(event) = watched.poll_read_ready(cx) {
-            event.into_iter().for_each(|mut event| event.clear_ready());
-            return Poll::Ready(());
-        }
-        if self.stirred || self.nap_end.take_if(|end| *end <= Instant::now()).is_some() {
-            return Poll::Ready(());
-        }
-        if let Some(end) = self.nap_end {
-            self.alarm.set(end, cx.waker().clone());
+        let state = &mut *worker.lock();
+        state.wait.watcher.get_or_insert_with(|| cx.waker().clone());
+        if let Err(status) = watch(state, cx) {
+            state.worker.inboxes().fail(status);
         }
         Poll::Pending
     }
+}
+
+impl Drop for Watcher {
+    fn drop(&mut self) {
+        if let Some(worker) = self.0.upgrade().filter(|_| !host::is_inherited()) {
+            let reason = Status::unavailable("the connection's runtime has stopped");
+            worker.lock().worker.inboxes().fail(reason);
+        }
+    }
+}
+
+/// Makes progress until no link is parked, or something is sure to wake the task.
+fn watch(state: &mut Shared, cx: &mut Context<'_>) -> Result<(), Status> {
+    if !state.worker.inboxes().any_is_parked() {
+        return Ok(());
+    }
+    if std::mem::take(&mut state.wait.has_spun) {
+        state.progress();
+        state.wait.unwatch();
+        state.wait.nap(LONGEST_BESIDE_SPINNING, cx);
+        return Ok(());
+    }
+    state.wait.watch(cx)?;
+    let mut refusals = 0;
+    for _ in 0..TURN {
+        if state.progress() {
+            (refusals, state.wait.nap) = (0, FIRST_NAP);
+        } else if state.worker.arm()? {
+            state.wait.nap = FIRST_NAP;
+            state.wait.alarm.clear();
+            return Ok(());
+        } else if refusals + 1 == ATTEMPTS {
+            state.wait.nap(LONGEST_WHEN_REFUSED, cx);
+            return Ok(());
+        } else {
+            refusals += 1;
+        }
+        if !state.worker.inboxes().any_is_parked() {
+            return Ok(());
+        }
+    }
+    cx.waker().wake_by_ref();
+    Ok(())
 }

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::{Request, Worker};
+use super::{Port, Request, params_for};
 use crate::protocol::violation;
 use crate::transport::ucx::{log, sys};
 use crate::types::Status;
@@ -17,14 +17,7 @@ pub(in crate::transport::ucx) struct RemoteAddr {
     address: u64,
 }
 
-/// What an atomic operation takes, and where it leaves the old word.
-#[derive(Default)]
-pub(in crate::transport::ucx) struct Operands {
-    pub(in crate::transport::ucx) first: u64,
-    pub(in crate::transport::ucx) word: u64,
-}
-
-impl Worker {
+impl Port<'_> {
     /// # Safety
     ///
     /// `packed` is a key that UCX packed. It is read with no check.
@@ -33,15 +26,17 @@ impl Worker {
         region: u64,
         packed: &[u8],
     ) -> Result<(), Status> {
-        if self.keys.len() >= MAX_KEYS || self.keys.contains_key(&region) {
+        let endpoint = self.worker.endpoint();
+        let keys = self.worker.keys.entry(self.link).or_default();
+        if keys.len() >= MAX_KEYS || keys.contains_key(&region) {
             return Err(violation("too many keys, or one twice"));
         }
         let mut key = ptr::null_mut();
         // SAFETY: the caller's promise.
         log::attempt("use a region's key", || unsafe {
-            sys::ucp_ep_rkey_unpack(self.endpoint(), packed.as_ptr().cast(), &mut key)
+            sys::ucp_ep_rkey_unpack(endpoint, packed.as_ptr().cast(), &mut key)
         })?;
-        self.keys.insert(region, key);
+        keys.insert(region, key);
         Ok(())
     }
 
@@ -49,7 +44,8 @@ impl Worker {
     ///
     /// No operation on the region is under way.
     pub(in crate::transport::ucx) unsafe fn destroy_rkey(&mut self, region: u64) {
-        if let Some(key) = self.keys.remove(&region) {
+        let keys = self.worker.keys.get_mut(&self.link);
+        if let Some(key) = keys.and_then(|keys| keys.remove(&region)) {
             // SAFETY: the caller's promise.
             unsafe { sys::ucp_rkey_destroy(key) }
         }
@@ -61,7 +57,11 @@ impl Worker {
         region: u64,
         address: u64,
     ) -> Result<RemoteAddr, Status> {
-        let key = self.keys.get(&region);
+        let key = self
+            .worker
+            .keys
+            .get(&self.link)
+            .and_then(|keys| keys.get(&region));
         let key = *key.ok_or_else(|| violation("a region with no key"))?;
         Ok(RemoteAddr { key, address })
     }
@@ -74,18 +74,13 @@ impl Worker {
         from: RemoteAddr,
         into: *mut [u8],
     ) -> Option<Request> {
-        let (endpoint, params) = (self.endpoint(), self.params_for(into));
+        let registration = self.context().locate(into);
+        let (endpoint, params) = (self.worker.endpoint(), params_for(registration.as_deref()));
+        let (start, len) = (into.cast(), into.len());
         // SAFETY: the caller's promise.
-        self.track(unsafe {
-            sys::ucp_get_nbx(
-                endpoint,
-                into.cast(),
-                into.len(),
-                from.address,
-                from.key,
-                &params,
-            )
-        })
+        let started =
+            unsafe { sys::ucp_get_nbx(endpoint, start, len, from.address, from.key, &params) };
+        self.worker.track(started, Some(self.link), registration)
     }
 
     /// Its end says only that `data` is free again.
@@ -98,40 +93,19 @@ impl Worker {
         to: RemoteAddr,
         data: &[u8],
     ) -> Option<Request> {
-        let (endpoint, params) = (self.endpoint(), self.params_for(data));
-        let start = data.as_ptr().cast();
+        let registration = self.context().locate(data);
+        let (endpoint, params) = (self.worker.endpoint(), params_for(registration.as_deref()));
+        let (start, len) = (data.as_ptr().cast(), data.len());
         // SAFETY: the caller's promise.
-        self.track(unsafe {
-            sys::ucp_put_nbx(endpoint, start, data.len(), to.address, to.key, &params)
-        })
+        let started =
+            unsafe { sys::ucp_put_nbx(endpoint, start, len, to.address, to.key, &params) };
+        self.worker.track(started, Some(self.link), registration)
     }
 
     /// Ends once every earlier put has taken place, and every earlier packet has arrived.
     pub(in crate::transport::ucx) fn flush(&mut self) -> Option<Request> {
         // SAFETY: the endpoint is live.
-        self.track(unsafe { sys::ucp_ep_flush_nbx(self.endpoint(), &Default::default()) })
-    }
-
-    /// # Safety
-    ///
-    /// `operands` are UCX's alone, and `at` good, until the request, if there is one, has ended.
-    pub(in crate::transport::ucx) unsafe fn atomic(
-        &mut self,
-        at: RemoteAddr,
-        operation: sys::ucp_atomic_op_t,
-        operands: &mut Operands,
-    ) -> Option<Request> {
-        let params = sys::ucp_request_param_t {
-            op_attr_mask: sys::UCP_OP_ATTR_FIELD_DATATYPE | sys::UCP_OP_ATTR_FIELD_REPLY_BUFFER,
-            datatype: ((u64::BITS / 8) << sys::UCP_DATATYPE_SHIFT | sys::UCP_DATATYPE_CONTIG)
-                .into(),
-            reply_buffer: (&raw mut operands.word).cast(),
-            ..Default::default()
-        };
-        let (endpoint, first) = (self.endpoint(), (&raw const operands.first).cast());
-        // SAFETY: the caller's promise.
-        self.track(unsafe {
-            sys::ucp_atomic_op_nbx(endpoint, operation, first, 1, at.address, at.key, &params)
-        })
+        let started = unsafe { sys::ucp_ep_flush_nbx(self.worker.endpoint(), &Default::default()) };
+        self.worker.track(started, Some(self.link), None)
     }
 }

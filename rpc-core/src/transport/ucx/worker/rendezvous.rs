@@ -1,13 +1,14 @@
 //! Active messages whose data moves only when the receiver asks for it.
 
 use std::ptr;
+use std::sync::Arc;
 
-use super::{Request, Worker};
+use super::{Port, Request, params_for};
 use crate::transport::ucx::context::Registration;
 use crate::transport::ucx::inbox::{Kind, Slice};
 use crate::transport::ucx::sys;
 
-impl Worker {
+impl Port<'_> {
     /// Begins a rendezvous, which moves `data` when the peer asks for it.
     ///
     /// # Safety
@@ -19,15 +20,16 @@ impl Worker {
         data: &[u8],
     ) -> Option<Request> {
         // SAFETY: the caller's promise, and the registration ends with the request.
-        let (mut params, registration) = unsafe { self.rendezvous_params(data) };
+        let registration = unsafe { self.register(data) };
+        let mut params = params_for(registration.as_deref());
         params.op_attr_mask |= sys::UCP_OP_ATTR_FIELD_FLAGS;
         params.flags = sys::UCP_AM_SEND_FLAG_RNDV;
         // SAFETY: the caller's promise.
-        let started = unsafe { self.send_with(Kind::Slice, label, data, &params) };
-        self.track_with(started, registration)
+        let started = unsafe { self.worker.send_with(Kind::Slice, label, data, &params) };
+        self.worker.track(started, Some(self.link), registration)
     }
 
-    /// Has a slice from this worker's inbox written to `start`.
+    /// Has a slice from this link's inbox written to `start`.
     ///
     /// # Safety
     ///
@@ -40,41 +42,41 @@ impl Worker {
     ) -> Option<Request> {
         let memory = ptr::slice_from_raw_parts(start, slice.len);
         // SAFETY: the caller's promise, and the registration ends with the request.
-        let (params, registration) = unsafe { self.rendezvous_params(memory) };
+        let registration = unsafe { self.register(memory) };
+        let params = params_for(registration.as_deref());
         let descriptor = slice.descriptor.as_ptr();
         // SAFETY: the caller's promise, and the descriptor is used once.
         let started = unsafe {
-            sys::ucp_am_recv_data_nbx(self.worker, descriptor, start.cast(), slice.len, &params)
+            sys::ucp_am_recv_data_nbx(
+                self.worker.worker,
+                descriptor,
+                start.cast(),
+                slice.len,
+                &params,
+            )
         };
-        self.track_with(started, registration)
+        self.worker.track(started, Some(self.link), registration)
     }
 
-    /// Ends a rendezvous from this worker's inbox without its data.
+    /// Ends a rendezvous from this link's inbox without its data.
     pub(in crate::transport::ucx) fn release_data(&mut self, slice: Slice) {
         // SAFETY: the descriptor is used once.
-        unsafe { sys::ucp_am_data_release(self.worker, slice.descriptor.as_ptr()) }
+        unsafe { sys::ucp_am_data_release(self.worker.worker, slice.descriptor.as_ptr()) }
     }
 
-    /// Names a registration of any memory, and returns it if it is new. Without its cache, UCX 1.18
-    /// crashes when it aborts a rendezvous on memory that it has registered itself.
+    /// A registration of any memory. Without its cache, UCX 1.18 crashes when it aborts a rendezvous
+    /// on memory that it has registered itself. It can still copy what a NIC will not register, such
+    /// as read-only pages.
     ///
     /// # Safety
     ///
     /// `memory` stays mapped until the registration is dropped.
-    unsafe fn rendezvous_params(
-        &self,
-        memory: *const [u8],
-    ) -> (sys::ucp_request_param_t, Option<Registration>) {
-        let mut params = self.params_for(memory);
-        if params.memh.is_null()
-            // SAFETY: the caller's promise.
-            && let Ok(own) = unsafe { self.context.register(memory as *mut u8, memory.len()) }
-        {
-            params.op_attr_mask = sys::UCP_OP_ATTR_FIELD_MEMH;
-            params.memh = own.as_ptr();
-            return (params, Some(own));
-        }
-        // UCX can still copy what a NIC will not register, such as read-only pages.
-        (params, None)
+    unsafe fn register(&self, memory: *const [u8]) -> Option<Arc<Registration>> {
+        let context = self.context();
+        // SAFETY: the caller's promise.
+        let alone = || unsafe { context.register(memory as *mut u8, memory.len()) };
+        context
+            .locate(memory)
+            .or_else(|| alone().ok().map(Arc::new))
     }
 }

@@ -6,12 +6,13 @@ use zerocopy::IntoBytes;
 use super::*;
 use crate::protocol::Lend;
 use crate::transport::ucx::devices::LOOPBACK;
+use crate::transport::ucx::inbox::Join;
 use crate::transport::ucx::loans::{Borrower, Lender};
 
 const TOKEN: u128 = 7;
 
 fn worker() -> Worker {
-    Worker::new(Context::get(LOOPBACK).unwrap(), TOKEN).unwrap()
+    Worker::new(Context::get(LOOPBACK).unwrap()).unwrap()
 }
 
 fn connect(from: &mut Worker, address: &[u8]) {
@@ -43,9 +44,10 @@ fn a_lane_that_cannot_wake_a_parked_worker_is_passed_over() {
 fn a_failed_operation_never_frees_its_memory_under_a_live_worker() {
     let mut worker = worker();
     let failed = ptr::without_provenance_mut(sys::UCS_ERR_CONNECTION_RESET as usize);
-    let mut request = worker.track(failed);
-    assert!(!worker.has_ended(&mut request));
-    assert!(worker.check().is_err());
+    let [own, other] = [(); 2].map(|()| worker.inboxes().open(TOKEN).unwrap());
+    let mut request = worker.track(failed, Some(own), None);
+    assert!(!worker.has_ended(&mut request) && !worker.port(own).wind_down());
+    assert!(worker.port(own).check().is_err() && worker.port(other).check().is_ok());
 }
 
 #[test]
@@ -54,7 +56,9 @@ fn a_loan_that_has_arrived_whole_is_delivered_though_the_link_then_fails() {
     let (mut near, mut far) = (worker(), worker());
     connect(&mut near, &far.address().unwrap());
     connect(&mut far, &near.address().unwrap());
-    far.inbox().put_token(TOKEN.as_bytes());
+    let [own, peer] = [&mut near, &mut far].map(|end| end.inboxes().open(TOKEN).unwrap());
+    far.inboxes()
+        .put_join(Join::new(peer, TOKEN, own).as_bytes());
 
     let data = Bytes::from(vec![9; 40_000]);
     let Lend::Lent([loan, ..]) = lender.waiting.lend(&data) else {
@@ -62,15 +66,15 @@ fn a_loan_that_has_arrived_whole_is_delivered_though_the_link_then_fails() {
     };
     let pool = &far.context.pool;
     (borrower.expect(pool, loan as u32, data.len(), Some(1))).unwrap();
-    lender.push(&mut near);
+    lender.push(&mut near.port(own), peer);
     // SAFETY: the requests in the list have not been freed.
-    let is_done = |(request, _): &(_, _)| unsafe { sys::ucp_request_check_status(*request) == 0 };
+    let is_done = |one: &Tracked| unsafe { sys::ucp_request_check_status(one.request) == 0 };
     while !far.requests.first().is_some_and(is_done) {
         near.progress();
         far.progress();
-        borrower.pull(&mut far).unwrap();
-        near.check().and(far.check()).unwrap();
+        borrower.pull(&mut far.port(peer)).unwrap();
+        near.port(own).check().and(far.port(peer).check()).unwrap();
     }
-    far.inbox().fail(lost(sys::UCS_ERR_CONNECTION_RESET));
-    assert!(borrower.take(&mut far) == Some((1, data)));
+    far.inboxes().fail(lost(sys::UCS_ERR_CONNECTION_RESET));
+    assert!(borrower.take(&mut far.port(peer)) == Some((1, data)));
 }
