@@ -43,6 +43,24 @@ impl PayloadWriter {
         self.put_reference(bytes.clone());
     }
 
+    /// Appends `first` and then `bytes`, with one check for room.
+    #[inline(always)]
+    pub(crate) fn put_after(&mut self, first: u8, bytes: &[u8]) {
+        let len = 1 + bytes.len();
+        let data = self.room(len);
+        let (filled, free) = (
+            data.len(),
+            data.spare_capacity_mut().as_mut_ptr().cast::<u8>(),
+        );
+        // SAFETY: there is room for `len` more bytes, and all of them are written.
+        unsafe {
+            free.write(first);
+            free.add(1)
+                .copy_from_nonoverlapping(bytes.as_ptr(), bytes.len());
+            data.set_len(filled + len);
+        }
+    }
+
     /// Appends a payload, with its large parts by reference.
     #[inline]
     pub(crate) fn put_payload(&mut self, payload: &Payload) {

@@ -9,6 +9,7 @@ use serde::de::{
 
 use super::input::{Input, Token};
 use super::reading::Reading;
+use super::usual::{Entries, Usual};
 use super::{Fault, MAX_DEPTH, MAX_WRAPPERS, numbers, visitors};
 use crate::service::codec::cast;
 
@@ -21,7 +22,7 @@ pub(super) struct Deserializer<'de> {
     next: Option<Token<'de>>,
     depth: usize,
     wrappers: usize,
-    /// The name of the field whose value comes next, for errors.
+    /// The last name that was read as a token.
     field: &'de str,
     reading: Reading,
 }
@@ -53,6 +54,14 @@ impl<'de> Deserializer<'de> {
             };
             self.reading.revise(fault)?;
             (self.input, self.next, self.field) = (start, None, "");
+        }
+    }
+
+    #[inline(always)]
+    fn usual<T: Usual<'de>>(&mut self) -> Option<T> {
+        match self.next {
+            None => self.input.usual(),
+            Some(_) => None,
         }
     }
 
@@ -106,15 +115,13 @@ impl<'de> Deserializer<'de> {
             let mut items = Items {
                 deserializer,
                 left: len,
-                fields: &[],
+                is_struct: false,
+                field: "",
             };
             let value = read(&mut items)?;
             match items.left {
                 0 => Ok(value),
-                left => Err(Fault::new(format_args!(
-                    "found {len} items, expected {}",
-                    len - left
-                ))),
+                left => Err(too_many(len, len - left)),
             }
         })
     }
@@ -148,14 +155,69 @@ impl<'de> Deserializer<'de> {
         Ok(())
     }
 
-    #[cold]
     #[inline(never)]
-    fn visit_unusual<V: Visitor<'de>>(
-        &mut self,
-        token: Token<'de>,
-        visitor: V,
-    ) -> Result<V::Value, Fault> {
+    fn key<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
+        if self.reading.has_string_keys() {
+            self.quote_key()?;
+        }
+        seed.deserialize(self)
+    }
+
+    #[inline(never)]
+    fn as_it_comes<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Fault> {
+        let token = self.token()?;
         self.visit(token, visitor)
+    }
+
+    #[inline(never)]
+    fn any_integer<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Unsigned(value) | Token::UnsignedKey(value) => visitor.visit_u64(value),
+            Token::Signed(value) | Token::SignedKey(value) => visitor.visit_i64(value),
+            Token::Numeral(text) | Token::Quoted(text) => numbers::integer(text, visitor),
+            other => self.visit(other, visitor),
+        }
+    }
+
+    #[cold]
+    fn any_bool<V: Visitor<'de>>(&mut self, visitor: V) -> Result<V::Value, Fault> {
+        match self.token()? {
+            Token::Quoted(text @ ("true" | "false")) => visitor.visit_bool(text == "true"),
+            other => self.visit(other, visitor),
+        }
+    }
+
+    #[cold]
+    fn any_f32(&mut self, expected: &dyn de::Expected) -> Result<f32, Fault> {
+        match self.token()? {
+            Token::F32(value) => Ok(value),
+            other => numbers::float(other, expected, |wide| wide as f32),
+        }
+    }
+
+    #[cold]
+    fn any_f64(&mut self, expected: &dyn de::Expected) -> Result<f64, Fault> {
+        match self.token()? {
+            Token::F64(value) => Ok(value),
+            Token::F32(value) => Ok(value.into()),
+            other => numbers::float(other, expected, |wide| wide),
+        }
+    }
+
+    fn any_map(&mut self, expected: &dyn de::Expected) -> Result<usize, Fault> {
+        match self.token()? {
+            Token::Map(len) => Ok(len),
+            other => Err(mismatch(other, expected)),
+        }
+    }
+
+    /// Reads ahead what an option holds, and gives the `Some`s around it if it is a nil.
+    fn nil(&mut self) -> Result<Option<u8>, Fault> {
+        self.next = match self.token()? {
+            Token::Nil(somes) => return Ok(Some(somes)),
+            other => Some(other),
+        };
+        Ok(None)
     }
 
     #[inline]
@@ -185,6 +247,11 @@ impl<'de> Deserializer<'de> {
 }
 
 #[cold]
+fn too_many(found: usize, expected: usize) -> Fault {
+    Fault::new(format_args!("found {found} items, expected {expected}"))
+}
+
+#[cold]
 pub(super) fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
     let found = match token {
         Token::Nil(_) => Unexpected::Other("nil"),
@@ -203,14 +270,13 @@ pub(super) fn mismatch(token: Token<'_>, expected: &dyn de::Expected) -> Fault {
     Fault::invalid_type(found, expected)
 }
 
-/// Methods that give the visitor whatever comes, in the form that it has.
-macro_rules! as_it_comes {
+macro_rules! strings {
     ($($method:ident)*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            match self.token()? {
-                Token::Str(text) => visitor.visit_borrowed_str(text),
-                other => self.visit(other, visitor),
+            match self.usual() {
+                Some(text) => visitor.visit_borrowed_str(text),
+                None => self.as_it_comes(visitor),
             }
         }
     )*};
@@ -220,11 +286,9 @@ macro_rules! integers {
     ($($method:ident)*) => {$(
         #[inline]
         fn $method<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-            match self.token()? {
-                Token::Unsigned(value) | Token::UnsignedKey(value) => visitor.visit_u64(value),
-                Token::Signed(value) | Token::SignedKey(value) => visitor.visit_i64(value),
-                Token::Numeral(text) | Token::Quoted(text) => numbers::integer(text, visitor),
-                other => self.visit_unusual(other, visitor),
+            match self.usual() {
+                Some(value) => visitor.visit_u64(value),
+                None => self.any_integer(visitor),
             }
         }
     )*};
@@ -244,7 +308,12 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
         self.visit(token, visitor)
     }
 
-    as_it_comes!(deserialize_char deserialize_str deserialize_string deserialize_map);
+    strings!(deserialize_char deserialize_str deserialize_string);
+
+    #[inline]
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
+        self.as_it_comes(visitor)
+    }
 
     integers! {
         deserialize_u8 deserialize_u16 deserialize_u32 deserialize_u64 deserialize_u128
@@ -253,10 +322,9 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 
     #[inline]
     fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match self.token()? {
-            Token::Bool(value) => visitor.visit_bool(value),
-            Token::Quoted(text @ ("true" | "false")) => visitor.visit_bool(text == "true"),
-            other => self.visit_unusual(other, visitor),
+        match self.usual() {
+            Some(value) => visitor.visit_bool(value),
+            None => self.any_bool(visitor),
         }
     }
 
@@ -289,20 +357,13 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 
     #[inline]
     fn deserialize_f32<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let value = match self.token()? {
-            Token::F32(value) => value,
-            other => numbers::float(other, &visitor, |wide| wide as f32)?,
-        };
+        let value = self.usual().map_or_else(|| self.any_f32(&visitor), Ok)?;
         visitor.visit_f32(value)
     }
 
     #[inline]
     fn deserialize_f64<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        let value = match self.token()? {
-            Token::F64(value) => value,
-            Token::F32(value) => value.into(),
-            other => numbers::float(other, &visitor, |wide| wide)?,
-        };
+        let value = self.usual().map_or_else(|| self.any_f64(&visitor), Ok)?;
         visitor.visit_f64(value)
     }
 
@@ -352,10 +413,11 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 
     #[inline]
     fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Fault> {
-        match self.token()? {
-            Token::Nil(0) => visitor.visit_none(),
-            Token::Nil(somes) => self.some_nil(somes, visitor),
-            other => self.some(other, visitor),
+        let has_value = self.next.is_none() && self.input.has_value();
+        match if has_value { None } else { self.nil()? } {
+            Some(0) => visitor.visit_none(),
+            Some(somes) => self.some_nil(somes, visitor),
+            None => self.wrapped(|deserializer| visitor.visit_some(deserializer)),
         }
     }
 
@@ -376,16 +438,17 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         _: &'static str,
-        fields: &'static [&'static str],
+        _: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Fault> {
-        match self.token()? {
-            Token::Map(len) => self.items(len, |items| {
-                items.fields = fields;
-                visitor.visit_map(items)
-            }),
-            other => Err(mismatch(other, &visitor)),
-        }
+        let len = match self.usual() {
+            Some(Entries(len)) => len,
+            None => self.any_map(&visitor)?,
+        };
+        self.items(len, |items| {
+            items.is_struct = true;
+            visitor.visit_map(items)
+        })
     }
 
     /// serde would also take a number, as a position.
@@ -421,8 +484,9 @@ impl<'de> de::Deserializer<'de> for &mut Deserializer<'de> {
 struct Items<'a, 'de> {
     deserializer: &'a mut Deserializer<'de>,
     left: usize,
-    /// The fields of a struct that are still to come, if the peer has them in the same order.
-    fields: &'static [&'static str],
+    is_struct: bool,
+    /// The name of the field whose value comes next, for errors.
+    field: &'de str,
 }
 
 impl<'de> de::SeqAccess<'de> for Items<'_, 'de> {
@@ -454,26 +518,25 @@ impl<'de> de::MapAccess<'de> for Items<'_, 'de> {
         &mut self,
         seed: S,
     ) -> Result<Option<S::Value>, Fault> {
-        if let [name, later @ ..] = self.fields
-            && self.left > 0
-            && self.deserializer.input.take_name(name)
+        let Some(left) = self.left.checked_sub(1) else {
+            return Ok(None);
+        };
+        self.left = left;
+        if self.is_struct
+            && let Some(name) = self.deserializer.input.usual()
         {
-            (self.fields, self.left, self.deserializer.field) = (later, self.left - 1, name);
-            return seed
-                .deserialize(BorrowedStrDeserializer::new(name))
-                .map(Some);
+            self.field = name;
+            return (seed.deserialize(BorrowedStrDeserializer::new(name))).map(Some);
         }
-        if self.left > 0 && self.deserializer.reading.has_string_keys() {
-            self.deserializer.quote_key()?;
-        }
-        de::SeqAccess::next_element_seed(self, seed)
+        let key = self.deserializer.key(seed)?;
+        self.field = mem::take(&mut self.deserializer.field);
+        Ok(Some(key))
     }
 
     #[inline]
     fn next_value_seed<S: DeserializeSeed<'de>>(&mut self, seed: S) -> Result<S::Value, Fault> {
-        let field = mem::take(&mut self.deserializer.field);
         seed.deserialize(&mut *self.deserializer)
-            .map_err(|fault| fault.within(field))
+            .map_err(|fault| fault.within(self.field))
     }
 
     #[inline]

@@ -3,8 +3,10 @@
 use bytes::Bytes;
 use rmp::Marker;
 
-use super::{EXT_I128, EXT_NUMERAL, EXT_OCTETS, EXT_QUOTED, EXT_SOME, EXT_U128, FIX_STR, Fault};
+use super::usual::Usual;
+use super::{EXT_I128, EXT_NUMERAL, EXT_OCTETS, EXT_QUOTED, EXT_SOME, EXT_U128, Fault};
 use crate::memory::{Payload, copy_bytes};
+use crate::service::codec::text::utf8;
 
 /// A scalar, or the header of an array or a map.
 #[derive(Clone, Copy)]
@@ -81,15 +83,21 @@ impl<'de> Input<'de> {
         }
     }
 
-    /// Takes the short string `name` if it comes next, which is quicker than reading any string.
-    #[inline]
-    pub(super) fn take_name(&mut self, name: &str) -> bool {
-        let after = self.rest.split_first().and_then(|(marker, rest)| {
-            let is_it = name.len() < 32 && *marker == FIX_STR | name.len() as u8;
-            rest.strip_prefix(name.as_bytes()).filter(|_| is_it)
-        });
-        self.rest = after.unwrap_or(self.rest);
-        after.is_some()
+    /// Takes the usual form of a value if it comes next, which is quicker than reading any token.
+    #[inline(always)]
+    pub(super) fn usual<T: Usual<'de>>(&mut self) -> Option<T> {
+        let (&marker, mut rest) = self.rest.split_first()?;
+        let value = T::read(marker, &mut rest)?;
+        self.rest = rest;
+        Some(value)
+    }
+
+    /// Whether it is sure that no nil comes next, in `Some` or not.
+    #[inline(always)]
+    pub(super) fn has_value(&self) -> bool {
+        use Marker::{Ext8, Ext16, Ext32, FixExt1, Null};
+        let nils = [Null, FixExt1, Ext8, Ext16, Ext32].map(|marker| marker.to_u8());
+        self.rest.first().is_some_and(|first| !nils.contains(first))
     }
 
     #[inline]
@@ -131,7 +139,7 @@ impl<'de> Input<'de> {
 
     #[inline]
     fn text(&mut self, len: usize) -> Result<&'de str, Fault> {
-        str::from_utf8(self.take(len)?).map_err(|_| Fault::new("a string is not UTF-8"))
+        utf8(self.take(len)?).ok_or_else(|| Fault::new("a string is not UTF-8"))
     }
 
     #[inline]
@@ -144,7 +152,6 @@ impl<'de> Input<'de> {
         self.take(len).map(Token::Bin)
     }
 
-    #[inline]
     pub(super) fn token(&mut self) -> Result<Token<'de>, Fault> {
         let [first] = *self.array()?;
         Ok(match Marker::from_u8(first) {

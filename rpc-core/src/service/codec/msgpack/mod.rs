@@ -15,6 +15,7 @@ mod round_trips;
 mod ser;
 #[cfg(test)]
 mod tests;
+mod usual;
 mod visitors;
 
 use std::fmt;
@@ -23,9 +24,6 @@ use serde::{Deserialize, Serialize};
 
 use super::{Codec, Decode, Encode, Error, MAX_DEPTH};
 use crate::memory::{Payload, PayloadWriter};
-
-/// The marker of a string of up to 31 bytes, whose length is added to it.
-const FIX_STR: u8 = 0xa0;
 
 /// The extension type of a nil inside `Some`. Its one byte counts the `Some`s.
 const EXT_SOME: i8 = 0;

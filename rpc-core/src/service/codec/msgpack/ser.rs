@@ -2,11 +2,11 @@
 
 use std::mem;
 
-use bytes::BufMut;
-use rmp::encode;
+use bytes::{BufMut, Bytes};
+use rmp::{Marker, encode};
 use serde::ser::{self, Serialize};
 
-use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, FIX_STR, Fault, MAX_DEPTH, MAX_WRAPPERS};
+use super::{EXT_I128, EXT_OCTETS, EXT_SOME, EXT_U128, Fault, MAX_DEPTH, MAX_WRAPPERS};
 use crate::memory::PayloadWriter;
 use crate::service::codec::cast;
 
@@ -56,20 +56,61 @@ impl<'a> Serializer<'a> {
     }
 
     /// Every value passes through here, where a `Bytes` is still more than a slice.
-    #[inline]
+    #[inline(always)]
     fn value<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
-        if self.depth > MAX_DEPTH {
+        if let Some(bytes) = cast::as_bytes(value) {
+            return self.shared(bytes);
+        }
+        value.serialize(self)
+    }
+
+    #[inline]
+    fn shared(&mut self, bytes: &Bytes) -> Done {
+        wrote(encode::write_bin_len(self.writer, length(bytes.len())?))?;
+        self.writer.put_shared(bytes);
+        Ok(())
+    }
+
+    /// Goes one level deeper. Whoever calls it comes back up, unless the message fails.
+    #[inline(always)]
+    fn descend(&mut self) -> Done {
+        if self.depth == MAX_DEPTH {
             return Err(Fault::too_deep());
         }
-        if let Some(bytes) = cast::as_bytes(value) {
-            wrote(encode::write_bin_len(self.writer, length(bytes.len())?))?;
-            self.writer.put_shared(bytes);
-            return Ok(());
-        }
         self.depth += 1;
-        let done = value.serialize(&mut *self);
-        self.depth -= 1;
-        done
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn marked(&mut self, marker: Marker, bytes: &[u8]) -> Done {
+        self.writer.put_after(marker.to_u8(), bytes);
+        Ok(())
+    }
+
+    #[inline]
+    fn unsigned(&mut self, value: u64) -> Done {
+        match value {
+            ..0x80 => self.marked(Marker::FixPos(value as u8), &[]),
+            0x80..0x100 => self.marked(Marker::U8, &[value as u8]),
+            0x100..0x1_0000 => self.marked(Marker::U16, &(value as u16).to_be_bytes()),
+            0x1_0000..0x1_0000_0000 => self.marked(Marker::U32, &(value as u32).to_be_bytes()),
+            _ => self.marked(Marker::U64, &value.to_be_bytes()),
+        }
+    }
+
+    #[inline]
+    fn signed(&mut self, value: i64) -> Done {
+        match u64::try_from(value) {
+            Ok(value) => self.unsigned(value),
+            Err(_) => wrote(encode::write_sint(self.writer, value)),
+        }
+    }
+
+    #[inline(never)]
+    fn long_str(&mut self, value: &str) -> Done {
+        wrote(encode::write_str_len(self.writer, length(value.len())?))?;
+        self.writer.put_slice(value.as_bytes());
+        Ok(())
     }
 
     /// A hand-written `Serialize` may announce a wrong length, which JSON never notices. The
@@ -80,7 +121,7 @@ impl<'a> Serializer<'a> {
         if !self.counts {
             return Err(fault);
         }
-        *self.writer = PayloadWriter::new();
+        (*self.writer, self.depth) = (PayloadWriter::new(), 0);
         self.value(message)
     }
 
@@ -90,9 +131,9 @@ impl<'a> Serializer<'a> {
         if self.wrappers == MAX_WRAPPERS {
             return Err(Fault::too_wrapped());
         }
-        (self.depth, self.wrappers) = (self.depth - 1, self.wrappers + 1);
+        self.wrappers += 1;
         let done = self.value(value);
-        (self.depth, self.wrappers) = (self.depth + 1, self.wrappers - 1);
+        self.wrappers -= 1;
         done
     }
 
@@ -115,24 +156,44 @@ impl<'a> Serializer<'a> {
         ser::Serializer::serialize_str(self, name)
     }
 
-    #[inline]
+    #[inline(always)]
     fn header(&mut self, kind: Kind, len: usize) -> Done {
+        if len >= 16 {
+            return self.long_header(kind, len);
+        }
+        self.writer.put_u8(kind as u8 | len as u8);
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn long_header(&mut self, kind: Kind, len: usize) -> Done {
         match kind {
-            _ if len < 16 => {
-                self.writer.put_u8(kind as u8 | len as u8);
-                Ok(())
-            }
             Kind::Array => wrote(encode::write_array_len(self.writer, length(len)?)),
             Kind::Map => wrote(encode::write_map_len(self.writer, length(len)?)),
         }
     }
 
-    #[inline]
+    /// Sends what follows to a fresh writer, until its length is known.
+    #[inline(never)]
+    fn owe(&mut self) -> PayloadWriter {
+        mem::take(self.writer)
+    }
+
+    #[inline(never)]
+    fn settle(&mut self, outer: PayloadWriter, kind: Kind, len: usize) -> Done {
+        let items = mem::replace(self.writer, outer).finish();
+        self.header(kind, len)?;
+        self.writer.put_payload(&items);
+        Ok(())
+    }
+
+    #[inline(always)]
     fn open(&mut self, kind: Kind, len: Option<usize>) -> Result<Compound<'_, 'a>, Fault> {
+        self.descend()?;
         self.somes = 0;
         let length = match len.filter(|_| !self.counts) {
             Some(len) => self.header(kind, len).map(|()| Length::Written(len))?,
-            None => Length::Owed(kind, Box::new(mem::take(self.writer))),
+            None => Length::Owed(kind, self.owe()),
         };
         Ok(Compound {
             serializer: self,
@@ -146,7 +207,7 @@ macro_rules! scalars {
     ($($method:ident($ty:ty) $write:ident)*) => {$(
         #[inline]
         fn $method(self, value: $ty) -> Done {
-            wrote(encode::$write(self.writer, value.into()))
+            self.$write(value.into())
         }
     )*};
 }
@@ -163,17 +224,29 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
     type SerializeStructVariant = Compound<'s, 'a>;
 
     scalars! {
-        serialize_bool(bool) write_bool
-        serialize_u8(u8) write_uint
-        serialize_u16(u16) write_uint
-        serialize_u32(u32) write_uint
-        serialize_u64(u64) write_uint
-        serialize_i8(i8) write_sint
-        serialize_i16(i16) write_sint
-        serialize_i32(i32) write_sint
-        serialize_i64(i64) write_sint
-        serialize_f32(f32) write_f32
-        serialize_f64(f64) write_f64
+        serialize_u8(u8) unsigned
+        serialize_u16(u16) unsigned
+        serialize_u32(u32) unsigned
+        serialize_u64(u64) unsigned
+        serialize_i8(i8) signed
+        serialize_i16(i16) signed
+        serialize_i32(i32) signed
+        serialize_i64(i64) signed
+    }
+
+    #[inline]
+    fn serialize_bool(self, value: bool) -> Done {
+        self.marked(if value { Marker::True } else { Marker::False }, &[])
+    }
+
+    #[inline]
+    fn serialize_f32(self, value: f32) -> Done {
+        self.marked(Marker::F32, &value.to_be_bytes())
+    }
+
+    #[inline]
+    fn serialize_f64(self, value: f64) -> Done {
+        self.marked(Marker::F64, &value.to_be_bytes())
     }
 
     fn serialize_u128(self, value: u128) -> Done {
@@ -199,11 +272,9 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
     #[inline(always)]
     fn serialize_str(self, value: &str) -> Done {
         match value.len() {
-            short @ ..32 => self.writer.put_u8(FIX_STR | short as u8),
-            long => wrote(encode::write_str_len(self.writer, length(long)?))?,
+            short @ ..32 => self.marked(Marker::FixStr(short as u8), value.as_bytes()),
+            _ => self.long_str(value),
         }
-        self.writer.put_slice(value.as_bytes());
-        Ok(())
     }
 
     #[inline]
@@ -216,7 +287,7 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
     #[inline]
     fn serialize_unit(self) -> Done {
         match self.somes {
-            0 => wrote(encode::write_nil(self.writer)),
+            0 => self.marked(Marker::Null, &[]),
             somes => self.extension(EXT_SOME, &[somes]),
         }
     }
@@ -257,7 +328,10 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
         value: &T,
     ) -> Done {
         self.variant(variant)?;
-        self.value(value)
+        self.descend()?;
+        self.value(value)?;
+        self.depth -= 1;
+        Ok(())
     }
 
     #[inline]
@@ -295,7 +369,7 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
         self.open(Kind::Map, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn serialize_struct(self, _: &'static str, len: usize) -> Result<Compound<'s, 'a>, Fault> {
         self.open(Kind::Map, Some(len))
     }
@@ -335,7 +409,7 @@ enum Kind {
 enum Length {
     Written(usize),
     /// It is not known yet. The items go to a fresh writer while this one waits for its header.
-    Owed(Kind, Box<PayloadWriter>),
+    Owed(Kind, PayloadWriter),
 }
 
 /// An array or a map that is being written.
@@ -346,7 +420,7 @@ pub(super) struct Compound<'s, 'a> {
 }
 
 impl Compound<'_, '_> {
-    #[inline]
+    #[inline(always)]
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
         self.count += 1;
         self.serializer.value(value)
@@ -358,20 +432,16 @@ impl Compound<'_, '_> {
         self.item(value).map_err(|fault| fault.within(name))
     }
 
-    #[inline]
+    #[inline(always)]
     fn close(self) -> Done {
+        self.serializer.depth -= 1;
         match self.length {
             Length::Written(len) if len == self.count => Ok(()),
             Length::Written(_) => {
                 self.serializer.counts = true;
                 Err(Fault::new("a collection gave the wrong length"))
             }
-            Length::Owed(kind, outer) => {
-                let items = mem::replace(self.serializer.writer, *outer).finish();
-                self.serializer.header(kind, self.count)?;
-                self.serializer.writer.put(items.into_reader());
-                Ok(())
-            }
+            Length::Owed(kind, outer) => self.serializer.settle(outer, kind, self.count),
         }
     }
 }
@@ -382,12 +452,13 @@ macro_rules! compounds {
             type Ok = ();
             type Error = Fault;
 
-            #[inline]
+            // In a debug build each field would keep stack of its own.
+            #[cfg_attr(not(debug_assertions), inline(always))]
             fn $method<T: Serialize + ?Sized>(&mut self, $($name: &'static str,)? value: &T) -> Done {
                 self.$via($($name,)? value)
             }
 
-            #[inline]
+            #[inline(always)]
             fn end(self) -> Done {
                 self.close()
             }
