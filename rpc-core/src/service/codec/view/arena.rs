@@ -11,7 +11,7 @@ use std::ptr::NonNull;
 
 use bumpalo::Bump;
 
-use super::reader::{Malformed, Merged};
+use super::cursor::{Malformed, Merged};
 
 /// One value, which it alone points to.
 pub struct Boxed<'a, T>(NonNull<T>, PhantomData<&'a T>);

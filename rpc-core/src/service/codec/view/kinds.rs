@@ -3,9 +3,8 @@
 use std::marker::PhantomData;
 
 use super::arena::List;
-use super::reader::{
-    DELIMITED, EIGHT_BYTES, FOUR_BYTES, Fields, Malformed, Merged, Reader, START_GROUP, VARINT,
-};
+use super::cursor::{Malformed, Merged};
+use super::reader::{DELIMITED, EIGHT_BYTES, FOUR_BYTES, Fields, Reader, START_GROUP, VARINT};
 use crate::service::codec::text::utf8;
 
 /// A type of field.
@@ -20,10 +19,10 @@ pub trait Kind<'a>: Sized {
     /// Reads one, whose key has been read and checked.
     fn merge(value: &mut Self::Value, key: u32, reader: &mut Reader<'_, 'a>) -> Merged;
 
-    /// Reads all that `reader` has as packed values.
+    /// Reads a length, and that many bytes of packed values.
     #[inline(always)]
-    fn merge_packed(values: &mut List<'a, Self::Value>, reader: Reader<'_, 'a>) -> Merged {
-        reader.merge_each::<Self>(values)
+    fn merge_packed(values: &mut List<'a, Self::Value>, reader: &mut Reader<'_, 'a>) -> Merged {
+        reader.packed::<Self>(values)
     }
 }
 
@@ -39,7 +38,7 @@ macro_rules! varints {
 
             #[inline(always)]
             fn merge(value: &mut $ty, _: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-                let $bits = reader.varint()?;
+                let $bits = reader.0.varint(u64::MAX);
                 *value = $convert;
                 Ok(())
             }
@@ -69,14 +68,13 @@ macro_rules! fixed {
 
             #[inline(always)]
             fn merge(value: &mut $ty, _: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-                let bytes = reader.take(size_of::<$ty>())?.into_slice();
-                *value = <$ty>::from_le_bytes(*bytes.first_chunk().ok_or(Malformed)?);
+                *value = <$ty>::from_le_bytes(reader.0.array());
                 Ok(())
             }
 
-            #[inline]
-            fn merge_packed(values: &mut List<'a, $ty>, reader: Reader<'_, 'a>) -> Merged {
-                let (whole, []) = reader.into_slice().as_chunks() else {
+            #[inline(always)]
+            fn merge_packed(values: &mut List<'a, $ty>, reader: &mut Reader<'_, 'a>) -> Merged {
+                let (whole, []) = reader.delimited().as_chunks() else {
                     return Err(Malformed);
                 };
                 values.extend(reader.arena(), whole.iter().map(|bytes| <$ty>::from_le_bytes(*bytes)))
@@ -104,7 +102,7 @@ impl<'a> Kind<'a> for String {
 
     #[inline(always)]
     fn merge(value: &mut &'a str, _: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-        *value = utf8(reader.delimited()?.into_slice()).ok_or(Malformed)?;
+        *value = utf8(reader.delimited()).ok_or(Malformed)?;
         Ok(())
     }
 }
@@ -119,7 +117,7 @@ impl<'a> Kind<'a> for Bytes {
 
     #[inline(always)]
     fn merge(value: &mut &'a [u8], _: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-        *value = reader.delimited()?.into_slice();
+        *value = reader.delimited();
         Ok(())
     }
 }
@@ -134,7 +132,7 @@ impl<'a, M: Fields<'a>> Kind<'a> for Message<M> {
 
     #[inline(always)]
     fn merge(fields: &mut M, _: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-        reader.delimited()?.deeper()?.merge_all(fields)
+        reader.message(fields)
     }
 }
 
@@ -148,7 +146,7 @@ impl<'a, M: Fields<'a>> Kind<'a> for Group<M> {
 
     #[inline(always)]
     fn merge(fields: &mut M, key: u32, reader: &mut Reader<'_, 'a>) -> Merged {
-        reader.merge_group(key, fields)
+        reader.group(key, fields)
     }
 }
 

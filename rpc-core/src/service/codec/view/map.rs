@@ -8,7 +8,7 @@ use std::sync::LazyLock;
 use bumpalo::Bump;
 
 use super::arena::List;
-use super::reader::Merged;
+use super::cursor::Merged;
 
 /// Up to this many entries are searched one by one.
 const FEW: usize = 16;

@@ -5,6 +5,7 @@
 //! merges fields as prost does, so no order or nesting of them costs a second look.
 
 mod arena;
+mod cursor;
 mod kinds;
 mod map;
 mod reader;
@@ -35,8 +36,9 @@ pub mod public {
 /// What generated views are made of.
 pub mod generated {
     pub use super::arena::{Boxed, List};
+    pub use super::cursor::{Malformed, Merged};
     pub use super::kinds::*;
-    pub use super::reader::{Fields, Malformed, Merged, Reader};
+    pub use super::reader::{Fields, Reader};
 }
 
 /// A protobuf message that a [`View`] can hold. The generator implements it.

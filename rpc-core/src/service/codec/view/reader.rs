@@ -1,12 +1,11 @@
 //! The one pass over a message, which accepts exactly what prost accepts.
 
-use std::cell::Cell;
 use std::hash::Hash;
 
 use bumpalo::Bump;
-use bytes::Bytes;
 
 use super::arena::{Boxed, List};
+use super::cursor::{self, Cursor, Malformed, Merged, Position, require};
 use super::kinds::Kind;
 use super::map::Map;
 use crate::memory::Payload;
@@ -19,13 +18,6 @@ pub(super) const START_GROUP: u32 = 3;
 const END_GROUP: u32 = 4;
 pub(super) const FOUR_BYTES: u32 = 5;
 
-/// The bytes are not such a message. It says no more, so that results stay in registers.
-#[derive(Debug)]
-pub struct Malformed;
-
-/// The outcome of reading a field.
-pub type Merged = Result<(), Malformed>;
-
 /// The fields of a message, which borrow from its bytes.
 pub trait Fields<'a>: Sized + Sync + 'a {
     /// A message with no fields on the wire.
@@ -35,27 +27,8 @@ pub trait Fields<'a>: Sized + Sync + 'a {
     fn merge_field(&mut self, key: u32, reader: &mut Reader<'_, 'a>) -> Merged;
 }
 
-/// What the readers of all the messages in a payload share.
-struct Source<'a> {
-    arena: &'a Bump,
-    /// The bytes of the current part that no reader has yet.
-    unread: Cell<&'a [u8]>,
-    later_parts: Cell<&'a [Bytes]>,
-}
-
-/// Reads one message, or the contents of one field.
-///
-/// Whatever is not inlined takes it by value, so that it can live in registers.
-#[derive(Clone, Copy)]
-pub struct Reader<'s, 'a> {
-    /// Its next bytes, as far as they are in one piece.
-    rest: &'a [u8],
-    /// How many more it has, which are still with the source.
-    beyond: usize,
-    /// How many more levels may nest.
-    depth: u32,
-    source: &'s Source<'a>,
-}
+/// Reads the fields of a payload, at every level.
+pub struct Reader<'c, 'a>(pub(super) Cursor<'c, 'a>);
 
 #[inline(always)]
 pub(super) fn read<'a, M: Fields<'a>>(
@@ -63,26 +36,13 @@ pub(super) fn read<'a, M: Fields<'a>>(
     arena: &'a Bump,
     depth: u32,
 ) -> Result<&'a mut M, Malformed> {
-    let (rest, parts) = payload.pieces();
-    let source = Source {
-        arena,
-        unread: Cell::new(&[]),
-        later_parts: Cell::new(parts.get(1..).unwrap_or_default()),
-    };
-    let reader = Reader {
-        rest,
-        beyond: payload.len() - rest.len(),
-        depth,
-        source: &source,
-    };
     let fields = arena.alloc_with(|| M::EMPTY);
-    reader.merge_all(fields)?;
+    cursor::over(payload, arena, depth, |cursor| {
+        let mut reader = Reader(cursor);
+        reader.fields(fields)?;
+        reader.0.expect_end()
+    })?;
     Ok(fields)
-}
-
-#[inline(always)]
-fn require(condition: bool) -> Merged {
-    condition.then_some(()).ok_or(Malformed)
 }
 
 /// What generated code calls, for each way in which a message can hold a field.
@@ -109,7 +69,10 @@ impl<'a> Reader<'_, 'a> {
         key: u32,
         value: &mut Option<Boxed<'a, K::Value>>,
     ) -> Merged {
-        let value = value.get_or_insert_with(|| Boxed::new(self.arena(), || K::EMPTY));
+        let value = match value {
+            Some(value) => value,
+            None => value.insert(Boxed::new(self.arena(), || K::EMPTY)),
+        };
         self.plain::<K>(key, value)
     }
 
@@ -118,13 +81,13 @@ impl<'a> Reader<'_, 'a> {
     pub fn repeated<K: Kind<'a>>(&mut self, key: u32, values: &mut List<'a, K::Value>) -> Merged {
         if key & 7 != K::WIRE_TYPE {
             require(key & 7 == DELIMITED && K::WIRE_TYPE != START_GROUP)?;
-            return K::merge_packed(values, self.delimited()?);
+            return K::merge_packed(values, self);
         }
         loop {
             K::merge(values.push(self.arena(), || K::EMPTY)?, key, self)?;
-            match self.rest {
-                [next @ ..0x80, rest @ ..] if u32::from(*next) == key => self.rest = rest,
-                _ => return Ok(()),
+            let repeats = |next| next < 0x80 && u32::from(next) == key;
+            if !self.0.has_more() || self.0.take_byte_if(repeats).is_none() {
+                return Ok(());
             }
         }
     }
@@ -138,68 +101,119 @@ impl<'a> Reader<'_, 'a> {
         value: V::Value,
     ) -> Merged {
         require(key & 7 == DELIMITED)?;
-        self.delimited()?.deeper()?.merge_entry::<K, V>(map, value)
+        let entry = |reader: &mut Self| reader.merge_entry::<K, V>(map, value);
+        self.deeper(|reader| reader.apart(|reader| reader.within(entry)))
     }
 
     /// Passes over an unknown field.
     #[cfg_attr(not(debug_assertions), inline(always))]
     pub fn skip(&mut self, key: u32) -> Merged {
-        *self = self.after(key)?;
-        Ok(())
+        self.apart(|reader| reader.pass_over(key))
     }
 }
 
 impl<'a> Reader<'_, 'a> {
     #[inline(always)]
     pub(super) fn arena(&self) -> &'a Bump {
-        self.source.arena
+        self.0.context.arena
     }
 
+    /// Runs `read` in a function of its own.
     #[inline(always)]
-    pub(super) fn is_empty(&self) -> bool {
-        self.rest.is_empty() && self.beyond == 0
-    }
-
-    /// Itself, one level further in.
-    #[inline(always)]
-    pub(super) fn deeper(self) -> Result<Self, Malformed> {
-        let depth = self.depth.checked_sub(1).ok_or(Malformed)?;
-        Ok(Self { depth, ..self })
-    }
-
-    /// Reads all that is left as fields of one message.
-    #[inline]
-    pub(super) fn merge_all(self, fields: &mut impl Fields<'a>) -> Merged {
-        let mut reader = Self { ..self };
-        while !reader.is_empty() {
-            fields.merge_field(reader.key()?, &mut reader)?;
+    fn apart(&mut self, read: impl FnOnce(&mut Self) -> Merged) -> Merged {
+        #[inline(never)]
+        fn run<'c, 'a>(
+            cursor: Cursor<'c, 'a>,
+            read: impl FnOnce(&mut Reader<'c, 'a>) -> Merged,
+        ) -> (Merged, Position) {
+            let mut reader = Reader(cursor);
+            let merged = read(&mut reader);
+            reader.0.finish(merged)
         }
+
+        self.0.by_value(|cursor| run(cursor, read))
+    }
+
+    /// Runs `read` one level further in.
+    #[inline(always)]
+    fn deeper(&mut self, read: impl FnOnce(&mut Self) -> Merged) -> Merged {
+        let depth = &self.0.context.depth;
+        depth.set(depth.get().checked_sub(1).ok_or(Malformed)?);
+        read(self)?;
+        depth.update(|depth| depth + 1);
         Ok(())
     }
 
-    /// Reads fields up to the end of the group that `start` began.
-    #[inline]
-    pub(super) fn merge_group(&mut self, start: u32, fields: &mut impl Fields<'a>) -> Merged {
-        let mut inside = self.deeper()?;
-        loop {
-            let key = inside.key()?;
-            if key & 7 == END_GROUP {
-                (self.rest, self.beyond) = (inside.rest, inside.beyond);
-                return require(key >> 3 == start >> 3);
-            }
-            fields.merge_field(key, &mut inside)?;
-        }
+    /// Runs `read` on as many bytes as the next varint says, all of which it must read.
+    #[inline(always)]
+    fn within(&mut self, read: impl FnOnce(&mut Self) -> Merged) -> Merged {
+        let after = self.0.narrow()?;
+        read(self)?;
+        self.0.expect_end()?;
+        self.0.widen(after);
+        Ok(())
     }
 
-    #[inline(never)]
+    /// As many bytes as the next varint says.
+    #[inline(always)]
+    pub(super) fn delimited(&mut self) -> &'a [u8] {
+        let len = self.0.length();
+        self.0.bytes(len)
+    }
+
+    /// A key that is too large gets a wire type that does not exist.
+    #[inline(always)]
+    fn key(&mut self) -> u32 {
+        self.0.varint(u32::MAX.into()) as u32
+    }
+
+    /// Reads a length, and a message of that length.
+    #[inline(always)]
+    pub(super) fn message(&mut self, fields: &mut impl Fields<'a>) -> Merged {
+        self.deeper(|reader| reader.within(|reader| reader.fields(fields)))
+    }
+
+    /// Reads all that is left as fields of one message.
+    #[inline(always)]
+    fn fields(&mut self, fields: &mut impl Fields<'a>) -> Merged {
+        /// The compiler decides whether to inline this, since a message may contain itself.
+        #[inline]
+        fn run<'a>(cursor: Cursor<'_, 'a>, fields: &mut impl Fields<'a>) -> (Merged, Position) {
+            let mut reader = Reader(cursor);
+            while reader.0.has_more() {
+                if fields.merge_field(reader.key(), &mut reader).is_err() {
+                    return reader.0.finish(Err(Malformed));
+                }
+            }
+            reader.0.finish(Ok(()))
+        }
+
+        self.0.by_value(|cursor| run(cursor, fields))
+    }
+
+    /// Reads fields up to the end of the group that `start` began.
+    #[inline(always)]
+    pub(super) fn group(&mut self, start: u32, fields: &mut impl Fields<'a>) -> Merged {
+        let until_end = |reader: &mut Self| {
+            loop {
+                match reader.key() {
+                    key if key & 7 == END_GROUP => return require(key >> 3 == start >> 3),
+                    key => fields.merge_field(key, reader)?,
+                }
+            }
+        };
+        self.deeper(|reader| reader.apart(until_end))
+    }
+
+    #[inline(always)]
     fn merge_entry<K: Kind<'a, Value: Hash + Eq>, V: Kind<'a>>(
-        mut self,
+        &mut self,
         map: &mut Map<'a, K::Value, V::Value>,
         mut value: V::Value,
     ) -> Merged {
         let mut name = K::EMPTY;
-        while !self.is_empty() {
-            match self.key()? {
+        while self.0.has_more() {
+            match self.key() {
                 key if key >> 3 == 1 => self.plain::<K>(key, &mut name)?,
                 key if key >> 3 == 2 => self.plain::<V>(key, &mut value)?,
                 key => self.skip(key)?,
@@ -208,163 +222,33 @@ impl<'a> Reader<'_, 'a> {
         map.insert(self.arena(), name, value)
     }
 
-    /// Reads all that is left as packed values.
-    #[inline(never)]
-    pub(super) fn merge_each<K: Kind<'a>>(mut self, values: &mut List<'a, K::Value>) -> Merged {
-        while !self.is_empty() {
-            K::merge(values.push(self.arena(), || K::EMPTY)?, 0, &mut self)?;
-        }
-        Ok(())
+    /// Reads a length, and that many bytes of packed values, one by one.
+    #[inline(always)]
+    pub(super) fn packed<K: Kind<'a>>(&mut self, values: &mut List<'a, K::Value>) -> Merged {
+        let each = |reader: &mut Self| {
+            while reader.0.has_more() {
+                K::merge(values.push(reader.arena(), || K::EMPTY)?, 0, reader)?;
+            }
+            Ok(())
+        };
+        self.apart(|reader| reader.within(each))
     }
 
-    /// Itself, past an unknown field.
-    #[inline(never)]
-    fn after(mut self, key: u32) -> Result<Self, Malformed> {
-        require(self.depth > 0 && key >> 3 != 0)?;
-        let mut contents = match key & 7 {
-            VARINT => return self.varint().map(|_| self),
-            START_GROUP => return self.merge_group(key, &mut ()).map(|()| self),
-            EIGHT_BYTES => self.take(8)?,
-            FOUR_BYTES => self.take(4)?,
-            DELIMITED => self.delimited()?,
+    #[inline]
+    fn pass_over(&mut self, key: u32) -> Merged {
+        require(self.0.context.depth.get() > 0 && key >> 3 != 0)?;
+        let len = match key & 7 {
+            VARINT => {
+                self.0.varint(u64::MAX);
+                0
+            }
+            START_GROUP => return self.group(key, &mut ()),
+            EIGHT_BYTES => 8,
+            FOUR_BYTES => 4,
+            DELIMITED => self.0.length(),
             _ => return Err(Malformed),
         };
-        while contents.beyond > 0 {
-            contents.next_piece();
-        }
-        Ok(self)
+        self.0.by_value(|cursor| cursor.pass(len, |_| {}));
+        Ok(())
     }
-
-    #[inline(always)]
-    fn key(&mut self) -> Result<u32, Malformed> {
-        self.varint()?.try_into().map_err(|_| Malformed)
-    }
-
-    #[inline(always)]
-    pub(super) fn varint(&mut self) -> Result<u64, Malformed> {
-        let value;
-        (value, self.rest) = match *self.rest {
-            [only @ ..0x80, ref rest @ ..] => (only.into(), rest),
-            [low, high @ ..0x80, ref rest @ ..] => {
-                (u64::from(low & 0x7f) | u64::from(high) << 7, rest)
-            }
-            _ => {
-                let (value, len) = long_varint(self.rest);
-                match self.rest.get(len..) {
-                    Some(rest) => (value, rest),
-                    None => {
-                        let (value, after) = self.cut_varint()?;
-                        self.beyond = after.beyond;
-                        (value, after.rest)
-                    }
-                }
-            }
-        };
-        Ok(value)
-    }
-
-    /// Reads a varint that may lie in several parts.
-    #[cold]
-    #[inline(never)]
-    fn cut_varint(mut self) -> Result<(u64, Self), Malformed> {
-        let mut bytes = [0; 10];
-        for len in 1..=bytes.len() {
-            if self.rest.is_empty() {
-                self.next_piece();
-            }
-            bytes[len - 1] = *self.rest.split_off_first().ok_or(Malformed)?;
-            if let (value, ..=10) = long_varint(&bytes[..len]) {
-                return Ok((value, self));
-            }
-        }
-        Err(Malformed)
-    }
-
-    /// A reader of the next `len` bytes, which must be read before this one goes on.
-    #[inline(always)]
-    pub(super) fn take(&mut self, len: usize) -> Result<Self, Malformed> {
-        let (rest, beyond);
-        if len <= self.rest.len() {
-            ((rest, self.rest), beyond) = (self.rest.split_at(len), 0);
-        } else {
-            beyond = len - self.rest.len();
-            self.beyond = self.beyond.checked_sub(beyond).ok_or(Malformed)?;
-            rest = std::mem::take(&mut self.rest);
-        }
-        Ok(Self {
-            rest,
-            beyond,
-            ..*self
-        })
-    }
-
-    /// The same, for as many bytes as the next varint says.
-    #[inline(always)]
-    pub(super) fn delimited(&mut self) -> Result<Self, Malformed> {
-        let len = self.varint()?;
-        self.take(len.try_into().map_err(|_| Malformed)?)
-    }
-
-    /// All that is left, which is copied only if it lies in several parts.
-    #[inline(always)]
-    pub(super) fn into_slice(self) -> &'a [u8] {
-        match self.beyond {
-            0 => self.rest,
-            beyond => self.source.join(self.rest, beyond),
-        }
-    }
-
-    /// Replaces `rest` with the bytes that follow it.
-    fn next_piece(&mut self) {
-        self.rest = self.source.take(self.beyond);
-        self.beyond -= self.rest.len();
-    }
-}
-
-impl<'a> Source<'a> {
-    /// The next bytes, up to `most` and as far as they are in one piece.
-    fn take(&self, most: usize) -> &'a [u8] {
-        if let ([], [next, later @ ..]) = (self.unread.get(), self.later_parts.get()) {
-            self.unread.set(next);
-            self.later_parts.set(later);
-        }
-        let unread = self.unread.get();
-        let (piece, unread) = unread.split_at(most.min(unread.len()));
-        self.unread.set(unread);
-        piece
-    }
-
-    /// `first` and the next `more` bytes, in one piece.
-    #[cold]
-    #[inline(never)]
-    fn join(&self, first: &'a [u8], more: usize) -> &'a [u8] {
-        let second = self.take(more);
-        if first.is_empty() && second.len() == more {
-            return second;
-        }
-        let joined = self.arena.alloc_slice_fill_copy(first.len() + more, 0);
-        let (mut piece, mut done) = (second, first.len());
-        joined[..done].copy_from_slice(first);
-        while !piece.is_empty() {
-            joined[done..][..piece.len()].copy_from_slice(piece);
-            done += piece.len();
-            piece = self.take(joined.len() - done);
-        }
-        joined
-    }
-}
-
-/// The varint at the start of `bytes` and its length, which is `usize::MAX` if there is none.
-#[inline(never)]
-fn long_varint(bytes: &[u8]) -> (u64, usize) {
-    let mut value = 0;
-    for index in 0..10 {
-        let Some(&byte) = bytes.get(index) else { break };
-        value |= u64::from(byte & 0x7f) << (7 * index);
-        // The tenth byte has room for one bit.
-        if byte < if index < 9 { 0x80 } else { 2 } {
-            return (value, index + 1);
-        }
-    }
-    (0, usize::MAX)
 }

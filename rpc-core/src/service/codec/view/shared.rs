@@ -9,7 +9,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use bumpalo::Bump;
 
 use super::Viewable;
-use super::reader::{self, Malformed, Merged};
+use super::cursor::{Malformed, Merged};
+use super::reader;
 use crate::memory::Payload;
 use crate::sys::lock;
 

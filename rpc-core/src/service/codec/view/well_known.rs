@@ -1,8 +1,9 @@
 //! Views of the types of `google.protobuf`, which no user's crate may implement a trait for.
 
 use super::Viewable;
+use super::cursor::Merged;
 use super::kinds::{self, Kind};
-use super::reader::{Fields, Merged, Reader};
+use super::reader::{Fields, Reader};
 
 ringcall_macros::well_known_views!();
 
