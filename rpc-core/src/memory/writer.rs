@@ -1,5 +1,7 @@
 //! The writer that codecs encode into.
 
+use std::mem;
+
 use bytes::buf::UninitSlice;
 use bytes::{Buf, BufMut, Bytes};
 
@@ -11,13 +13,36 @@ use crate::sys::deferred_drop;
 const BY_REFERENCE: usize = 8 << 10;
 
 /// Builds a [`Payload`]. Large `Bytes` given to `BufMut::put` are kept by reference.
-pub struct PayloadWriter(SmallBuf);
+pub struct PayloadWriter {
+    /// The bytes after the last part. They are taken out of `storage` so that their length, which
+    /// the compiler then knows that no write changes, can stay in a register.
+    data: Vec<u8>,
+    /// It is `None` only after `take`.
+    storage: Option<SmallBuf>,
+}
 
 impl PayloadWriter {
     /// An empty writer.
     #[inline]
     pub fn new() -> Self {
-        Self(SmallBuf::new())
+        Self::over(SmallBuf::new())
+    }
+
+    #[inline(always)]
+    fn over(mut storage: SmallBuf) -> Self {
+        Self {
+            data: mem::take(&mut storage.data),
+            storage: Some(storage),
+        }
+    }
+
+    /// `mem::take`, at no cost if what it leaves is not written to.
+    #[inline(always)]
+    pub(crate) fn take(&mut self) -> Self {
+        Self {
+            data: mem::take(&mut self.data),
+            storage: self.storage.take(),
+        }
     }
 
     /// The most bytes that it can take without allocating.
@@ -26,12 +51,17 @@ impl PayloadWriter {
     /// An empty writer with room for `len` bytes.
     #[inline]
     pub(crate) fn with_capacity(len: usize) -> Self {
-        SmallBuf::copy(&[], len).map_or_else(Self::new, Self)
+        SmallBuf::copy(&[], len).map_or_else(Self::new, Self::over)
     }
 
     #[inline]
     pub(crate) fn is_empty(&self) -> bool {
-        self.0.data.is_empty() && self.0.parts.is_empty()
+        self.data.is_empty() && !self.has_parts()
+    }
+
+    #[inline]
+    fn has_parts(&self) -> bool {
+        (self.storage.as_ref()).is_some_and(|storage| !storage.parts.is_empty())
     }
 
     /// Appends `bytes`, by reference if they are large.
@@ -73,37 +103,43 @@ impl PayloadWriter {
     /// The finished payload.
     #[inline]
     pub fn finish(mut self) -> Payload {
-        if !self.0.parts.is_empty() || self.0.data.capacity() > LARGEST {
+        if self.has_parts() || self.data.capacity() > LARGEST {
             self.end_part();
         }
-        Payload(self.0)
+        let mut storage = self.storage.unwrap_or_else(SmallBuf::new);
+        storage.data = self.data;
+        Payload(storage)
     }
 
     /// Makes a part of the bytes that were copied since the last one.
     #[inline(never)]
     fn end_part(&mut self) {
-        let data = &mut self.0.data;
+        let data = &mut self.data;
         let part = match data.capacity() {
             ..=LARGEST => copy_bytes(data),
-            _ => std::mem::replace(data, Vec::with_capacity(SMALLEST)).into(),
+            _ => mem::replace(data, Vec::with_capacity(SMALLEST)).into(),
         };
         data.clear();
-        self.0.append(part);
+        self.append(part);
     }
 
     #[inline(never)]
     fn put_reference(&mut self, bytes: Bytes) {
         self.end_part();
-        self.0.append(deferred_drop::guard(bytes));
+        self.append(deferred_drop::guard(bytes));
+    }
+
+    fn append(&mut self, part: Bytes) {
+        self.storage.get_or_insert_with(SmallBuf::new).append(part);
     }
 
     /// The buffer, with room for `extra` more bytes.
     #[inline(always)]
     fn room(&mut self, extra: usize) -> &mut Vec<u8> {
-        if self.0.data.capacity() - self.0.data.len() < extra {
+        if self.data.capacity() - self.data.len() < extra {
             self.grow(extra);
         }
-        let data = &mut self.0.data;
+        let data = &mut self.data;
         // SAFETY: there was that much room, or `grow` has made it.
         unsafe { std::hint::assert_unchecked(data.capacity() - data.len() >= extra) };
         data
@@ -112,10 +148,10 @@ impl PayloadWriter {
     #[cold]
     #[inline(never)]
     fn grow(&mut self, extra: usize) {
-        match SmallBuf::copy(&self.0.data, extra) {
-            Some(mut larger) => std::mem::swap(&mut self.0.data, &mut larger.data),
+        match SmallBuf::copy(&self.data, extra) {
+            Some(mut larger) => mem::swap(&mut self.data, &mut larger.data),
             // With room for a few more fields, which would otherwise double a large buffer.
-            None => self.0.data.reserve(extra.saturating_add(SMALLEST)),
+            None => self.data.reserve(extra.saturating_add(SMALLEST)),
         }
     }
 
@@ -155,7 +191,7 @@ unsafe impl BufMut for PayloadWriter {
     #[inline]
     unsafe fn advance_mut(&mut self, count: usize) {
         // SAFETY: the caller has initialised `count` bytes of `chunk_mut`, which is the `Vec`'s.
-        unsafe { self.0.data.advance_mut(count) }
+        unsafe { self.data.advance_mut(count) }
     }
 
     #[inline]

@@ -15,15 +15,18 @@ type Done = Result<(), Fault>;
 #[inline]
 pub(super) fn message<T: Serialize + ?Sized>(message: &T, writer: &mut PayloadWriter) -> Done {
     let is_alone = writer.is_empty();
-    let mut serializer = Serializer::new(writer);
-    match serializer.value(message) {
+    let mut serializer = Serializer::new(writer.take());
+    let done = match serializer.value(message) {
         Err(fault) if is_alone => serializer.recount(message, fault),
         done => done,
-    }
+    };
+    *writer = serializer.writer;
+    done
 }
 
-pub(super) struct Serializer<'a> {
-    writer: &'a mut PayloadWriter,
+pub(super) struct Serializer {
+    /// It is held by value, for the same reason that it holds its buffer so.
+    writer: PayloadWriter,
     depth: usize,
     wrappers: usize,
     /// Whether the lengths that collections announce are passed over.
@@ -43,9 +46,9 @@ fn length(len: usize) -> Result<u32, Fault> {
     u32::try_from(len).map_err(|_| Fault::new("MessagePack lengths end at 4 Gi"))
 }
 
-impl<'a> Serializer<'a> {
+impl Serializer {
     #[inline]
-    fn new(writer: &'a mut PayloadWriter) -> Self {
+    fn new(writer: PayloadWriter) -> Self {
         Self {
             writer,
             depth: 0,
@@ -66,7 +69,10 @@ impl<'a> Serializer<'a> {
 
     #[inline]
     fn shared(&mut self, bytes: &Bytes) -> Done {
-        wrote(encode::write_bin_len(self.writer, length(bytes.len())?))?;
+        wrote(encode::write_bin_len(
+            &mut self.writer,
+            length(bytes.len())?,
+        ))?;
         self.writer.put_shared(bytes);
         Ok(())
     }
@@ -102,13 +108,16 @@ impl<'a> Serializer<'a> {
     fn signed(&mut self, value: i64) -> Done {
         match u64::try_from(value) {
             Ok(value) => self.unsigned(value),
-            Err(_) => wrote(encode::write_sint(self.writer, value)),
+            Err(_) => wrote(encode::write_sint(&mut self.writer, value)),
         }
     }
 
     #[inline(never)]
     fn long_str(&mut self, value: &str) -> Done {
-        wrote(encode::write_str_len(self.writer, length(value.len())?))?;
+        wrote(encode::write_str_len(
+            &mut self.writer,
+            length(value.len())?,
+        ))?;
         self.writer.put_slice(value.as_bytes());
         Ok(())
     }
@@ -121,7 +130,7 @@ impl<'a> Serializer<'a> {
         if !self.counts {
             return Err(fault);
         }
-        (*self.writer, self.depth) = (PayloadWriter::new(), 0);
+        (self.writer, self.depth) = (PayloadWriter::new(), 0);
         self.value(message)
     }
 
@@ -140,7 +149,7 @@ impl<'a> Serializer<'a> {
     #[inline]
     fn extension(&mut self, kind: i8, data: &[u8]) -> Done {
         wrote(encode::write_ext_meta(
-            self.writer,
+            &mut self.writer,
             length(data.len())?,
             kind,
         ))?;
@@ -168,27 +177,27 @@ impl<'a> Serializer<'a> {
     #[inline(never)]
     fn long_header(&mut self, kind: Kind, len: usize) -> Done {
         match kind {
-            Kind::Array => wrote(encode::write_array_len(self.writer, length(len)?)),
-            Kind::Map => wrote(encode::write_map_len(self.writer, length(len)?)),
+            Kind::Array => wrote(encode::write_array_len(&mut self.writer, length(len)?)),
+            Kind::Map => wrote(encode::write_map_len(&mut self.writer, length(len)?)),
         }
     }
 
     /// Sends what follows to a fresh writer, until its length is known.
     #[inline(never)]
-    fn owe(&mut self) -> PayloadWriter {
-        mem::take(self.writer)
+    fn owe(&mut self) -> Box<PayloadWriter> {
+        Box::new(mem::take(&mut self.writer))
     }
 
     #[inline(never)]
     fn settle(&mut self, outer: PayloadWriter, kind: Kind, len: usize) -> Done {
-        let items = mem::replace(self.writer, outer).finish();
+        let items = mem::replace(&mut self.writer, outer).finish();
         self.header(kind, len)?;
         self.writer.put_payload(&items);
         Ok(())
     }
 
     #[inline(always)]
-    fn open(&mut self, kind: Kind, len: Option<usize>) -> Result<Compound<'_, 'a>, Fault> {
+    fn open(&mut self, kind: Kind, len: Option<usize>) -> Result<Compound<'_>, Fault> {
         self.descend()?;
         self.somes = 0;
         let length = match len.filter(|_| !self.counts) {
@@ -212,16 +221,16 @@ macro_rules! scalars {
     )*};
 }
 
-impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
+impl<'s> ser::Serializer for &'s mut Serializer {
     type Ok = ();
     type Error = Fault;
-    type SerializeSeq = Compound<'s, 'a>;
-    type SerializeTuple = Compound<'s, 'a>;
-    type SerializeTupleStruct = Compound<'s, 'a>;
-    type SerializeTupleVariant = Compound<'s, 'a>;
-    type SerializeMap = Compound<'s, 'a>;
-    type SerializeStruct = Compound<'s, 'a>;
-    type SerializeStructVariant = Compound<'s, 'a>;
+    type SerializeSeq = Compound<'s>;
+    type SerializeTuple = Compound<'s>;
+    type SerializeTupleStruct = Compound<'s>;
+    type SerializeTupleVariant = Compound<'s>;
+    type SerializeMap = Compound<'s>;
+    type SerializeStruct = Compound<'s>;
+    type SerializeStructVariant = Compound<'s>;
 
     scalars! {
         serialize_u8(u8) unsigned
@@ -279,7 +288,10 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Done {
-        wrote(encode::write_bin_len(self.writer, length(value.len())?))?;
+        wrote(encode::write_bin_len(
+            &mut self.writer,
+            length(value.len())?,
+        ))?;
         self.writer.put_slice(value);
         Ok(())
     }
@@ -335,21 +347,17 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
     }
 
     #[inline]
-    fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'s, 'a>, Fault> {
+    fn serialize_seq(self, len: Option<usize>) -> Result<Compound<'s>, Fault> {
         self.open(Kind::Array, len)
     }
 
     #[inline]
-    fn serialize_tuple(self, len: usize) -> Result<Compound<'s, 'a>, Fault> {
+    fn serialize_tuple(self, len: usize) -> Result<Compound<'s>, Fault> {
         self.open(Kind::Array, Some(len))
     }
 
     #[inline]
-    fn serialize_tuple_struct(
-        self,
-        _: &'static str,
-        len: usize,
-    ) -> Result<Compound<'s, 'a>, Fault> {
+    fn serialize_tuple_struct(self, _: &'static str, len: usize) -> Result<Compound<'s>, Fault> {
         self.open(Kind::Array, Some(len))
     }
 
@@ -359,18 +367,18 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
         _: u32,
         variant: &'static str,
         len: usize,
-    ) -> Result<Compound<'s, 'a>, Fault> {
+    ) -> Result<Compound<'s>, Fault> {
         self.variant(variant)?;
         self.open(Kind::Array, Some(len))
     }
 
     #[inline]
-    fn serialize_map(self, len: Option<usize>) -> Result<Compound<'s, 'a>, Fault> {
+    fn serialize_map(self, len: Option<usize>) -> Result<Compound<'s>, Fault> {
         self.open(Kind::Map, len)
     }
 
     #[inline(always)]
-    fn serialize_struct(self, _: &'static str, len: usize) -> Result<Compound<'s, 'a>, Fault> {
+    fn serialize_struct(self, _: &'static str, len: usize) -> Result<Compound<'s>, Fault> {
         self.open(Kind::Map, Some(len))
     }
 
@@ -380,7 +388,7 @@ impl<'s, 'a> ser::Serializer for &'s mut Serializer<'a> {
         _: u32,
         variant: &'static str,
         len: usize,
-    ) -> Result<Compound<'s, 'a>, Fault> {
+    ) -> Result<Compound<'s>, Fault> {
         self.variant(variant)?;
         self.open(Kind::Map, Some(len))
     }
@@ -409,17 +417,17 @@ enum Kind {
 enum Length {
     Written(usize),
     /// It is not known yet. The items go to a fresh writer while this one waits for its header.
-    Owed(Kind, PayloadWriter),
+    Owed(Kind, Box<PayloadWriter>),
 }
 
 /// An array or a map that is being written.
-pub(super) struct Compound<'s, 'a> {
-    serializer: &'s mut Serializer<'a>,
+pub(super) struct Compound<'s> {
+    serializer: &'s mut Serializer,
     length: Length,
     count: usize,
 }
 
-impl Compound<'_, '_> {
+impl Compound<'_> {
     #[inline(always)]
     fn item<T: Serialize + ?Sized>(&mut self, value: &T) -> Done {
         self.count += 1;
@@ -441,14 +449,14 @@ impl Compound<'_, '_> {
                 self.serializer.counts = true;
                 Err(Fault::new("a collection gave the wrong length"))
             }
-            Length::Owed(kind, outer) => self.serializer.settle(outer, kind, self.count),
+            Length::Owed(kind, outer) => self.serializer.settle(*outer, kind, self.count),
         }
     }
 }
 
 macro_rules! compounds {
     ($($trait:ident::$method:ident($($name:ident)?) $via:ident)*) => {$(
-        impl ser::$trait for Compound<'_, '_> {
+        impl ser::$trait for Compound<'_> {
             type Ok = ();
             type Error = Fault;
 
@@ -475,7 +483,7 @@ compounds! {
     SerializeStructVariant::serialize_field(name) field
 }
 
-impl ser::SerializeMap for Compound<'_, '_> {
+impl ser::SerializeMap for Compound<'_> {
     type Ok = ();
     type Error = Fault;
 
