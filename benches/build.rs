@@ -9,6 +9,8 @@ const DERIVES: &str = "#[derive(serde::Serialize, serde::Deserialize)]
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     ringcall_codegen::configure()
         .message_attribute(".", DERIVES)
+        .views("bench.Document")
+        .views("bench.Payload")
         .compile_protos(&["../proto/bench.proto"], &["../proto"])?;
     #[cfg(feature = "peers")]
     {

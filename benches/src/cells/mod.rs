@@ -56,6 +56,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
     let unpinned = Load { placement: Placement::Unpinned, ..BASE };
     let grpc = or(&["tonic-into-ringcall", "tonic-tcp-stock", "ringcall-into-tonic"], &[]);
     let pooled = or(&["ringcall-shm-bare", "ringcall-shm-pooled"], &[]);
+    let views = or(&["ringcall-shm-bare", "ringcall-shm-view", "ringcall-shm-view-encoded", "floor-bincode"], &[]);
     let tonic = or(&["tonic-tcp"], &[]);
     let floating = Load { placement: Placement::Floating, ..BASE };
     let workers = |workers, load| Load { placement: Placement::Workers(workers), ..load };
@@ -85,8 +86,10 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
                 .beside(or(&["ucp_am_lat-shm", "ucp_am_lat-tcp"], &[])),
             cell("8m", sized(8 * MIB), 3, 50).compare(every, proto),
             cell("limit", sized(LIMIT), 1, 300).compare(every, proto),
-            cell("nested", of(Nested, BASE), 3, 30).compare(plain, codecs).compare(every, proto),
-            cell("repeated", of(Repeated, BASE), 3, 30).compare(plain, codecs).compare(every, proto),
+            cell("nested", of(Nested, BASE), 3, 30).beside(views).compare(plain, codecs).compare(every, proto),
+            cell("repeated", of(Repeated, BASE), 3, 30).beside(views).compare(plain, codecs).compare(every, proto),
+            cell("relay", of(Repeated, BASE), 5, 30)
+                .beside(or(&["ringcall-shm-relay-view", "ringcall-shm-relay-bytes", "ringcall-shm-relay-bytes-view"], &[])),
         ]),
         ("streams", vec![
             cell("download", of(Download, BASE), 5, 40).beside(or(&["ucp_am_bw-shm"], &[])).compare(plain, both).compare(every, proto),

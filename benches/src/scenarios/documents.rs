@@ -50,7 +50,7 @@ fn order(id: u64) -> Order {
     }
 }
 
-fn document(scenario: Scenario, id: u64) -> Document {
+pub(crate) fn document(scenario: Scenario, id: u64) -> Document {
     let entry = |n: u16| Entry {
         id: id + u64::from(n),
         key: format!("key-{n:04}"),

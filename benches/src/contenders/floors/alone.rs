@@ -23,6 +23,8 @@ pub(super) fn contenders() -> Vec<Contender> {
         floor("floor-prost", prost),
         floor("floor-rmp-serde", rmp),
         floor("floor-msgpack", msgpack),
+        #[cfg(feature = "peers")]
+        floor("floor-bincode", bincode),
         floor("floor-rkyv", archive),
     ]
 }
@@ -78,6 +80,17 @@ fn msgpack(job: &Job) -> Result<Round> {
         let mut writer = PayloadWriter::new();
         MessagePack::encode(&document, &mut writer).map_err(|error| anyhow!(error))?;
         MessagePack::decode(&mut writer.finish()).map_err(|error| anyhow!(error))
+    })
+}
+
+/// tarpc's codec, which writes no names.
+#[cfg(feature = "peers")]
+fn bincode(job: &Job) -> Result<Round> {
+    let mut bytes = Vec::new();
+    time(job, |document| {
+        bytes.clear();
+        bincode::serialize_into(&mut bytes, &document)?;
+        Ok(bincode::deserialize(&bytes)?)
     })
 }
 

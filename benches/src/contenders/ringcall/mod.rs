@@ -8,6 +8,7 @@ mod remote_memory;
 mod restart;
 mod server;
 mod settings;
+mod views;
 
 #[cfg(feature = "peers")]
 pub(super) use self::server::serve_grpc;
@@ -63,6 +64,7 @@ pub(super) fn contenders() -> Vec<Contender> {
         scenarios::pooled::<client::Pooled>,
     )];
     all.extend(model::contenders());
+    all.extend(views::contenders());
     all.extend(remote_memory::contenders());
     #[cfg(feature = "peers")]
     all.extend(methods::contenders());
