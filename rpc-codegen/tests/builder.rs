@@ -236,6 +236,18 @@ fn flags_reach_only_the_methods_that_they_select() {
 }
 
 #[test]
+fn views_are_generated_only_for_what_the_selected_methods_reach() {
+    let source =
+        "package a; message M { optional Inner inner = 1; } message Inner {} message Other {}
+        service S { rpc A(M) returns (M); rpc B(Other) returns (Other); }";
+    let code = generated("a.proto", source, |b| b.views("S.A"));
+    let has_view = |name| code.contains(&format!("pub struct {name}<'a>"));
+    assert_eq!(["M", "Inner", "Other"].map(has_view), [true, true, false]);
+    assert!(code.contains("View<super::M>") && !code.contains("View<super::Other>"));
+    assert!(!generated("a.proto", source, |b| b).contains("views"));
+}
+
+#[test]
 fn a_bad_setting_is_an_error() {
     let project = Project::new(&[("a.proto", ECHO)]);
     for (builder, cause) in [
@@ -251,6 +263,10 @@ fn a_bad_setting_is_an_error() {
         (
             project.builder().run_to_completion("Echo.Sya"),
             "selects no method",
+        ),
+        (
+            project.builder().views("Echo.Sya"),
+            "no method and no message",
         ),
         (
             project.builder().include_file("a.rs"),

@@ -99,9 +99,15 @@ impl<T: Viewable> View<T> {
     ///
     /// # Panics
     ///
-    /// If it came from [`new`](Self::new) and nests more than 100 deep, which no peer accepts.
+    /// If [`try_decode`](Self::try_decode) would fail.
     pub fn decode(&self) -> T {
         (self.try_decode()).expect("the message nests more deeply than prost can decode")
+    }
+
+    /// The same, or an error if prost's types nest too deeply: for the thread's stack, which takes
+    /// very wide messages, or more than 100 deep, which only [`new`](Self::new) lets through.
+    pub fn try_decode(&self) -> Result<T, DecodeError> {
+        self.0.payload().clone().decode_protobuf()
     }
 
     /// A `bytes` field of this view as `Bytes`, which can outlive it. A large one is not copied.
@@ -151,10 +157,6 @@ impl<T: Viewable> View<T> {
             Err(error) => error.into(),
             Ok(_) => "the message is over the recursion limit, or has too long a list".into(),
         }
-    }
-
-    fn try_decode(&self) -> Result<T, DecodeError> {
-        self.0.payload().clone().decode_protobuf()
     }
 }
 

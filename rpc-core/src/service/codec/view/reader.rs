@@ -9,6 +9,7 @@ use super::cursor::{self, Cursor, Malformed, Merged, Position, require};
 use super::kinds::Kind;
 use super::map::Map;
 use crate::memory::Payload;
+use crate::sys::stack;
 
 // The wire types, which are the low three bits of a field's key.
 pub(super) const VARINT: u32 = 0;
@@ -100,7 +101,8 @@ impl<'a> Reader<'_, 'a> {
         map: &mut Map<'a, K::Value, V::Value>,
         value: V::Value,
     ) -> Merged {
-        require(key & 7 == DELIMITED)?;
+        // Only here is a message held on the stack, where a wide one takes much at each level.
+        require(key & 7 == DELIMITED && !stack::is_low())?;
         let entry = |reader: &mut Self| reader.merge_entry::<K, V>(map, value);
         self.deeper(|reader| reader.apart(|reader| reader.within(entry)))
     }

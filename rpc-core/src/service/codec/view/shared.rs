@@ -120,7 +120,9 @@ impl Shared {
         let arena = lock(&self.0.arena);
         if self.0.root.load(Ordering::Acquire).is_null() {
             let root = index::<T>(self.payload(), &arena, u32::MAX);
-            let root = root.expect("the type encodes what its `.proto` file describes");
+            let root = root.expect(
+                "the message differs from its `.proto` file, or nests too deeply for the stack",
+            );
             self.0.root.store(root, Ordering::Release);
         }
         self.0.root.load(Ordering::Acquire)
