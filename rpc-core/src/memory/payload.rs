@@ -78,13 +78,15 @@ impl Payload {
     }
 
     /// The protobuf message that the bytes hold, whose large fields are slices of them.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn decode_protobuf<T: Message + Default>(&mut self) -> Result<T, DecodeError> {
         match self.pieces() {
-            (rest, parts @ ([] | [_])) => T::decode(SliceReader {
-                rest,
-                owner: parts.first(),
-            }),
+            (rest, parts @ ([] | [_])) => {
+                // Each function that returns a message copies it, and stalls on its fresh fields.
+                let (mut message, owner) = (T::default(), parts.first());
+                message.merge(SliceReader { rest, owner })?;
+                Ok(message)
+            }
             _ => std::mem::take(self).decode_parts(),
         }
     }

@@ -40,6 +40,14 @@ thread_local! {
     };
 }
 
+/// Gives `None` on a thread that is exiting. Unlike `try_with`, it is always inlined.
+#[inline(always)]
+fn with_spare<T>(act: impl FnOnce(&[Spare; CLASSES]) -> T) -> Option<T> {
+    let spare = SPARE.try_with(std::ptr::from_ref).ok()?;
+    // SAFETY: it was alive just now, and this thread cannot destroy it before `act` returns.
+    Some(act(unsafe { &*spare }))
+}
+
 /// The first class that holds `len` bytes, which is past the last if none does.
 #[inline]
 fn class_for(len: usize) -> usize {
@@ -56,6 +64,14 @@ impl SmallBuf {
         Self::of_class(0)
     }
 
+    /// One whose `data` has no memory.
+    #[cold]
+    pub(super) fn hollow() -> Self {
+        let mut buffer = Self::new();
+        buffer.data = Vec::new();
+        buffer
+    }
+
     /// A copy of `bytes` with room for `extra` more, if some class is that large.
     #[inline]
     pub(super) fn copy(bytes: &[u8], extra: usize) -> Option<Self> {
@@ -68,9 +84,9 @@ impl SmallBuf {
         Some(buffer)
     }
 
-    #[inline]
+    #[inline(always)]
     fn of_class(class: usize) -> Self {
-        let spare = SPARE.try_with(|spare| {
+        let spare = with_spare(|spare| {
             let Spare { top, bytes } = spare.get(class)?;
             let mut storage = top.take()?;
             // Forgetting the `None` spares the code that would drop something else.
@@ -78,7 +94,7 @@ impl SmallBuf {
             bytes.set(bytes.get() - (SMALLEST << class));
             Some(storage)
         });
-        let storage = spare.ok().flatten().unwrap_or_else(|| allocate(class));
+        let storage = spare.flatten().unwrap_or_else(|| allocate(class));
         Self(ManuallyDrop::new(storage))
     }
 }
@@ -123,8 +139,7 @@ fn recycle_large(mut storage: Box<Storage>) {
 fn keep(mut storage: Box<Storage>, class: usize) {
     storage.data.clear();
     storage.in_parts = 0;
-    // This fails only on a thread that is exiting.
-    let _ = SPARE.try_with(|spare| {
+    with_spare(|spare| {
         let Spare { top, bytes } = &spare[class];
         if bytes.get() < KEPT {
             bytes.set(bytes.get() + (SMALLEST << class));

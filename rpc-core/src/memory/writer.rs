@@ -101,13 +101,14 @@ impl PayloadWriter {
     }
 
     /// The finished payload.
-    #[inline]
+    #[inline(always)]
     pub fn finish(mut self) -> Payload {
         if self.has_parts() || self.data.capacity() > LARGEST {
             self.end_part();
         }
-        let mut storage = self.storage.unwrap_or_else(SmallBuf::new);
-        storage.data = self.data;
+        let mut storage = self.storage.unwrap_or_else(SmallBuf::hollow);
+        // Forgetting the empty `Vec` that `over` left spares the code that would drop another.
+        mem::forget(mem::replace(&mut storage.data, self.data));
         Payload(storage)
     }
 
@@ -130,7 +131,9 @@ impl PayloadWriter {
     }
 
     fn append(&mut self, part: Bytes) {
-        self.storage.get_or_insert_with(SmallBuf::new).append(part);
+        self.storage
+            .get_or_insert_with(SmallBuf::hollow)
+            .append(part);
     }
 
     /// The buffer, with room for `extra` more bytes.

@@ -55,7 +55,7 @@ pub const fn method<C: Codec>(
     )
 }
 
-#[inline]
+#[inline(always)]
 fn encode<C: Encode<T>, T: ?Sized>(message: &T, what: &str) -> Result<Payload, Status> {
     let mut writer = PayloadWriter::new();
     match C::encode(message, &mut writer) {
@@ -64,7 +64,7 @@ fn encode<C: Encode<T>, T: ?Sized>(message: &T, what: &str) -> Result<Payload, S
     }
 }
 
-#[inline]
+#[inline(always)]
 fn decode<C: DecodeOwned<T>, T>(mut payload: Payload, what: &str) -> Result<T, Status> {
     C::decode(&mut payload).map_err(|error| failure("decode", &what, &error))
 }

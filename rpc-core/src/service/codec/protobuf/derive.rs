@@ -241,7 +241,8 @@ pub mod encoding {
                 return plain::merge(wire_type, value, buf, context);
             };
             buf.advance(1);
-            *value = buf.copy_to_bytes(len).into();
+            // Dropping the old value first would send the new one through the stack.
+            drop(std::mem::replace(value, buf.copy_to_bytes(len).into()));
             Ok(())
         }
     }

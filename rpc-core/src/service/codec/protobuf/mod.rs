@@ -27,7 +27,7 @@ impl<T: Message> Encode<T> for Prost {
 }
 
 impl<T: Message + Default> Decode<'_, T> for Prost {
-    #[inline]
+    #[inline(always)]
     fn decode(payload: &mut Payload) -> Result<T, Error> {
         Ok(payload.decode_protobuf()?)
     }
