@@ -149,6 +149,7 @@ pub(super) fn summarise(callers: &[Caller], usage: &Usage) -> Round {
     let rate = callers.iter().map(|caller| caller.calls).sum::<u64>() as f64 / usage.seconds;
     Round::timed(callers.iter().flat_map(|caller| &caller.latencies))
         .with("calls_per_s", rate)
+        .with("server_cpu_per_call_ns", 1e9 * usage.server / rate)
         .with(
             "cpu_per_call_ns",
             1e9 * (usage.client + usage.server) / rate,

@@ -58,6 +58,8 @@ pub(super) fn named() -> Vec<Target> {
         target("telemetry", "ringcall-shm-subscriber", "p50_ns", AtMost(20.0)).above(&["ringcall-shm"]),
         target("telemetry", "ringcall-shm-metrics", "p50_ns", AtMost(100.0)).above(&["ringcall-shm"]),
         target("grpc", "tonic-into-ringcall", "p50_ns", AtMost(1.1)).times(&["tonic-tcp-stock"]),
+        target("grpc", "tonic-into-ringcall", "server_cpu_per_call_ns", AtMost(0.7)).times(&["tonic-tcp-stock"]),
+        target("grpc-many", "tonic-into-ringcall", "server_cpu_per_call_ns", AtMost(0.7)).times(&["tonic-tcp-stock"]),
         // The same cost, with 5% for noise.
         target("methods", "ringcall-shm-200-methods", "p50_ns", AtMost(1.05)).times(&["ringcall-shm-1-method"]),
 
