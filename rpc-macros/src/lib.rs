@@ -65,6 +65,8 @@ pub fn fingerprint(item: TokenStream) -> TokenStream {
 /// file's folder. The result is a module for each package, with the first file's package also
 /// re-exported at the top.
 ///
+/// With `generate_default_stubs = true`, a handler that is left out fails with `Unimplemented`.
+///
 /// `run_to_completion = ["Service.Method"]` and `always_spawn = [".package.Service"]` do for those
 /// methods what `#[rpc(…)]` does in a trait.
 ///

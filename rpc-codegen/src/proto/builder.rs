@@ -77,6 +77,7 @@ pub struct Builder {
 pub(super) struct Options {
     pub(super) client: bool,
     pub(super) server: bool,
+    pub(super) default_stubs: bool,
     pub(super) client_attributes: Vec<(String, String)>,
     pub(super) server_attributes: Vec<(String, String)>,
     /// Paths, and whether their `bytes` fields are `Bytes`. The last match counts.
@@ -97,6 +98,7 @@ impl Default for Options {
         Self {
             client: true,
             server: true,
+            default_stubs: false,
             client_attributes: Vec::new(),
             server_attributes: Vec::new(),
             bytes: Vec::new(),
@@ -144,6 +146,14 @@ impl Builder {
     /// Whether to generate servers. The default is true.
     pub fn build_server(mut self, enable: bool) -> Self {
         self.options.server = enable;
+        self
+    }
+
+    /// Whether each handler has a default that fails with `Unimplemented`, so that a new method
+    /// breaks no server. A stream of replies is then a `Streaming`, and has no associated type. The
+    /// default is false.
+    pub fn generate_default_stubs(mut self, enable: bool) -> Self {
+        self.options.default_stubs = enable;
         self
     }
 

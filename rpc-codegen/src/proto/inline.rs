@@ -33,6 +33,9 @@ impl Parse for Input {
                 let key: Ident = tokens.parse().map_err(|_| usage.clone())?;
                 if key == "includes" {
                     input.includes.extend(list(tokens)?);
+                } else if key == "generate_default_stubs" {
+                    tokens.parse::<Token![=]>()?;
+                    input.options.default_stubs = tokens.parse::<syn::LitBool>()?.value;
                 } else if key == "views" {
                     (input.options.views).extend(list(tokens)?.iter().map(LitStr::value));
                 } else if let Some(flag) = FLAGS.into_iter().find(|flag| key == flag) {

@@ -53,7 +53,10 @@ pub(super) fn modules(
         )?);
     }
     if options.server {
-        let (handlers, server) = (handlers_trait(&service), generate::server(&service));
+        let (handlers, server) = (
+            handlers_trait(&service, options.default_stubs),
+            generate::server(&service),
+        );
         let items = quote! {
             /// The service's full name.
             pub const SERVICE_NAME: &str = #name;
@@ -135,9 +138,12 @@ fn attributes(comments: &prost_build::Comments, deprecated: bool) -> Vec<Attribu
         .collect()
 }
 
-fn handlers_trait(service: &Service) -> TokenStream {
+fn handlers_trait(service: &Service, default_stubs: bool) -> TokenStream {
     let (attributes, ident) = (&service.attributes, &service.ident);
-    let methods = service.methods.iter().map(handler);
+    let methods = service
+        .methods
+        .iter()
+        .map(|method| handler(method, default_stubs));
     quote! {
         /// The service's handlers. Implement each as an `async fn`.
         #[doc = ""]
@@ -148,7 +154,7 @@ fn handlers_trait(service: &Service) -> TokenStream {
     }
 }
 
-fn handler(method: &Method) -> Option<TokenStream> {
+fn handler(method: &Method, has_default: bool) -> Option<TokenStream> {
     let Input::Request(requests) = &method.input else {
         return None;
     };
@@ -160,7 +166,9 @@ fn handler(method: &Method) -> Option<TokenStream> {
     };
     let (attributes, ident, item) = (&method.attributes, &method.ident, &method.reply.ty);
     let (mut reply, mut stream_type) = (quote!(#item), quote!());
-    if method.reply.streamed {
+    if method.reply.streamed && has_default {
+        reply = quote!(::ringcall::Streaming<#item>);
+    } else if method.reply.streamed {
         let stream = Ident::new(&format!("{}Stream", method.wire_name), Span::call_site());
         let summary = format!(
             " The replies of `{}`. `ringcall::Streaming` will do.",
@@ -174,11 +182,19 @@ fn handler(method: &Method) -> Option<TokenStream> {
                 + 'static;
         };
     }
+    let problem = format!("the server does not implement {}", method.wire_name);
+    let body = match has_default {
+        true => quote!({
+            let _ = request;
+            ::core::future::ready(::core::result::Result::Err(::ringcall::Status::unimplemented(#problem)))
+        }),
+        false => quote!(;),
+    };
     Some(quote! {
         #stream_type
         #(#attributes)*
         fn #ident(&self, request: ::ringcall::Request<#request>) -> impl ::core::future::Future<
             Output = ::core::result::Result<::ringcall::Response<#reply>, ::ringcall::Status>,
-        > + ::core::marker::Send;
+        > + ::core::marker::Send #body
     })
 }

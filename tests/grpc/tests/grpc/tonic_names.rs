@@ -6,6 +6,8 @@ use std::sync::Arc;
 use ringcall::metadata::{AsciiMetadataKey, AsciiMetadataValue, BinaryMetadataValue};
 use ringcall::{Code, MetadataMap, Server, Status};
 
+use crate::probe::Rig;
+
 #[test]
 fn a_status_goes_to_tonic_and_back_whole() {
     let mut metadata = MetadataMap::with_capacity(1);
@@ -75,4 +77,21 @@ async fn the_type_of_a_parsed_address_is_inferred() {
         .serve_with_shutdown(address, async {})
         .await
         .unwrap();
+}
+
+#[tokio::test]
+async fn a_handler_that_is_left_out_is_unimplemented() {
+    mod pb {
+        ringcall::proto!("../../proto/tally.proto", generate_default_stubs = true);
+    }
+    impl pb::tally_server::Tally for () {}
+
+    let rig = Rig::new(Server::builder().add_service(pb::tally_server::TallyServer::new(()))).await;
+    let client = pb::tally_client::TallyClient::new(rig.channel("tcp").lazy());
+    let error = client
+        .count_down(pb::Number { value: 1 })
+        .await
+        .unwrap_err();
+    assert_eq!(error.code(), Code::Unimplemented);
+    assert!(error.message().contains("does not implement"), "{error}");
 }
