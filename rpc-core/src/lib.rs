@@ -139,6 +139,8 @@ pub use connection::Spin;
 pub use server::{GrpcService, HttpBody, HttpService};
 pub use server::{Health, Server, ServerBuilder};
 pub use service::middleware;
+#[doc(no_inline)]
+pub use service::middleware::GrpcMethod;
 pub use transport::rdma::RdmaOptions;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};

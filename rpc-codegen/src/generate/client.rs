@@ -64,7 +64,7 @@ pub(crate) fn client(service: &Service) -> TokenStream {
     }
 }
 
-/// `new` and `connect`, unless the service needs those names.
+/// The constructors and the setters, unless the service needs those names.
 fn constructors(service: &Service) -> TokenStream {
     let visibility = &service.visibility;
     let new = (!service.has_method("new")).then(|| {
@@ -86,7 +86,21 @@ fn constructors(service: &Service) -> TokenStream {
             }
         }
     });
-    quote!(#new #connect)
+    let configure = |change| quote!(Self(self.0.configure(move |__options| #change), ::core::marker::PhantomData));
+    let with_interceptor = (!service.has_method("with_interceptor")).then(|| {
+        quote! {
+            /// A client whose calls pass `interceptor`, and then the channel's own middleware.
+            #visibility fn with_interceptor(
+                __channel: ::ringcall::Channel,
+                __interceptor: impl ::ringcall::middleware::Interceptor + ::core::marker::Send + 'static,
+            ) -> Self {
+                let __channel = __channel.configure(|__options| __options.intercept_client(__interceptor));
+                Self(__channel, ::core::marker::PhantomData)
+            }
+        }
+    });
+    let setters = super::setters(service, |name| service.has_method(name), configure);
+    quote!(#new #connect #with_interceptor #setters)
 }
 
 fn stub(service: &Service, method: &Method) -> TokenStream {

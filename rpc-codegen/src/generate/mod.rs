@@ -126,6 +126,44 @@ fn phantom(service: &Service) -> TokenStream {
     quote!(::core::marker::PhantomData<fn(#(&#types),*)>)
 }
 
+/// The setters that a client and a server share, unless `is_taken` says that a method needs the
+/// name. `apply` makes a setter's body of a statement that changes `__options`.
+fn setters(
+    service: &Service,
+    is_taken: impl Fn(&str) -> bool,
+    apply: impl Fn(TokenStream) -> TokenStream,
+) -> TokenStream {
+    let (size, encoding) = (
+        quote!(::core::primitive::usize),
+        quote!(::ringcall::CompressionEncoding),
+    );
+    let layer = quote! {
+        impl ::ringcall::middleware::Layer<
+            ::ringcall::middleware::Next,
+            Service: ::ringcall::middleware::CallService,
+        > + ::core::marker::Send + ::core::marker::Sync + 'static
+    };
+    #[rustfmt::skip]
+    let setters = [
+        ("max_decoding_message_size", &size, " Refuses larger messages. The builder's `max_message_size` holds too."),
+        ("max_encoding_message_size", &size, " Sends no larger messages. The builder's `max_message_size` holds too."),
+        ("send_compressed", &encoding, " Compresses the messages that go to gRPC peers."),
+        ("accept_compressed", &encoding, " Does nothing, since every encoding is accepted. tonic needs it."),
+        ("with_layer", &layer, " Passes this service's calls through a tower layer."),
+    ];
+    let setters = setters.into_iter().filter(|(name, ..)| !is_taken(name));
+    let setters = setters.map(|(name, ty, doc)| {
+        let (ident, visibility) = (format_ident!("{name}"), &service.visibility);
+        let body = match name {
+            "accept_compressed" => quote!(self),
+            "with_layer" => apply(quote!(__options.layer(__value))),
+            _ => apply(quote!(__options.#ident = ::core::option::Option::Some(__value))),
+        };
+        quote!(#[doc = #doc] #[must_use] #visibility fn #ident(self, __value: #ty) -> Self { #body })
+    });
+    setters.collect()
+}
+
 /// `Clone` and `Debug` for a client or a server, whatever its type parameters implement.
 fn clone_and_debug(ident: &syn::Ident, generics: &Generics, ty: &TokenStream) -> TokenStream {
     let (parameters, _, bounds) = generics.split_for_impl();
@@ -134,7 +172,7 @@ fn clone_and_debug(ident: &syn::Ident, generics: &Generics, ty: &TokenStream) ->
         #[allow(deprecated)]
         impl #parameters ::core::clone::Clone for #ty #bounds {
             fn clone(&self) -> Self {
-                Self(::core::clone::Clone::clone(&self.0), ::core::marker::PhantomData)
+                Self(::core::clone::Clone::clone(&self.0), ::core::clone::Clone::clone(&self.1))
             }
         }
 

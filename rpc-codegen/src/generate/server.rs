@@ -32,13 +32,19 @@ pub(crate) fn server(service: &Service) -> TokenStream {
     let routes = service.methods.iter().map(|method| route(service, method));
     let describe = (service.has_descriptors)
         .then(|| quote!(__routes.describe(SERVICE_NAME, FILE_DESCRIPTOR_SET);));
+    let setters = super::setters(
+        service,
+        |_| false,
+        |change| quote!(let mut __server = self; let (__options, _) = &mut __server.1; #change; __server),
+    );
+    let name = &service.wire_name;
     let clone_and_debug = clone_and_debug(&ident, &generics, &ty);
     quote! {
         #[doc = #summary]
         #[doc = ""]
         #(#attributes)*
         #[allow(dead_code)]
-        #visibility struct #ident #generics (::std::sync::Arc<__Impl>, #phantom) #own_bounds;
+        #visibility struct #ident #generics (::std::sync::Arc<__Impl>, (::ringcall::middleware::Options, #phantom)) #own_bounds;
 
         #[allow(dead_code, deprecated, clippy::all, clippy::pedantic)]
         impl #parameters #ty #bounds {
@@ -49,8 +55,21 @@ pub(crate) fn server(service: &Service) -> TokenStream {
 
             /// Serves handlers that other code shares.
             #visibility fn from_arc(handlers: ::std::sync::Arc<__Impl>) -> Self {
-                Self(handlers, ::core::marker::PhantomData)
+                Self(handlers, ::core::default::Default::default())
             }
+
+            /// Serves these handlers behind `interceptor`, which other services do not meet.
+            #visibility fn with_interceptor(
+                handlers: __Impl,
+                __interceptor: impl ::ringcall::middleware::Interceptor
+                    + ::core::clone::Clone + ::core::marker::Send + ::core::marker::Sync + 'static,
+            ) -> Self {
+                let mut __server = Self::new(handlers);
+                __server.1.0.intercept_server(__interceptor);
+                __server
+            }
+
+            #setters
         }
 
         #[allow(deprecated, non_snake_case, clippy::all, clippy::pedantic)]
@@ -58,6 +77,7 @@ pub(crate) fn server(service: &Service) -> TokenStream {
             fn register(self, __routes: &mut ::ringcall::Routes) {
                 #describe
                 #(#routes)*
+                __routes.configure(#name, self.1.0);
             }
         }
 

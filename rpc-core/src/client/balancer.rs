@@ -14,8 +14,10 @@ use super::resolver::{Found, Resolver};
 use super::runtime::Runtime;
 use super::subchannel::{Driver, Subchannel};
 use super::{ChannelBuilder, backoff};
+use crate::service::telemetry::Target;
 use crate::sys::fork::Generation;
-use crate::sys::{lock, timer};
+use crate::sys::lock;
+use crate::sys::timer::Clock;
 use crate::transport::Refusal;
 use crate::types::{Address, Status};
 
@@ -29,6 +31,7 @@ pub(super) struct Balancer {
     pub(super) ready: ArcSwap<Vec<Arc<Subchannel>>>,
     /// There may be several endpoints, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
+    pub(super) clock: Clock,
     pub(super) config: Arc<ChannelBuilder>,
     progress: Progress,
     endpoints: Mutex<Endpoints>,
@@ -63,7 +66,7 @@ struct Endpoint {
     attempt: Option<(Generation, oneshot::Sender<()>)>,
     /// Failed attempts since the last success.
     failures: u32,
-    not_before: Instant,
+    not_before: Option<Instant>,
     /// The serial number and the error of the last attempt, if that failed.
     failure: Option<(u64, Status)>,
 }
@@ -72,7 +75,9 @@ impl Balancer {
     pub(super) fn new(config: ChannelBuilder) -> Arc<Self> {
         let mut endpoints = Endpoints {
             runtime: Runtime::current(),
-            resolver: Resolver::new(config.changeable),
+            resolver: Resolver::new(
+                config.changeable && config.settings.transports.connector.is_none(),
+            ),
             ..Endpoints::default()
         };
         match &config.addresses {
@@ -83,6 +88,7 @@ impl Balancer {
         Arc::new(Self {
             ready: ArcSwap::default(),
             balanced: config.changeable || config.connections > 1,
+            clock: config.settings.transports.clock(),
             config: Arc::new(config),
             progress: Progress::default(),
             endpoints: Mutex::new(endpoints),
@@ -126,6 +132,18 @@ impl Balancer {
         self.news.send_replace(());
     }
 
+    /// What the span of a new call says of its server.
+    pub(super) fn target(&self) -> Target {
+        let endpoints = lock(&self.endpoints);
+        let given = endpoints.resolver.given();
+        let is_grpc = match self.ready.load().first() {
+            Some(subchannel) => subchannel.connection().is_none(),
+            None => given.first().is_some_and(|address| address.grpc.is_some()),
+        };
+        let address = given.first().filter(|_| given.len() == 1).cloned();
+        Target { is_grpc, address }
+    }
+
     /// Each endpoint's address, and its latest subchannel.
     pub(super) fn list(&self) -> Vec<(Address, Option<Arc<Subchannel>>)> {
         let endpoints = lock(&self.endpoints);
@@ -138,7 +156,10 @@ impl Balancer {
     pub(super) async fn connect(self: &Arc<Self>) -> Result<(), Status> {
         // An attempt ends by itself well within this time, if anything drives its runtime.
         let attempt = (self.config.settings.hello_timeout).saturating_add(MAX_BACKOFF_WAIT);
-        let outcome = timer::timeout(attempt.saturating_mul(2), self.next_outcome()).await;
+        let outcome = self
+            .clock
+            .timeout(attempt.saturating_mul(2), self.next_outcome())
+            .await;
         let idle = "cannot connect: the tokio runtime that made this channel is blocked or idle; \
                     make the channel on one that keeps running";
         (outcome.unwrap_or_else(|| Err(Status::unavailable(idle)))).map_err(Status::never_ran)
@@ -163,7 +184,7 @@ impl Balancer {
             }
             // The sender lives as long as `self`.
             let _ = news.changed().await;
-            if let Some(outcome) = lock(&self.endpoints).outcome_since(began) {
+            if let Some(outcome) = lock(&self.endpoints).outcome_since(began, self.clock.now()) {
                 return outcome;
             }
         }
@@ -230,8 +251,14 @@ impl Balancer {
             };
             let (address, config) = (endpoint.address.clone(), self.config.clone());
             let progress = self.progress.clone();
-            let connect = async move { Subchannel::connect(&address, &config, progress).await };
-            Some(attempt.run(connect, endpoint.not_before, unwanted))
+            let (clock, not_before) = (self.clock, endpoint.not_before);
+            let connect = async move {
+                if let Some(time) = not_before {
+                    clock.sleep(time - clock.now()).await;
+                }
+                Subchannel::connect(&address, &config, progress).await
+            };
+            Some(attempt.run(connect, unwanted))
         };
         let attempts: Vec<_> = vacant.into_iter().filter_map(begin).collect();
         // A runtime that is stopping drops an attempt at once, which takes the lock.
@@ -255,7 +282,7 @@ impl Balancer {
             Some(Ok(subchannel)) => {
                 (endpoint.subchannel, endpoint.ready, endpoint.failure) =
                     (Some(Arc::new(subchannel)), true, None);
-                endpoint.back_off(0);
+                endpoint.back_off(0, self.clock.now());
                 endpoints.last_success = endpoints.serial;
                 self.publish(endpoints);
             }
@@ -264,7 +291,7 @@ impl Balancer {
                     tracing::warn!(%error, "leaving a server out until it can be reached");
                 }
                 endpoint.failure = Some((endpoints.serial, error));
-                endpoint.back_off(endpoint.failures.saturating_add(1));
+                endpoint.back_off(endpoint.failures.saturating_add(1), self.clock.now());
             }
             None => {}
         }
@@ -321,7 +348,7 @@ impl Endpoints {
     }
 
     /// How connecting has turned out for a call that began to wait at the serial number `began`.
-    fn outcome_since(&self, began: u64) -> Option<Result<(), Status>> {
+    fn outcome_since(&self, began: u64, now: Instant) -> Option<Result<(), Status>> {
         if self.last_success > began {
             return Some(Ok(()));
         }
@@ -330,10 +357,10 @@ impl Endpoints {
         if self.resolver.is_pending() || (has_names && self.last_lookup <= began) {
             return None;
         }
-        let (mut first, soon) = (None, Instant::now() + MAX_BACKOFF_WAIT);
+        let (mut first, soon) = (None, now + MAX_BACKOFF_WAIT);
         for endpoint in self.list.values() {
             let (at, error) = endpoint.failure.as_ref()?;
-            if *at <= began && endpoint.not_before <= soon {
+            if *at <= began && endpoint.not_before <= Some(soon) {
                 return None;
             }
             first.get_or_insert(error);
@@ -359,19 +386,19 @@ impl Endpoint {
             ready: false,
             attempt: None,
             failures: 0,
-            not_before: Instant::now(),
+            not_before: None,
             failure: None,
         }
     }
 
     /// Holds the next attempt back, after this many failures in a row.
-    fn back_off(&mut self, failures: u32) {
+    fn back_off(&mut self, failures: u32, now: Instant) {
         self.failures = failures;
         // A server that is up and not serving yet is asked again soon, whatever its protocol.
         let is_up =
             (self.failure.as_ref()).is_some_and(|(_, error)| Refusal::NotServing.caused(error));
         let is_grpc = self.address.grpc.is_some() && !is_up;
-        self.not_before = Instant::now() + backoff::delay(is_grpc, failures, fastrand::f64());
+        self.not_before = Some(now + backoff::delay(is_grpc, failures, fastrand::f64()));
     }
 }
 
@@ -388,13 +415,8 @@ impl Attempt {
     async fn run(
         mut self,
         connect: impl Future<Output = Result<(Subchannel, Driver), Status>>,
-        not_before: Instant,
         unwanted: oneshot::Receiver<()>,
     ) {
-        let connect = async {
-            timer::sleep(not_before - Instant::now()).await;
-            connect.await
-        };
         let connected = tokio::select! {
             biased;
             _ = unwanted => return,

@@ -36,6 +36,7 @@ pub struct ChannelBuilder {
     pub(super) dns_refresh_interval: Duration,
     pub(super) settings: Settings,
     pub(super) middleware: Stack,
+    pub(super) timeout: Option<Duration>,
     #[cfg(feature = "grpc")]
     pub(super) grpc: crate::connection::grpc::Config,
 }
@@ -55,6 +56,7 @@ impl ChannelBuilder {
             connections: 1,
             settings,
             middleware: Stack::default(),
+            timeout: None,
             #[cfg(feature = "grpc")]
             grpc: Default::default(),
         }
@@ -70,6 +72,14 @@ impl ChannelBuilder {
     /// [`balanced`](Channel::balanced) channel, with the same rules.
     pub fn connections(mut self, each: usize) -> Self {
         self.connections = each;
+        self
+    }
+
+    /// Fails a call with `DeadlineExceeded` if its response has not come within this time, as
+    /// tonic's `Endpoint::timeout` does. A stream of replies must only begin by then. It is off by
+    /// default, and at least 1 ms. A call's own timeout holds too.
+    pub fn timeout(mut self, timeout: Duration) -> Self {
+        self.timeout = Some(timeout);
         self
     }
 
@@ -104,6 +114,9 @@ impl ChannelBuilder {
 
     pub(super) fn check(&self) -> Result<(), Status> {
         within("connections", self.connections, 1..=1024)?;
+        if let Some(timeout) = self.timeout {
+            at_least("timeout", timeout, Duration::from_millis(1))?;
+        }
         at_least(
             "dns_refresh_interval",
             self.dns_refresh_interval,

@@ -149,7 +149,8 @@ impl<'a> Untyped<'a> {
                 Some(Ok(request)) => request.metadata_mut(),
                 _ => &mut MetadataMap::new(),
             };
-            self.observation.begin_client(self.method, metadata);
+            let target = || self.channel.balancer.target();
+            self.observation.begin_client(self.method, metadata, target);
         }
         let _entered = self.observation.enter();
         let mut yields_by_clock = false;
@@ -224,14 +225,16 @@ impl<'a> Untyped<'a> {
         else {
             return Ok(None);
         };
-        let time_left = request.context.expiry.fix(inherited())?;
+        let clock = self.channel.balancer.clock;
+        request.context.clock = clock;
+        let time_left = request.context.expiry.fix(clock, inherited())?;
         request.context.method = Some(self.method);
         middleware.interceptors.apply(&mut request.context)?;
         let deadline = request.context.deadline();
-        if let Some(layers) = &middleware.layers
+        if let Some(layers) = middleware.layers(self.method)
             && let Some(Ok(request)) = self.request.take()
         {
-            let call = before(deadline, layers.run(request));
+            let call = before(clock, deadline, layers.run(request));
             self.wait = Some(Wait::Boxed(Box::pin(async { call.await.map(Some) })));
         }
         Ok(time_left.filter(|time| Some(time.deadline) == deadline))
@@ -249,7 +252,10 @@ impl<'a> Untyped<'a> {
             return Poll::Ready(Err(self.unsendable()));
         };
         let time_left = match time_left {
-            None => request.context.expiry.fix(inherited())?,
+            None => request
+                .context
+                .expiry
+                .fix(self.channel.balancer.clock, inherited())?,
             known => known,
         };
         let balancer = &self.channel.balancer;
@@ -343,7 +349,11 @@ impl<'a> Untyped<'a> {
 
     #[cold]
     fn connect(&mut self, deadline: Option<Instant>) {
-        let connected = before(deadline, self.channel.balancer.connect());
+        let connected = before(
+            self.channel.balancer.clock,
+            deadline,
+            self.channel.balancer.connect(),
+        );
         let connected = async { connected.await.map(|()| None).map_err(Status::never_ran) };
         self.wait = Some(Wait::Boxed(Box::pin(connected)));
     }
@@ -363,7 +373,7 @@ impl<'a> Untyped<'a> {
         };
         self.request = request.try_clone().map(Ok);
         self.in_flight = Some(InFlight::new(subchannel));
-        let (client, method) = (client.clone(), self.method);
+        let (client, method, clock) = (client.clone(), self.method, self.channel.balancer.clock);
         self.wait = Some(Wait::Boxed(Box::pin(async move {
             let deadline = request.context.deadline();
             let mut call = std::pin::pin!(client.call(method, request));
@@ -372,7 +382,7 @@ impl<'a> Untyped<'a> {
                 let _entered = runtime.enter();
                 call.as_mut().poll(cx)
             });
-            before(deadline, call).await.map(Some)
+            before(clock, deadline, call).await.map(Some)
         })));
     }
 

@@ -107,10 +107,7 @@ impl Channel {
             balancer: Balancer::new(config),
             middleware: None,
         };
-        let middleware = &channel.balancer.config.middleware;
-        if !middleware.is_empty() {
-            channel.middleware = Some(Arc::new(ClientMiddleware::new(middleware, channel.clone())));
-        }
+        channel.middleware = ClientMiddleware::new(&channel.balancer.config, &channel);
         channel
     }
 

@@ -5,6 +5,7 @@ mod balancer;
 mod builder;
 mod call;
 mod channel;
+mod connector;
 #[cfg(feature = "grpc")]
 mod grpc;
 mod happy_eyeballs;

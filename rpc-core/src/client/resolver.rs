@@ -45,6 +45,10 @@ impl Resolver {
         self.known.retain(|name, _| addresses.contains(name));
     }
 
+    pub(super) fn given(&self) -> &[Address] {
+        &self.given
+    }
+
     /// Those of the addresses that are to be looked up.
     pub(super) fn names(&self) -> impl Iterator<Item = &Address> {
         self.given.iter().filter(|address| self.is_name(address))

@@ -48,13 +48,23 @@ impl Subchannel {
         progress: Progress,
     ) -> Result<(Self, Driver), Status> {
         let in_time = async {
-            timer::start()?;
+            let options = &config.settings.transports;
             let limit = config.settings.hello_timeout;
             let late = || Status::unavailable(format!("no answer within {limit:?}"));
-            let dialled = happy_eyeballs::connect(address, limit, |one| dial(one, config));
+            let dialled = async {
+                if options.connector.is_some() {
+                    return dial(address.clone(), config).await;
+                }
+                timer::start()?;
+                happy_eyeballs::connect(address, limit, |one| dial(one, config)).await
+            };
             // tokio has no other way to say that a runtime cannot open sockets.
             let dialled = AssertUnwindSafe(dialled).catch_unwind();
-            let dialled = timer::timeout(limit, dialled).await.ok_or_else(late)?;
+            let dialled = options
+                .clock()
+                .timeout(limit, dialled)
+                .await
+                .ok_or_else(late)?;
             let panicked = "connecting panicked; check that the runtime is built with `enable_io`";
             dialled.unwrap_or_else(|_| Err(Status::internal(panicked)))
         };
@@ -241,9 +251,8 @@ async fn dial(address: Address, config: &ChannelBuilder) -> Result<(Carrier, Dri
 
 /// Makes the connection over a link that has had its hello.
 pub(super) fn carry(link: Established, address: Address, spin: Spin) -> (Carrier, Driver) {
-    let (connection, control_socket) =
-        Connection::new(link, Side::Client, Account::of_client(), spin);
-    let driver = connection::drive(connection.clone(), control_socket, ());
+    let (connection, companion) = Connection::new(link, Side::Client, Account::of_client(), spin);
+    let driver = connection::drive(connection.clone(), companion, ());
     let driver = driver.map(move |reason| tracing::debug!(%address, %reason, "disconnected"));
     (Carrier::Ringcall(connection), driver.boxed())
 }

@@ -37,6 +37,10 @@ impl State {
 
     #[cold]
     fn look_afresh(&mut self) {
+        // Its task has looked at all that has come, and real time must make no difference to it.
+        if self.timers.is_in_task {
+            return;
+        }
         self.link.refresh();
         self.receive();
         self.flush_now();

@@ -8,6 +8,7 @@ mod caller;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;
 mod poller;
+mod pumped;
 pub(crate) mod region;
 mod settings;
 mod state;
@@ -33,7 +34,7 @@ use crate::protocol::{Protocol, Side};
 use crate::sys::deferred_drop;
 use crate::sys::fork::LeakInChild;
 use crate::sys::mutex::{Guard, Mutex};
-use crate::transport::{ControlSocket, Established};
+use crate::transport::{Companion, Established};
 use crate::types::{Counters, Origin, Peer};
 
 pub(crate) struct Connection {
@@ -46,29 +47,36 @@ pub(crate) struct Connection {
 }
 
 impl Connection {
-    /// A connection that moves nothing until [`drive`] runs, and the control socket to pass to that.
+    /// A connection that moves nothing until [`drive`] runs, and what to pass to that.
     pub(crate) fn new(
         mut hello: Established,
         side: Side,
         account: Account,
         spin: Spin,
-    ) -> (Arc<Self>, Option<ControlSocket>) {
+    ) -> (Arc<Self>, Option<Companion>) {
         if side == Side::Server {
             hello.link.set_account(account.clone());
         }
         let protocol = Protocol::new(side, hello.limits, account);
         let connection = Arc::new_cyclic(|connection| {
-            let timers =
-                tick::Timers::new(connection.clone(), hello.keepalive, hello.peer_keepalive);
+            let keepalives = [hello.keepalive, hello.peer_keepalive];
+            // A pumped connection's own task is its alarm, and nobody else can move its bytes.
+            let (ticking, spin) = match hello.companion {
+                Some(Companion::Pump(_)) => (None, Spin::Never),
+                _ => (Some(connection.clone()), spin),
+            };
+            let timers = tick::Timers::new(ticking, hello.peer.clock, keepalives);
+            let mut state = State::new(hello.link, protocol, spin, timers);
+            state.peer = Some(hello.peer.clone().into());
             Self {
-                state: LeakInChild::new(Mutex::new(State::new(hello.link, protocol, spin, timers))),
+                state: LeakInChild::new(Mutex::new(state)),
                 stand_in: OnceLock::new(),
                 seat: None.into(),
                 peer: hello.peer,
             }
         });
         connection.lock().timers.start();
-        (connection, hello.control_socket)
+        (connection, hello.companion)
     }
 
     #[inline(always)]

@@ -1,8 +1,7 @@
 //! What the connection's lock guards, and the steps that move bytes between protocol and link.
 
-use std::sync::Weak;
 use std::task::{Context, Poll, Waker};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use rustix::time::Timespec;
 
@@ -10,8 +9,9 @@ use super::tick::Timers;
 use super::waiter::{Epoch, Spin, Waiter};
 use crate::memory::budget::Account;
 use crate::protocol::{Key, Limits, MIN_FRAME, Protocol, Side, Wire};
+use crate::sys::timer::Clock;
 use crate::transport::{Link, LinkEvent};
-use crate::types::{Code, Counters, Status};
+use crate::types::{Code, Counters, Peer, Status};
 
 /// The frames and the bytes after which one [`State::receive`] takes in no more packets. A client
 /// soon stops, so that its callers go on. A server reads the link dry, so that the time which calls
@@ -59,6 +59,8 @@ pub(crate) struct State {
     pub(super) timers: Timers,
     pub(super) parks: u64,
     pub(super) closed: Option<Status>,
+    /// For the errors of calls to name.
+    pub(super) peer: Option<Box<Peer>>,
 }
 
 impl State {
@@ -79,6 +81,7 @@ impl State {
             timers,
             parks: 0,
             closed: None,
+            peer: None,
         }
     }
 
@@ -106,7 +109,7 @@ impl State {
                 Ok(LinkEvent::Packet(packet @ [_, ..])) => {
                     self.timers.heard = true;
                     bytes += packet.len();
-                    taken += match self.protocol.receive(packet, Instant::now)? {
+                    taken += match self.protocol.receive(packet, || self.timers.clock.now())? {
                         0 => {
                             // A link may skip a look after a short packet. After a heartbeat
                             // nothing would prompt another.
@@ -145,8 +148,10 @@ impl State {
     /// Sends what the link has room for, and says whether a backlog moved.
     #[inline]
     pub(super) fn flush(&mut self) -> bool {
-        let mut moved =
-            self.protocol.has_backlog() && self.protocol.transmit(&mut *self.link, Instant::now);
+        let mut moved = self.protocol.has_backlog()
+            && self
+                .protocol
+                .transmit(&mut *self.link, || self.timers.clock.now());
         if let Err(status) = self.link.flush() {
             self.drain_and_close(status);
         }
@@ -241,7 +246,8 @@ impl State {
             ..self.link.counters()
         };
         self.link = Box::new(Closed(counters));
-        self.protocol.close(&reason);
+        let named = self.peer.take().map(|peer| peer.lost(reason.clone()));
+        self.protocol.close(named.as_ref().unwrap_or(&reason));
         self.timers.stop();
         self.protocol.woken.extend(self.paused.take());
         self.closed = Some(reason);
@@ -258,7 +264,7 @@ impl State {
             buffered: 0,
         };
         let protocol = Protocol::new(Side::Client, limits, Account::of_client());
-        let timers = Timers::new(Weak::new(), Duration::ZERO, Duration::ZERO);
+        let timers = Timers::new(None, Clock::System, [Duration::ZERO; 2]);
         let link = Box::new(Closed(Counters::default()));
         let mut state = Self::new(link, protocol, Spin::Never, timers);
         state.close(Status::unavailable(

@@ -6,8 +6,8 @@ use std::time::{Duration, Instant};
 
 use super::{Connection, LinkOwner, State};
 use crate::protocol::Key;
-use crate::sys::clock;
-use crate::sys::timer::Alarm;
+use crate::sys::timer::{Alarm, Clock};
+use crate::sys::{clock, deferred_drop};
 use crate::types::Status;
 
 /// Heartbeats in one keepalive time.
@@ -35,7 +35,11 @@ impl Wake for Ticker {
 
 pub(super) struct Timers {
     ticker: Option<Waker>,
+    pub(super) clock: Clock,
+    /// The connection's own task sleeps until `due`, in place of the alarm.
+    pub(super) is_in_task: bool,
     alarm: Alarm,
+    due: Option<Instant>,
     keepalive: Duration,
     beat: Duration,
     next_beat: Instant,
@@ -56,12 +60,20 @@ pub(super) struct Timers {
 }
 
 impl Timers {
-    /// `own` and `peer` are how long each side bears the other's silence.
-    pub(super) fn new(connection: Weak<Connection>, own: Duration, peer: Duration) -> Self {
-        let now = Instant::now();
+    /// `own` and `peer` are how long each side bears the other's silence. With no `connection` for the
+    /// timer's thread to tick, a task does it.
+    pub(super) fn new(
+        connection: Option<Weak<Connection>>,
+        clock: Clock,
+        [own, peer]: [Duration; 2],
+    ) -> Self {
+        let now = clock.now();
         let beat = own.min(peer) / BEATS;
         Self {
-            ticker: Some(Arc::new(Ticker(connection)).into()),
+            is_in_task: connection.is_none(),
+            ticker: connection.map(|connection| Arc::new(Ticker(connection)).into()),
+            clock,
+            due: None,
             alarm: Alarm::default(),
             keepalive: own,
             beat,
@@ -85,15 +97,30 @@ impl Timers {
             .flatten();
         let time = times.fold(self.next_beat, Instant::min);
         if let Some(ticker) = &self.ticker
-            && self.alarm.time().is_none_or(|set| time < set)
+            && self.due.is_none_or(|set| time < set)
         {
-            self.alarm.set(time, ticker.clone());
+            self.due = Some(time);
+            match self.is_in_task {
+                true => deferred_drop::wake(ticker.clone()),
+                false => self.alarm.set(time, ticker.clone()),
+            }
         }
+    }
+
+    /// Has `task` woken whenever [`due`](Self::due) changes.
+    pub(super) fn ring_in_task(&mut self, task: Waker) {
+        self.ticker = Some(task);
+        self.start();
+    }
+
+    /// When the next tick is.
+    pub(super) fn due(&self) -> Instant {
+        self.due.unwrap_or(self.next_beat)
     }
 
     pub(super) fn watch_reservations(&mut self) {
         if self.next_lapse.is_none() {
-            self.next_lapse = Some(Instant::now() + RESERVATION);
+            self.next_lapse = Some(self.clock.now() + RESERVATION);
             self.start();
         }
     }
@@ -130,13 +157,14 @@ impl State {
         self.owner = LinkOwner::Caller;
         self.link.disarm();
         if self.timers.lease_end.is_none() {
-            self.timers.lease_end = Some(Instant::now() + LEASE);
+            self.timers.lease_end = Some(self.timers.clock.now() + LEASE);
             self.timers.start();
         }
     }
 
-    fn tick(&mut self) {
-        let now = Instant::now();
+    pub(super) fn tick(&mut self) {
+        let now = self.timers.clock.now();
+        self.timers.due = None;
         self.timers.alarm.clear();
         self.protocol.woken.extend(self.paused.take());
         self.link.refresh();
@@ -154,7 +182,7 @@ impl State {
         }
         if self.timers.next_deadline.is_some_and(|next| next <= now) {
             self.timers.next_deadline = self.protocol.expire(now);
-            self.timers.next_scan = now + (16 * now.elapsed()).min(LEASE);
+            self.timers.next_scan = now + (16 * (self.timers.clock.now() - now)).min(LEASE);
         }
         if self
             .timers

@@ -53,6 +53,9 @@ pub struct ServerBuilder {
     /// The routes without the leading interceptors, which gRPC runs before it reads a message.
     #[cfg(feature = "grpc")]
     pub(super) grpc_routes: Routes,
+    /// By service, the size up to which gRPC reads and decompresses a message.
+    #[cfg(feature = "grpc")]
+    pub(super) decoding_limits: std::collections::BTreeMap<&'static str, usize>,
     #[cfg(feature = "http")]
     pub(super) http: super::http::Services,
 }
@@ -80,6 +83,8 @@ impl ServerBuilder {
             grpc: Default::default(),
             #[cfg(feature = "grpc")]
             grpc_routes: Routes::new(),
+            #[cfg(feature = "grpc")]
+            decoding_limits: Default::default(),
             #[cfg(feature = "http")]
             http: Default::default(),
         }
@@ -205,6 +210,7 @@ impl ServerBuilder {
                 "cannot listen at {address}; bind host:port or unix:path, with accept_grpc"
             )));
         }
+        timer::start()?;
         let bound = Listener::bind(&address, self.socket_file_mode, self.reuse_port).await;
         let (listener, address) = bound.map_err(|error| {
             Status::unavailable(format!("cannot listen at {address}: {error}")).with_source(error)
@@ -216,6 +222,7 @@ impl ServerBuilder {
     /// `host:port` does.
     pub fn listen(mut self, listener: tokio::net::TcpListener) -> Result<Server, Status> {
         self.prepare()?;
+        timer::start()?;
         let address = Address::new(None, Place::Network(listener.local_addr()?.to_string()));
         Ok(Server::new(
             self,
@@ -265,6 +272,13 @@ impl ServerBuilder {
         }
         self.routes.check()?;
         self.routes.protect(&self.counts);
+        self.routes.apply_options();
+        #[cfg(feature = "grpc")]
+        for (service, options) in &self.routes.options {
+            let limit = options.max_decoding_message_size;
+            self.decoding_limits
+                .extend(limit.map(|limit| (*service, limit)));
+        }
         let routes = std::mem::replace(&mut self.routes, Routes::new());
         let layered = routes.behind_layers(&self.middleware);
         self.routes = layered.behind_interceptors(&self.middleware.leading);
@@ -272,7 +286,7 @@ impl ServerBuilder {
         {
             self.grpc_routes = layered;
         }
-        Ok(timer::start()?)
+        Ok(())
     }
 
     fn check(&self) -> Result<(), Status> {

@@ -11,30 +11,33 @@ use super::serve::Shared;
 use crate::connection::{self, Connection};
 use crate::protocol::Side;
 use crate::service::telemetry;
-use crate::sys::{clock, timer};
+use crate::sys::clock;
+use crate::sys::timer::Clock;
 use crate::transport::{self, Accepted, Established, Socket};
 use crate::types::{Code, Origin, Status};
 
 impl Shared {
     /// Carries one connection until it ends, or has outlived its age and the grace after that.
     pub(super) async fn carry(self: Arc<Self>, socket: Socket) {
+        let clock = socket.clock();
         // Connections that began together do not all end together.
-        let jitter = 0.9 + 0.2 * fastrand::f64();
+        let jitter = || 0.9 + 0.2 * fastrand::f64();
         let age = (self.config.max_connection_age).map(|age| {
-            Duration::try_from_secs_f64(age.as_secs_f64() * jitter).unwrap_or(Duration::MAX)
+            Duration::try_from_secs_f64(age.as_secs_f64() * jitter()).unwrap_or(Duration::MAX)
         });
         let grace = self.config.max_connection_age_grace;
         let end = age.zip(grace).map(|(age, grace)| age.saturating_add(grace));
         tokio::select! {
             biased;
             () = self.greet_and_serve(socket, age) => {}
-            () = after(end) => tracing::debug!("closed a connection after its age and grace"),
+            () = after(clock, end) => tracing::debug!("closed a connection after its age and grace"),
         }
     }
 
     async fn greet_and_serve(self: &Arc<Self>, socket: Socket, age: Option<Duration>) {
         let settings = &self.config.settings;
-        let ready_by = clock::after(Instant::now(), settings.hello_timeout);
+        let clock = socket.clock();
+        let ready_by = clock::after(clock.now(), settings.hello_timeout);
         let serves = |service: &str| self.config.health.admits(service);
         let hello = Box::pin(transport::accept(
             socket,
@@ -46,18 +49,10 @@ impl Shared {
         let hello = tokio::select! {
             biased;
             () = self.shutdown.signalled() => return,
-            hello = timer::timeout(ready_by - Instant::now(), hello) => hello,
+            hello = clock.timeout(ready_by - clock.now(), hello) => hello,
         };
         let late = || Status::unavailable("the client did not finish its hello in time");
-        let aged = after(age);
-        #[cfg(feature = "grpc")]
-        let draining = async |aged| {
-            tokio::select! {
-                biased;
-                () = self.shutdown.signalled() => {}
-                () = aged => {}
-            }
-        };
+        let aged = after(clock, age);
         // HTTP's futures are boxed, so that other connections' tasks have no room for them.
         match hello.unwrap_or_else(|| Err(late())) {
             Ok(Accepted::Ringcall(established, health_service)) => {
@@ -75,11 +70,19 @@ impl Shared {
             }
             #[cfg(feature = "grpc")]
             Ok(Accepted::Http2(http)) => {
-                Box::pin(super::grpc::carry(self, http, ready_by, draining(aged))).await;
+                let stopping = self.shutdown.signalled();
+                Box::pin(super::grpc::carry(self, http, ready_by, stopping, aged)).await;
             }
             #[cfg(feature = "http")]
             Ok(Accepted::Http1(http)) => {
-                Box::pin(super::http::carry(self, http, draining(aged))).await;
+                let draining = async {
+                    tokio::select! {
+                        biased;
+                        () = self.shutdown.signalled() => {}
+                        () = aged => {}
+                    }
+                };
+                Box::pin(super::http::carry(self, http, draining)).await;
             }
             Err(reason) => {
                 if let Some(suppressed) = self.turned_away.admit(Instant::now()) {
@@ -99,18 +102,14 @@ impl Shared {
         established.peer.shutdown = Some(self.shutdown.clone());
         let settings = &self.config.settings;
         let account = self.budget.account(established.limits.buffered);
-        let (connection, control_socket) =
+        let (connection, companion) =
             Connection::new(established, Side::Server, account, settings.spin);
         let peer = connection.peer();
         tracing::debug!(?peer, "connected");
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
         let dispatchers = Arc::new(InFlight::default());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone(), dispatchers.clone());
-        let mut driven = pin!(connection::drive(
-            connection.clone(),
-            control_socket,
-            dispatcher
-        ));
+        let mut driven = pin!(connection::drive(connection.clone(), companion, dispatcher));
         let send_away = async {
             unwanted.await;
             connection.lock().ask_to_leave();
@@ -136,9 +135,9 @@ impl Shared {
 }
 
 /// Waits for `time`, or for ever.
-async fn after(time: Option<Duration>) {
+async fn after(clock: Clock, time: Option<Duration>) {
     match time {
-        Some(time) => timer::sleep(time).await,
+        Some(time) => clock.sleep(time).await,
         None => pending().await,
     }
 }

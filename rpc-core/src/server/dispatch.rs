@@ -211,11 +211,14 @@ impl Dispatcher {
             metadata: call.metadata,
             extensions: http::Extensions::new(),
             expiry: deadline.map_or(Expiry::Never, Expiry::At),
+            clock: self.connection.peer().clock,
             method: Some(route.method),
             origin: Some(self.connection.clone()),
         };
         let place = place.filter(|_| batch.has_workers);
-        let in_place = route.runs_in_place() && !(place.is_some() && route.is_weighty());
+        let in_place = batch.may_run_in_place
+            && route.runs_in_place()
+            && !(place.is_some() && route.is_weighty());
         if in_place {
             bound.polled = self.round;
         }

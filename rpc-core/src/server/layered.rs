@@ -8,7 +8,8 @@ use futures_util::FutureExt;
 
 use super::routes::{CallResult, Handler, Route, Routes, Started, guarded, poll_handler};
 use crate::memory::Body;
-use crate::service::middleware::{Interceptors, Stack, shaped};
+use crate::protocol::Side;
+use crate::service::middleware::{Interceptors, Options, Stack, shaped};
 use crate::types::{Method, Request, Response};
 
 impl Route {
@@ -24,6 +25,35 @@ impl Route {
 }
 
 impl Routes {
+    /// Gives one service middleware and limits of its own. Generated code calls it.
+    #[doc(hidden)]
+    pub fn configure(&mut self, service: &'static str, options: Options) {
+        self.options.push((service, options));
+    }
+
+    /// Puts each service's own middleware in front of its methods.
+    pub(super) fn apply_options(&self) {
+        for (service, options) in &self.options {
+            let stack = options.stack(Side::Server);
+            if stack.is_empty() {
+                continue;
+            }
+            let mut own = Self::new();
+            for route in self.routes().filter(|it| it.method.service() == *service) {
+                own.insert(route.method, route.handler());
+            }
+            let wrapped = own
+                .behind_layers(&stack)
+                .behind_interceptors(&stack.leading);
+            for outer in wrapped.routes() {
+                let route = self.get(service, outer.method.name());
+                route
+                    .expect("it was copied from here")
+                    .set_handler(outer.handler());
+            }
+        }
+    }
+
     /// The same methods, with `interceptors` in front.
     pub(super) fn behind_interceptors(&self, interceptors: &Interceptors) -> Self {
         let mut outer = Self::new();

@@ -11,6 +11,7 @@ mod health;
 #[cfg(feature = "http")]
 mod http;
 mod in_flight;
+mod incoming;
 mod inspect;
 mod layered;
 mod routes;

@@ -45,6 +45,8 @@ pub struct Routes {
     repeated: Option<&'static Method>,
     /// Services' names, each with an encoded `FileDescriptorSet`.
     pub(super) descriptors: Vec<(&'static str, &'static [u8])>,
+    /// Services' names, each with its own middleware and limits.
+    pub(super) options: Vec<(&'static str, crate::service::middleware::Options)>,
 }
 
 impl Routes {
@@ -53,6 +55,7 @@ impl Routes {
             services: HashMap::new(),
             repeated: None,
             descriptors: Vec::new(),
+            options: Vec::new(),
         }
     }
 

@@ -14,7 +14,7 @@ use crate::protocol::{Key, Reply};
 use crate::service::telemetry::Observation;
 use crate::sys::clock::Moment;
 use crate::types::nesting::InHandler;
-use crate::types::{MetadataMap, Status, Streaming, deadline_passed};
+use crate::types::{MetadataMap, Origin, Status, Streaming, deadline_passed};
 
 /// Ends a call with its only reply, or with its error.
 #[inline]
@@ -89,7 +89,8 @@ impl Running {
         polled: bool,
         deadline: Option<Instant>,
     ) -> CallResult {
-        if !polled && deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        let now = || self.connection.peer().clock.now();
+        if !polled && deadline.is_some_and(|deadline| deadline <= now()) {
             return Err(deadline_passed().never_ran());
         }
         let (mut is_first, mut busy) = (!polled, Duration::ZERO);

@@ -4,14 +4,15 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures_util::{Stream, StreamExt, stream};
 use tokio::task::JoinSet;
 
 use super::throttle::Throttle;
 use super::{Health, ServerBuilder};
 use crate::memory::budget::Budget;
 use crate::sys::fork::LeakInChild;
-use crate::sys::timer;
-use crate::transport::{self, Listener};
+use crate::sys::timer::Clock;
+use crate::transport::{self, Listener, Socket};
 use crate::types::{Address, Shutdown, Status, Transport};
 
 /// The pause after a failure to accept, which is most often a lack of descriptors.
@@ -88,53 +89,10 @@ impl Server {
     ///
     /// `DeadlineExceeded` if a `run_to_completion` handler has not finished by then.
     pub async fn serve_with_shutdown(self, signal: impl Future) -> Result<(), Status> {
-        let (listener, shared) = (self.listener, self.shared);
-        let stop = StopOnDrop(&shared);
-        let mut connections = JoinSet::new();
-        let mut signal = pin!(async {
-            signal.await;
+        let sockets = stream::unfold(self.listener, async |listener| {
+            Some((listener.accept().await, listener))
         });
-        loop {
-            let socket = tokio::select! {
-                biased;
-                () = &mut signal => break,
-                Some(_) = connections.join_next() => continue,
-                socket = listener.accept() => socket,
-            };
-            let limit = shared.config.max_connections;
-            match socket {
-                Ok(socket) if connections.len() < limit => {
-                    connections.spawn(shared.clone().carry(socket));
-                }
-                Ok(socket) => {
-                    let reason = format!("the server has its max_connections of {limit}");
-                    transport::refuse(socket, reason);
-                }
-                Err(error) => {
-                    if let Some(suppressed) = shared.unaccepted.admit(Instant::now()) {
-                        tracing::warn!(%error, suppressed, "cannot accept a connection");
-                    }
-                    timer::sleep(ACCEPT_PAUSE).await;
-                }
-            }
-        }
-        drop(listener);
-        drop(stop);
-        let finished = async {
-            while connections.join_next().await.is_some() {}
-            // Some handlers outlive their connections.
-            shared.config.counts.running.idle().await;
-        };
-        let grace = shared.config.shutdown_grace;
-        timer::timeout(grace, finished).await;
-        connections.shutdown().await;
-        match shared.config.counts.must_finish.count() {
-            0 => Ok(()),
-            left => Err(Status::deadline_exceeded(format!(
-                "the shutdown_grace of {grace:?} ended with run_to_completion handlers \
-                 unfinished ({left}); they go on only while the runtime does"
-            ))),
-        }
+        self.shared.serve(sockets, Clock::System, signal).await
     }
 }
 
@@ -162,7 +120,7 @@ impl Drop for StopOnDrop<'_> {
 }
 
 impl Shared {
-    fn new(config: ServerBuilder, transport: Option<Transport>) -> Arc<Self> {
+    pub(super) fn new(config: ServerBuilder, transport: Option<Transport>) -> Arc<Self> {
         let bytes = config.max_buffered_bytes;
         Arc::new(Self {
             budget: Budget::new(
@@ -178,6 +136,69 @@ impl Shared {
             turned_away: Throttle::default(),
             closed: Throttle::default(),
         })
+    }
+
+    /// Serves `sockets` until `signal`, or until they and their connections have ended.
+    pub(super) async fn serve(
+        self: Arc<Self>,
+        sockets: impl Stream<Item = std::io::Result<Socket>>,
+        clock: Clock,
+        signal: impl Future,
+    ) -> Result<(), Status> {
+        let (stop, mut sockets) = (StopOnDrop(&self), Box::pin(sockets));
+        let mut connections = JoinSet::new();
+        let mut signal = pin!(async {
+            signal.await;
+        });
+        loop {
+            let socket = tokio::select! {
+                biased;
+                () = &mut signal => break,
+                Some(_) = connections.join_next() => continue,
+                socket = sockets.next() => socket,
+            };
+            let Some(socket) = socket else {
+                let ended = async { while connections.join_next().await.is_some() {} };
+                tokio::select! {
+                    biased;
+                    () = &mut signal => break,
+                    () = ended => break,
+                }
+            };
+            let limit = self.config.max_connections;
+            match socket {
+                Ok(socket) if connections.len() < limit => {
+                    connections.spawn(self.clone().carry(socket));
+                }
+                Ok(socket) => {
+                    let reason = format!("the server has its max_connections of {limit}");
+                    transport::refuse(socket, reason);
+                }
+                Err(error) => {
+                    if let Some(suppressed) = self.unaccepted.admit(Instant::now()) {
+                        tracing::warn!(%error, suppressed, "cannot accept a connection");
+                    }
+                    clock.sleep(ACCEPT_PAUSE).await;
+                }
+            }
+        }
+        drop(sockets);
+        drop(stop);
+        let finished = async {
+            while connections.join_next().await.is_some() {}
+            // Some handlers outlive their connections.
+            self.config.counts.running.idle().await;
+        };
+        let grace = self.config.shutdown_grace;
+        clock.timeout(grace, finished).await;
+        connections.shutdown().await;
+        match self.config.counts.must_finish.count() {
+            0 => Ok(()),
+            left => Err(Status::deadline_exceeded(format!(
+                "the shutdown_grace of {grace:?} ended with run_to_completion handlers \
+                 unfinished ({left}); they go on only while the runtime does"
+            ))),
+        }
     }
 
     /// Whether the server has room for another call.

@@ -9,6 +9,8 @@ use rustix::time::{ClockId, clock_gettime};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Moment(pub(crate) u64);
 
+static START: LazyLock<(Instant, Moment)> = LazyLock::new(|| (Instant::now(), Moment::now()));
+
 impl Moment {
     #[inline]
     pub(crate) fn now() -> Self {
@@ -21,10 +23,15 @@ impl Moment {
         Duration::from_nanos(self.0.saturating_sub(earlier.0))
     }
 
+    /// The moment whose [`instant`](Self::instant) is `time`.
+    pub(crate) fn of(time: Instant) -> Self {
+        let (instant, Self(nanos)) = *START;
+        let [ahead, behind] = [time - instant, instant - time].map(|gap| gap.as_nanos() as u64);
+        Self((nanos + ahead).saturating_sub(behind))
+    }
+
     /// This moment, or one just before it.
     pub(crate) fn instant(self) -> Instant {
-        static START: LazyLock<(Instant, Moment)> =
-            LazyLock::new(|| (Instant::now(), Moment::now()));
         let (instant, moment) = *START;
         match self >= moment {
             true => instant + self.since(moment),

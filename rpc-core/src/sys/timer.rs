@@ -1,7 +1,7 @@
 //! Real-time alarms, served by one thread for the whole process.
 //!
 //! Keepalives must go out while a handler blocks its runtime, and must not fire when a test pauses
-//! tokio's clock, so nothing in ringcall uses tokio's timer.
+//! tokio's clock, so only connections over a user's stream use tokio's timer.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -61,11 +61,6 @@ fn run() {
 pub(crate) struct Alarm(Option<(Instant, u64)>);
 
 impl Alarm {
-    /// When the alarm rings, or rang.
-    pub(crate) fn time(&self) -> Option<Instant> {
-        self.0.map(|key| key.0)
-    }
-
     /// Has the timer's thread wake `waker` at `time`, in place of the earlier setting.
     pub(crate) fn set(&mut self, time: Instant, waker: Waker) {
         self.clear();
@@ -110,11 +105,50 @@ pub(crate) async fn sleep(duration: Duration) {
     .await;
 }
 
-/// The output of `future`, or `None` if `duration` passes first.
+/// [`Clock::timeout`] in real time.
 pub(crate) async fn timeout<T>(duration: Duration, future: impl Future<Output = T>) -> Option<T> {
-    tokio::select! {
-        biased;
-        output = future => Some(output),
-        () = sleep(duration) => None,
+    Clock::System.timeout(duration, future).await
+}
+
+/// What a connection, a channel or a server keeps time by.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(crate) enum Clock {
+    /// Real time, and the timer's thread.
+    #[default]
+    System,
+    /// The runtime's, which a test or a simulator may control.
+    Tokio,
+}
+
+impl Clock {
+    #[inline]
+    pub(crate) fn now(self) -> Instant {
+        match self {
+            Self::System => Instant::now(),
+            Self::Tokio => tokio::time::Instant::now().into_std(),
+        }
+    }
+
+    /// Waits for `duration`, counted from the first poll.
+    pub(crate) async fn sleep(self, duration: Duration) {
+        match self {
+            Self::System => sleep(duration).await,
+            Self::Tokio if duration.is_zero() => {}
+            // Boxed, so that other futures have no room for it.
+            Self::Tokio => Box::pin(tokio::time::sleep(duration)).await,
+        }
+    }
+
+    /// The output of `future`, or `None` if `duration` passes first.
+    pub(crate) async fn timeout<T>(
+        self,
+        duration: Duration,
+        future: impl Future<Output = T>,
+    ) -> Option<T> {
+        tokio::select! {
+            biased;
+            output = future => Some(output),
+            () = self.sleep(duration) => None,
+        }
     }
 }

@@ -11,6 +11,8 @@ use std::task::Poll;
 use socket2::{Domain, SockAddr, Type};
 use tokio::net::{TcpListener, TcpSocket, TcpStream, UnixListener, UnixStream};
 
+use super::Duplex;
+use crate::sys::timer::Clock;
 use crate::types::{Address, Place};
 
 /// The kernel caps this at `net.core.somaxconn`.
@@ -20,6 +22,25 @@ const BACKLOG: i32 = 4096;
 pub(crate) enum Socket {
     Network(TcpStream),
     File(UnixStream),
+    /// One that the user has accepted.
+    Custom(Box<dyn Duplex>),
+}
+
+impl Socket {
+    pub(crate) fn of(stream: impl Duplex + 'static) -> Self {
+        let mut slot = Some(stream);
+        let tcp = (&mut slot as &mut dyn std::any::Any).downcast_mut();
+        let tcp = tcp.and_then(Option::take).map(Self::Network);
+        let socket = tcp.or_else(|| Some(Self::Custom(Box::new(slot?))));
+        socket.expect("the stream is in one place or the other")
+    }
+
+    pub(crate) fn clock(&self) -> Clock {
+        match self {
+            Self::Network(_) | Self::File(_) => Clock::System,
+            Self::Custom(_) => Clock::Tokio,
+        }
+    }
 }
 
 pub(crate) enum Listener {

@@ -17,13 +17,15 @@ pub(crate) mod tls;
 mod ucx;
 
 pub(crate) use handshake::{
-    Accepted, ControlSocket, Established, Parameters, accept, connect, refuse,
+    Accepted, Companion, Connector, Duplex, Established, Parameters, accept, connect, refuse,
 };
 #[cfg(feature = "grpc")]
 pub(crate) use handshake::{Http, write_to_socket};
 pub(crate) use link::{Dial, Ends, Joining, Link, LinkEvent, Offer, Sign};
 pub(crate) use listener::{Listener, Socket};
+pub(crate) use tcp::Pump;
 
+use crate::sys::timer::Clock;
 use crate::types::{Status, Transport};
 
 /// The settings of each transport.
@@ -42,11 +44,20 @@ pub(crate) struct Options {
     pub(crate) http1: bool,
     /// A client wants a connection only while its server's health has this service serving.
     pub(crate) health_service: Option<String>,
+    pub(crate) connector: Option<Connector>,
     #[cfg(feature = "tls")]
     pub(crate) tls: Option<tls::Tls>,
 }
 
 impl Options {
+    /// What a client keeps time by.
+    pub(crate) fn clock(&self) -> Clock {
+        match self.connector {
+            Some(_) => Clock::Tokio,
+            None => Clock::System,
+        }
+    }
+
     pub(crate) fn has_tls(&self) -> bool {
         #[cfg(feature = "tls")]
         return self.tls.is_some();

@@ -74,6 +74,11 @@ impl Compressed {
     }
 }
 
+/// In a request's extensions, the size up to which its replies are read and decompressed.
+#[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "grpc"), expect(dead_code))]
+pub(crate) struct DecodingLimit(pub(crate) usize);
+
 impl<T> Response<T> {
     /// Sends this response's messages as they are, despite any `send_compressed`.
     pub fn disable_compression(&mut self) {

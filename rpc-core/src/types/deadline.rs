@@ -4,7 +4,8 @@ use std::cell::Cell;
 use std::time::{Duration, Instant};
 
 use super::{Expiry, Status};
-use crate::sys::{clock, timer};
+use crate::sys::clock;
+use crate::sys::timer::Clock;
 
 thread_local! {
     static CURRENT: Cell<Option<Instant>> = const { Cell::new(None) };
@@ -48,10 +49,14 @@ pub(crate) struct TimeLeft {
 impl Expiry {
     /// Pins down when a call ends, which is no later than `limit`. Fails if that has passed.
     #[inline]
-    pub(crate) fn fix(&mut self, limit: Option<Instant>) -> Result<Option<TimeLeft>, Status> {
+    pub(crate) fn fix(
+        &mut self,
+        clock: Clock,
+        limit: Option<Instant>,
+    ) -> Result<Option<TimeLeft>, Status> {
         match (*self, limit) {
             (Self::Never, None) => Ok(None),
-            _ => self.fix_at(Instant::now(), limit).map(Some),
+            _ => self.fix_at(clock.now(), limit).map(Some),
         }
     }
 
@@ -59,7 +64,7 @@ impl Expiry {
     fn fix_at(&mut self, now: Instant, limit: Option<Instant>) -> Result<TimeLeft, Status> {
         let own = match *self {
             Self::Never => None,
-            Self::After(timeout) => Some(clock::after(now, timeout)),
+            Self::After(nanos) => Some(clock::after(now, Duration::from_nanos(nanos))),
             Self::At(deadline) => Some(deadline),
         };
         let deadline = own.into_iter().chain(limit).min().unwrap_or(now);
@@ -74,17 +79,18 @@ impl Expiry {
 
 /// The result of `work`, unless the deadline passes first.
 pub(crate) async fn before<T>(
+    clock: Clock,
     deadline: Option<Instant>,
     work: impl Future<Output = Result<T, Status>>,
 ) -> Result<T, Status> {
     let Some(deadline) = deadline else {
         return work.await;
     };
-    let left = deadline - Instant::now();
+    let left = deadline - clock.now();
     if left == Duration::ZERO {
         return Err(deadline_passed());
     }
-    let result = timer::timeout(left, work).await;
+    let result = clock.timeout(left, work).await;
     result.unwrap_or_else(|| Err(deadline_passed()))
 }
 

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 use futures_core::Stream;
 use http::Extensions;
 
+use crate::sys::timer::Clock;
 use crate::types::{Counters, MetadataMap, Method, Peer};
 
 /// The connection that a request arrived on.
@@ -20,8 +21,8 @@ pub(crate) trait Origin: std::any::Any + Send + Sync {
 pub(crate) enum Expiry {
     #[default]
     Never,
-    /// Counted from the call's first poll.
-    After(Duration),
+    /// In nanoseconds from the call's first poll.
+    After(u64),
     At(Instant),
 }
 
@@ -50,6 +51,8 @@ pub struct Context {
     pub(crate) metadata: MetadataMap,
     pub(crate) extensions: Extensions,
     pub(crate) expiry: Expiry,
+    /// What the deadline is a time of.
+    pub(crate) clock: Clock,
     pub(crate) method: Option<&'static Method>,
     pub(crate) origin: Option<Arc<dyn Origin>>,
 }
@@ -87,7 +90,8 @@ impl Context {
         self.method
     }
 
-    /// In a handler, when the caller stops waiting.
+    /// In a handler, when the caller stops waiting. Over a user's stream, compare it with
+    /// `tokio::time::Instant::now()`.
     pub fn deadline(&self) -> Option<Instant> {
         match self.expiry {
             Expiry::At(deadline) => Some(deadline),
@@ -173,7 +177,7 @@ impl<T> Request<T> {
 
     /// Fails the call with `DeadlineExceeded` if it has not ended this long after it began.
     pub fn set_timeout(&mut self, timeout: Duration) {
-        self.context.expiry = Expiry::After(timeout);
+        self.context.expiry = Expiry::After(timeout.as_nanos().try_into().unwrap_or(u64::MAX));
     }
 
     /// In a handler, the caller's TCP address.
@@ -201,12 +205,14 @@ impl<T> Request<T> {
             metadata,
             mut extensions,
             expiry,
+            clock,
             method,
             origin,
         } = self.context;
         if !matches!((expiry, method, &origin), (Expiry::Never, None, None)) {
             extensions.insert(CallInfo {
                 expiry,
+                clock,
                 method,
                 origin,
             });
@@ -221,6 +227,7 @@ impl<T> Request<T> {
             metadata,
             extensions,
             expiry: call.expiry,
+            clock: call.clock,
             method: call.method,
             origin: call.origin,
         };
@@ -232,6 +239,7 @@ impl<T> Request<T> {
 #[derive(Clone, Default)]
 struct CallInfo {
     expiry: Expiry,
+    clock: Clock,
     method: Option<&'static Method>,
     origin: Option<Arc<dyn Origin>>,
 }

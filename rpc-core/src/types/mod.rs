@@ -22,6 +22,7 @@ pub(crate) use address::Grpc;
 pub(crate) use address::Place;
 #[cfg(feature = "tls")]
 pub(crate) use certificates::Chain;
+pub(crate) use compression::DecodingLimit;
 pub use compression::{Compressed, Compression, CompressionEncoding};
 pub use counters::Counters;
 pub(crate) use deadline::deadline_passed;

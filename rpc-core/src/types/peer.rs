@@ -4,7 +4,8 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::{Address, Shutdown};
+use super::{Address, Shutdown, Status};
+use crate::sys::timer::Clock;
 
 /// What carries a connection's packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -14,7 +15,7 @@ pub enum Transport {
     SharedMemory,
     /// A reliably connected RDMA queue pair.
     Rdma,
-    /// A TCP socket.
+    /// A TCP socket, or another stream of bytes: the user's own, or gRPC's socket file.
     Tcp,
     /// A UCX endpoint, on the lanes that UCX chooses. Only an address that names it leads to it.
     Ucx,
@@ -75,6 +76,8 @@ pub struct Peer {
     pub(crate) local_addr: Option<SocketAddr>,
     pub(crate) process: Option<Process>,
     pub(crate) grpc: bool,
+    /// What the connection keeps time by.
+    pub(crate) clock: Clock,
     /// On a client, the address that led here.
     pub(crate) dialled: Option<Arc<Address>>,
     /// On a server, its signal.
@@ -94,6 +97,7 @@ impl Peer {
             local_addr: None,
             process: None,
             grpc: false,
+            clock: Clock::System,
             dialled: None,
             shutdown: None,
             #[cfg(feature = "tls")]
@@ -103,14 +107,13 @@ impl Peer {
 
     /// `reason` for the end of the connection, with the name of this peer.
     #[cold]
-    #[cfg(feature = "grpc")]
-    pub(crate) fn lost(&self, reason: super::Status) -> super::Status {
+    pub(crate) fn lost(&self, reason: Status) -> Status {
         let name = (self.dialled.as_ref().map(|address| address.with_ip()))
             .or_else(|| Some(self.remote_addr?.to_string()))
             .or_else(|| Some(format!("process {}", self.process?.pid?)));
         let Some(name) = name else { return reason };
         let problem = format!("lost the connection to {name}: {}", reason.message());
-        let status = super::Status::new(reason.code(), problem).with_source_of([&reason]);
+        let status = Status::new(reason.code(), problem).with_source_of([&reason]);
         status.with_may_have_run(reason.may_have_run())
     }
 

@@ -14,17 +14,18 @@ use http::header::{CONTENT_TYPE, TE, USER_AGENT};
 use http::{Extensions, HeaderValue, StatusCode};
 use tokio::sync::oneshot;
 
-use super::header_limit::{self, HeaderLimit};
+use super::frame_watch::{self, FrameWatch};
 use super::receive::{Decoding, Messages};
 use super::send::{Sender, Unsent, check_size};
 use super::{Config, MAX_WINDOW, STREAM_WINDOW, Shared, compression, headers, ping};
 use crate::connection::Settings;
 use crate::memory::{Body, Payload};
+use crate::sys::timer::Clock;
 use crate::transport::Http;
 use crate::types::deadline::before;
 use crate::types::{
-    self, Address, Code, Compression, MetadataMap, Method, Origin, Request, Response, Status,
-    Streaming, deadline_passed,
+    self, Address, Code, Compression, DecodingLimit, MetadataMap, Method, Origin, Request,
+    Response, Status, Streaming, deadline_passed,
 };
 
 /// A connection to a gRPC server. It closes once this and its calls are dropped.
@@ -51,9 +52,9 @@ impl Client {
             .initial_window_size(STREAM_WINDOW)
             // Wide, so that calls which nobody reads do not stop the others.
             .initial_connection_window_size(MAX_WINDOW)
-            .max_header_list_size(header_limit::for_h2(shared.max_metadata))
+            .max_header_list_size(frame_watch::for_h2(shared.max_metadata))
             .enable_push(false)
-            .handshake(HeaderLimit::new(stream, shared.max_metadata));
+            .handshake(FrameWatch::new(stream, shared.max_metadata));
         let (streams, mut connection) = handshake.await.map_err(|error| shared.broken(error))?;
         let mut pings = connection.ping_pong().expect("nobody has taken it");
         // The pong shows that the server speaks HTTP/2, and comes after its limits.
@@ -72,7 +73,7 @@ impl Client {
             ));
             return Err(greeted.err().into_iter().fold(status, Status::with_source));
         }
-        let silence = ping::silence(pings, config.ping_interval, settings);
+        let silence = ping::silence(pings, config.ping_interval, settings, shared.peer.clock);
         let client = Self {
             streams,
             base: address.base_uri(settings.transports.has_tls()),
@@ -147,6 +148,7 @@ impl Client {
         let limit = shared.max_metadata;
         let mut call = Open {
             sending,
+            clock: shared.peer.clock,
             deadline,
             limit,
             announced: None,
@@ -172,7 +174,7 @@ impl Client {
         }
         let decoding = Decoding {
             compressed,
-            limit: None,
+            limit: context.extensions.get().map(|DecodingLimit(bytes)| *bytes),
         };
         let mut replies = Messages::new(body, decoding, shared);
         if ended || !is_grpc {
@@ -214,7 +216,7 @@ impl Client {
         head.insert(headers::ACCEPT_ENCODING, compression::ACCEPTED);
         headers::announce(compression.as_ref(), &mut head);
         if let Some(deadline) = context.deadline() {
-            let timeout = headers::from_timeout(deadline - Instant::now()).try_into();
+            let timeout = headers::from_timeout(deadline - self.shared.peer.clock.now()).try_into();
             head.insert(headers::TIMEOUT, timeout.expect("a timeout is ASCII"));
         }
         let request = http::Request::post(format!("{}/{method}", self.base)).body(());
@@ -238,6 +240,7 @@ impl Requests {
         let sender = Sender {
             shared,
             compression: self.1.take(),
+            reserved: None,
             unwritten: None,
         };
         let sent = sender.send(&mut self.0, requests).await;
@@ -277,7 +280,7 @@ async fn send_requests(
     let Err(status) = tokio::select! {
         biased;
         () = failed.closed() => return,
-        failure = before::<Infallible>(deadline, failure) => failure,
+        failure = before::<Infallible>(shared.peer.clock, deadline, failure) => failure,
     };
     // The reset that follows wakes the call, which then finds this.
     let _ = failed.send(status);
@@ -291,6 +294,7 @@ enum Sending {
 /// A call that has been sent. Dropping it cancels the call, unless that is over.
 struct Open {
     sending: Sending,
+    clock: Clock,
     deadline: Option<Instant>,
     /// The limit on the server's metadata.
     limit: u32,
@@ -303,7 +307,7 @@ impl Open {
         &mut self,
         step: impl Future<Output = Result<T, Status>>,
     ) -> Result<T, Status> {
-        let result = before(self.deadline, step).await;
+        let result = before(self.clock, self.deadline, step).await;
         self.check(result)
     }
 
@@ -347,7 +351,7 @@ impl Open {
                 return cause.with_may_have_run(true);
             }
             // Some servers cancel a call whose time has run out.
-            let late = self.deadline.is_some_and(|end| end <= Instant::now());
+            let late = self.deadline.is_some_and(|end| end <= self.clock.now());
             match status.code() {
                 Code::Cancelled if late => deadline_passed(),
                 _ => status,

@@ -18,12 +18,15 @@ use super::receive::{Decoding, Messages};
 use super::send::{Sender, Unsent};
 use super::{Arrival, Shared, headers};
 use crate::memory::Body;
-use crate::memory::budget::Charge;
-use crate::sys::{clock, timer};
+use crate::memory::budget::{Charge, Purpose};
+use crate::sys::clock;
 use crate::types::deadline::before;
 use crate::types::{
     Code, Compressed, Context, Expiry, Method, Response, Status, Streaming, deadline_passed,
 };
+
+/// How long memory stays set aside for a reply. A slow handler must not keep it from others.
+const RESERVATION: Duration = Duration::from_secs(2);
 
 /// What a call holds of its connection's limits for as long as its handler runs, which may be
 /// longer than its stream lasts.
@@ -57,6 +60,8 @@ pub(crate) struct Exchange {
     /// The size of the headers or trailers that the client is sure to take.
     header_limit: u32,
     shared: Arc<Shared>,
+    /// The memory that is set aside for the reply.
+    reserved: Option<Charge>,
     on_end: Option<Report>,
 }
 
@@ -80,6 +85,7 @@ impl Exchange {
             accepted: Accepted::by(&head.headers),
             header_limit: shared.max_metadata.min(peer_limit),
             shared,
+            reserved: None,
             on_end: None,
         };
         match exchange.read_head(&head.headers) {
@@ -101,7 +107,9 @@ impl Exchange {
     fn read_head(&mut self, head: &HeaderMap) -> Result<Option<Compressed>, Status> {
         match head.get(headers::TIMEOUT).map(headers::to_timeout) {
             Some(Ok(Duration::ZERO)) => return Err(deadline_passed()),
-            Some(timeout) => self.deadline = Some(clock::after(Instant::now(), timeout?)),
+            Some(timeout) => {
+                self.deadline = Some(clock::after(self.shared.peer.clock.now(), timeout?))
+            }
             None => {}
         }
         compression::announced(head).map_err(|unknown| {
@@ -124,6 +132,7 @@ impl Exchange {
     pub(crate) fn context(&self, unread: &Unread) -> Context {
         let mut context = Context {
             expiry: self.deadline.map_or(Expiry::Never, Expiry::At),
+            clock: self.shared.peer.clock,
             origin: Some(self.shared.clone()),
             ..Context::default()
         };
@@ -134,12 +143,14 @@ impl Exchange {
     }
 
     /// Gives the messages for `method`'s handler, each of at most `limit` bytes. It waits for the
-    /// message if there is only one, and then until the connection has room for the handler.
+    /// message if there is only one, and then until the connection has room for the handler, and
+    /// memory for a reply of `reply_size`.
     pub(crate) async fn read(
         &mut self,
         method: &Method,
         unread: Unread,
         limit: Option<usize>,
+        reply_size: usize,
     ) -> Result<(Body, Running), Status> {
         let (deadline, compressed) = (self.deadline, unread.compressed);
         let decoding = Decoding { compressed, limit };
@@ -147,8 +158,9 @@ impl Exchange {
         let head = memory.and_then(|memory| memory.overdraw(unread.head));
         let mut messages = Messages::new(unread.stream, decoding, &self.shared);
         let (body, charge) = if method.shape().streams_requests() {
+            let clock = self.shared.peer.clock;
             let next = move |mut messages: Messages| async move {
-                let message = before(deadline, messages.next()).await.transpose()?;
+                let message = before(clock, deadline, messages.next()).await.transpose()?;
                 Some((message, messages))
             };
             messages.read_ahead();
@@ -171,10 +183,14 @@ impl Exchange {
                 Box::pin(self.unless_interrupted(permit)).await?
             }
         };
+        if let Some(memory) = shared.memory.as_ref().filter(|_| reply_size > 0) {
+            let claim = memory.claim(Purpose::Replies, reply_size, || ()).map(Ok);
+            self.reserved = Box::pin(self.unless_interrupted(claim)).await?;
+        }
         // A call that is over by now must start no handler.
         if let Poll::Ready(reason) = (self.respond).poll_reset(&mut Cx::from_waker(Waker::noop())) {
             return Err(shared.reset(reason));
-        } else if deadline.is_some_and(|deadline| deadline <= Instant::now()) {
+        } else if deadline.is_some_and(|deadline| deadline <= self.shared.peer.clock.now()) {
             return Err(deadline_passed());
         }
         permit.forget();
@@ -189,15 +205,27 @@ impl Exchange {
         tokio::select! {
             biased;
             done = work => done,
-            status = self.interrupted() => Err(status),
+            status = self.ended() => Err(status),
         }
     }
 
     /// Waits until the call is cancelled, times out or loses its connection.
     pub(crate) async fn interrupted(&mut self) -> Status {
+        if self.reserved.is_some() {
+            let clock = self.shared.peer.clock;
+            if let Some(status) = Box::pin(clock.timeout(RESERVATION, self.ended())).await {
+                return status;
+            }
+            self.reserved = None;
+        }
+        self.ended().await
+    }
+
+    async fn ended(&mut self) -> Status {
         let reset = poll_fn(|cx| self.respond.poll_reset(cx));
         let reset = reset.map(|reason| Err(self.shared.reset(reason)));
-        let Err(status) = before::<std::convert::Infallible>(self.deadline, reset).await;
+        let Err(status) =
+            before::<std::convert::Infallible>(self.shared.peer.clock, self.deadline, reset).await;
         status
     }
 
@@ -230,16 +258,26 @@ impl Exchange {
         let sender = Sender {
             shared: &self.shared,
             compression,
+            reserved: self.reserved.take(),
             unwritten: unwritten.map(Arc::new),
         };
-        let status = match before(self.deadline, sender.send(&mut stream, body)).await {
+        let status = match before(
+            self.shared.peer.clock,
+            self.deadline,
+            sender.send(&mut stream, body),
+        )
+        .await
+        {
             Ok(()) => Status::with_metadata(Code::Ok, "", trailers.unwrap_or_default()),
             Err(status) => status,
         };
         drop(running);
         let _ = stream.send_trailers(self.conclude(&status));
         if let Some((deadline, written)) = self.deadline.zip(written) {
-            let written = timer::timeout(deadline - Instant::now(), coop::unconstrained(written));
+            let written = self.shared.peer.clock.timeout(
+                deadline - self.shared.peer.clock.now(),
+                coop::unconstrained(written),
+            );
             if written.await.is_none() {
                 stream.send_reset(Reason::CANCEL);
             }

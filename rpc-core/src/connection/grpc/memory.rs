@@ -12,7 +12,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use super::{STREAM_WINDOW, narrow};
 use crate::connection::Settings;
 use crate::memory::budget::{Account, Charge, Purpose};
-use crate::sys::timer;
+use crate::sys::timer::Clock;
 use crate::types::Status;
 
 /// So few bytes are not counted, since the limits on calls bound them.
@@ -96,8 +96,13 @@ impl Memory {
         (bytes > FREE).then(|| self.account.overdraw(Purpose::Requests, bytes))
     }
 
-    pub(super) fn charge_unsent(&self, bytes: usize) -> Option<Charge> {
-        (bytes > FREE).then(|| self.account.charge_unsent(bytes))
+    /// Counts a reply, in the place of what was `reserved` for it.
+    pub(super) fn charge_unsent(&self, bytes: usize, reserved: Option<Charge>) -> Option<Charge> {
+        let fresh = || (bytes > FREE).then(|| self.account.overdraw(Purpose::Replies, bytes));
+        let mut charge = reserved.or_else(fresh)?;
+        charge.resize(bytes);
+        charge.mark_unsent();
+        Some(charge)
     }
 
     /// Counts bytes that wait for their reader. It fails if the windows of many connections
@@ -114,9 +119,9 @@ impl Memory {
     }
 
     /// Completes when a message that has its memory has kept others from it for too long.
-    pub(super) async fn stalled(&self) -> Status {
+    pub(super) async fn stalled(&self, clock: Clock) -> Status {
         for _ in 0..4 {
-            timer::sleep(self.patience / 4).await;
+            clock.sleep(self.patience / 4).await;
             if self.account.others_wait() {
                 break;
             }

@@ -8,7 +8,7 @@ mod compression;
 mod config;
 mod convert;
 mod exchange;
-mod header_limit;
+mod frame_watch;
 mod headers;
 mod memory;
 mod ping;

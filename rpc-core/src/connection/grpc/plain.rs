@@ -43,6 +43,7 @@ impl Arrival {
         let sender = Sender {
             shared: &self.shared,
             compression: None,
+            reserved: None,
             unwritten: None,
         };
         if !is_empty && !is_head && send(&mut stream, body, sender).await.is_err() {
@@ -54,7 +55,7 @@ impl Arrival {
 async fn send(
     stream: &mut SendStream<Unsent>,
     mut body: Body,
-    sender: Sender<'_>,
+    mut sender: Sender<'_>,
 ) -> Result<(), Status> {
     let shared = sender.shared;
     loop {

@@ -200,12 +200,12 @@ impl Messages {
     /// must not take long.
     async fn fill(&mut self, has_memory: bool) -> Result<bool, Status> {
         let watched = has_memory.then(|| self.shared.clone());
-        let mut stalled = None;
+        let (clock, mut stalled) = (self.shared.peer.clock, None);
         poll_fn(|cx| {
             let filled = self.poll_fill(cx);
             match watched.as_ref().and_then(|shared| shared.memory.as_ref()) {
                 Some(memory) if filled.is_pending() => {
-                    let stalled = stalled.get_or_insert_with(|| Box::pin(memory.stalled()));
+                    let stalled = stalled.get_or_insert_with(|| Box::pin(memory.stalled(clock)));
                     stalled.as_mut().poll(cx).map(Err)
                 }
                 _ => filled,

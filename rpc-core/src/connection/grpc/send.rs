@@ -52,6 +52,8 @@ impl Buf for Unsent {
 pub(super) struct Sender<'a> {
     pub(super) shared: &'a Arc<Shared>,
     pub(super) compression: Option<Compression>,
+    /// The memory that was set aside for the first of them.
+    pub(super) reserved: Option<Charge>,
     /// Dropped once h2 has written or discarded all the messages.
     pub(super) unwritten: Option<Arc<oneshot::Sender<()>>>,
 }
@@ -62,7 +64,7 @@ impl Sender<'_> {
     ///
     /// Only whole messages are handed to h2, and the first without waiting.
     pub(super) async fn send(
-        self,
+        mut self,
         stream: &mut SendStream<Unsent>,
         body: Body,
     ) -> Result<(), Status> {
@@ -79,7 +81,7 @@ impl Sender<'_> {
     }
 
     async fn send_many(
-        &self,
+        &mut self,
         stream: &mut SendStream<Unsent>,
         mut messages: Streaming<Payload>,
     ) -> Result<(), Status> {
@@ -150,10 +152,11 @@ impl Sender<'_> {
         Ok(())
     }
 
-    pub(super) fn charge(&self, bytes: Bytes) -> Unsent {
+    pub(super) fn charge(&mut self, bytes: Bytes) -> Unsent {
         let memory = self.shared.memory.as_ref();
         Unsent {
-            _charge: memory.and_then(|memory| memory.charge_unsent(bytes.len())),
+            _charge: memory
+                .and_then(|memory| memory.charge_unsent(bytes.len(), self.reserved.take())),
             bytes,
             _unwritten: self.unwritten.clone(),
         }

@@ -13,7 +13,6 @@ use super::send::Unsent;
 use super::{Config, MAX_WINDOW, Memory, Shared, Windows, narrow, ping};
 use crate::connection::Settings;
 use crate::memory::budget::Account;
-use crate::sys::timer;
 use crate::transport::Http;
 use crate::types::{Origin, Status};
 
@@ -52,11 +51,14 @@ impl Arrival {
 }
 
 impl Server<'_> {
-    /// Hands each request to `dispatch`. After `draining` it takes no more, and returns once the
-    /// others have ended. What `opened` gives is kept for as long as the connection.
+    /// Hands each request to `dispatch`. After `stopping` or `aged` it takes no more, and returns
+    /// once the others have ended.
+    ///
+    /// What `opened` gives is kept for as long as the connection.
     pub(crate) async fn serve<T>(
         self,
-        draining: impl Future<Output = ()>,
+        stopping: impl Future<Output = ()>,
+        aged: impl Future<Output = ()>,
         opened: impl FnOnce(Arc<dyn Origin>) -> T,
         mut dispatch: impl FnMut(Arrival),
     ) -> Result<(), Status> {
@@ -80,26 +82,32 @@ impl Server<'_> {
             .max_pending_accept_reset_streams((calls as usize).max(1024))
             .max_header_list_size(shared.max_metadata)
             .handshake(connection.stream);
-        let mut draining = pin!(draining.fuse());
+        let (mut stopping, mut aged) = (pin!(stopping.fuse()), pin!(aged.fuse()));
         let late = || Status::unavailable("the client did not begin HTTP/2 in time");
-        let time_left = || self.ready_by - Instant::now();
-        let ready = timer::timeout(time_left(), handshake).await;
+        let clock = shared.peer.clock;
+        let time_left = || self.ready_by - clock.now();
+        let ready = clock.timeout(time_left(), handshake).await;
         let mut connection = (ready.ok_or_else(late)?).map_err(|error| shared.broken(error))?;
         let mut pings = connection.ping_pong().expect("nobody has taken it");
         let mut silence = pin!(async {
             // h2's handshake reads only the preface. A pong or a call shows that the client goes on.
-            let pong = timer::timeout(time_left(), pings.ping(Ping::opaque())).await;
+            let pong = clock.timeout(time_left(), pings.ping(Ping::opaque())).await;
             // While that ping is unanswered, no other can be sent to find a client that has stopped.
             if pong.is_none() && (shared.counters().calls == 0 || config.ping_interval.is_some()) {
                 return late();
             }
-            ping::silence(pings, config.ping_interval, settings).await
+            ping::silence(pings, config.ping_interval, settings, clock).await
         });
         loop {
             let next = tokio::select! {
                 biased;
                 next = connection.accept() => next,
-                () = &mut draining => {
+                // To a client that is still connecting, a GOAWAY is a failure to connect.
+                () = &mut aged, if shared.counters().calls > 0 => {
+                    connection.graceful_shutdown();
+                    continue;
+                }
+                () = &mut stopping => {
                     connection.graceful_shutdown();
                     continue;
                 }

@@ -28,7 +28,7 @@ use crate::sys::clock::Moment;
 use crate::sys::fork::{Generation, PerProcess};
 use crate::sys::lock;
 use crate::sys::timer::Alarm;
-use crate::transport::ControlSocket;
+use crate::transport::Companion;
 use crate::types::Status;
 
 /// Starts the handlers of a server's calls. A client has none.
@@ -59,6 +59,8 @@ pub(crate) struct Batch {
     pub(crate) is_quiet: bool,
     /// The runtime has other workers.
     pub(crate) has_workers: bool,
+    /// Handlers that have been quick, by real time, need no task.
+    pub(crate) may_run_in_place: bool,
     /// The nanoseconds of work that the poller may still hand to tasks before it lets them run. A
     /// runtime serves its tasks in order, so calls are to wait here, where they can be passed.
     pub(crate) room: u64,
@@ -75,17 +77,23 @@ pub(crate) enum Dispatched {
 
 /// Has the current runtime's pollers serve the connection until it closes, and returns why it did.
 /// Dropping the future closes it.
-///
-/// `control_socket` is the hello's socket, for a link that cannot tell by itself that its peer has died.
+/// One that has a pump is served by the future itself.
 pub(crate) fn drive(
     connection: Arc<Connection>,
-    mut control_socket: Option<ControlSocket>,
+    companion: Option<Companion>,
     dispatch: impl Dispatch + 'static,
 ) -> impl Future<Output = Status> + Send {
     // Made outside the future, so that it closes the connection even if that is never polled.
     let closing = CloseOnDrop(connection);
     async move {
         let connection = &closing.0;
+        let mut control_socket = match companion {
+            Some(Companion::Pump(pump)) => {
+                return Box::pin(super::pumped::drive(connection, pump, dispatch)).await;
+            }
+            Some(Companion::ControlSocket(socket)) => Some(socket),
+            None => None,
+        };
         let pollers = Pollers::current();
         let seat = Seat {
             poller: pollers.first(),

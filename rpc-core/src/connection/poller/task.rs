@@ -205,6 +205,7 @@ impl Task {
                 now,
                 is_quiet,
                 has_workers: self.has_workers,
+                may_run_in_place: true,
                 room: self.room,
             },
             polls: if is_single { POLLS_PER_CLOCK } else { 1 },

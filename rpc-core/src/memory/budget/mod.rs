@@ -253,14 +253,6 @@ impl Account {
         charge
     }
 
-    /// The same for a reply that waits only for the link.
-    #[cfg(feature = "grpc")]
-    pub(crate) fn charge_unsent(&self, bytes: usize) -> Charge {
-        let mut charge = self.overdraw(Purpose::Replies, bytes);
-        charge.mark_unsent();
-        charge
-    }
-
     /// The bytes of replies that wait only for the link.
     #[inline]
     pub(crate) fn unsent(&self) -> usize {

@@ -4,6 +4,8 @@ mod descriptors;
 mod health;
 mod reflection;
 
+use std::future::poll_fn;
+use std::pin::pin;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -21,6 +23,7 @@ use crate::protocol::Side;
 use crate::service::health::{CHECK, SERVICE, WATCH};
 use crate::service::telemetry::{self, Observation, UNKNOWN};
 use crate::transport::Http;
+use crate::types::nesting::InHandler;
 use crate::types::{Code, Context, Peer, Request, Status, Streaming};
 
 impl Routes {
@@ -46,12 +49,13 @@ impl Routes {
     }
 }
 
-/// Carries one HTTP/2 connection to its end. After `draining` it takes no more requests.
+/// Carries one HTTP/2 connection to its end. After `stopping` or `aged` it takes no more requests.
 pub(super) async fn carry(
     server: &Arc<Shared>,
     mut connection: Http,
     ready_by: Instant,
-    draining: impl Future<Output = ()>,
+    stopping: impl Future<Output = ()>,
+    aged: impl Future<Output = ()>,
 ) {
     connection.peer.shutdown = Some(server.shutdown.clone());
     let (peer, config) = (connection.peer.clone(), &server.config);
@@ -81,7 +85,7 @@ pub(super) async fn carry(
         ready_by,
     };
     let opened = |origin| telemetry::count_connection(Side::Server, origin);
-    let end = connection.serve(draining, opened, dispatch).await;
+    let end = connection.serve(stopping, aged, opened, dispatch).await;
     tracing::debug!(?peer, reason = ?end.err(), "disconnected");
 }
 
@@ -154,7 +158,11 @@ async fn answer(
     if let Ok(Err(status)) | Err(status) = guarded(exchange.deadline(), intercept) {
         return fail(exchange, &status, running);
     }
-    let (message, charge) = match exchange.read(route.method, unread, None).await {
+    let limit = config.decoding_limits.get(route.method.service()).copied();
+    let (message, charge) = match exchange
+        .read(route.method, unread, limit, route.reply_size.expected())
+        .await
+    {
         Ok(read) => read,
         Err(status) => {
             let status = Box::pin(unreadable(&config.grpc_routes, context, status)).await;
@@ -175,7 +183,15 @@ async fn answer(
             .for_each(|it| it.fail(&status));
         status
     };
-    let outcome = route.supervise(route.call(request), interrupted).await;
+    let mut handler = pin!(route.call(request));
+    let handler = poll_fn(|cx| {
+        let _nested = InHandler::enter(0);
+        handler.as_mut().poll(cx)
+    });
+    let outcome = route.supervise(handler, interrupted).await;
+    if let Ok(Body::One(reply)) = outcome.as_ref().map(|response| response.get_ref()) {
+        route.reply_size.note(reply.len());
+    }
     let Some(exchange) = unanswered else { return };
     let guard = |body| match body {
         Body::Many(mut replies) => Body::Many(Streaming::new(stream::poll_fn(move |cx| {

@@ -134,7 +134,7 @@ pub(super) async fn carry(server: &Arc<Shared>, http: Http, draining: impl Futur
     });
     let head_limit = usize::try_from(settings.parameters.metadata).unwrap_or(usize::MAX);
     let connection = hyper::server::conn::http1::Builder::new()
-        .timer(timer::Timer)
+        .timer(timer::Timer(http.peer.clock))
         .header_read_timeout(settings.hello_timeout.min(timer::LONGEST))
         // hyper takes no less.
         .max_buf_size(head_limit.max(8192))

@@ -7,20 +7,24 @@ use std::time::{Duration, Instant};
 use futures_util::future::BoxFuture;
 use sync_wrapper::SyncWrapper;
 
-use crate::sys::timer;
+use crate::sys::timer::Clock;
 
 /// hyper adds a timeout to an `Instant` unchecked.
 pub(super) const LONGEST: Duration = Duration::from_secs(1 << 31);
 
-pub(super) struct Timer;
+pub(super) struct Timer(pub(super) Clock);
 
 impl hyper::rt::Timer for Timer {
     fn sleep(&self, duration: Duration) -> Pin<Box<dyn hyper::rt::Sleep>> {
-        Box::pin(Sleep(SyncWrapper::new(Box::pin(timer::sleep(duration)))))
+        Box::pin(Sleep(SyncWrapper::new(Box::pin(self.0.sleep(duration)))))
     }
 
     fn sleep_until(&self, deadline: Instant) -> Pin<Box<dyn hyper::rt::Sleep>> {
-        self.sleep(deadline - Instant::now())
+        self.sleep(deadline - self.now())
+    }
+
+    fn now(&self) -> Instant {
+        self.0.now()
     }
 }
 

@@ -5,7 +5,6 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
 
 use futures_util::future::BoxFuture;
 use http::header::{ACCESS_CONTROL_REQUEST_HEADERS, CONTENT_TYPE};
@@ -81,11 +80,11 @@ impl Responder {
         };
         let server = self.server.clone();
         let settings = &self.server.config.settings;
-        let ready_by = clock::after(Instant::now(), settings.hello_timeout);
+        let ready_by = clock::after(self.peer.clock.now(), settings.hello_timeout);
         // It ends with its client, which ends once this connection and its calls have.
         tokio::spawn(async move {
-            let never = std::future::pending();
-            crate::server::grpc::carry(&server, http, ready_by, never).await;
+            let never = std::future::pending;
+            crate::server::grpc::carry(&server, http, ready_by, never(), never()).await;
         });
         let handshake = Builder::new(TokioExecutor::new())
             .initial_stream_window_size(PIPE as u32)

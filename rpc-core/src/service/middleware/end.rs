@@ -9,6 +9,7 @@ use tower::{BoxError, Service};
 
 use super::status_of;
 use crate::memory::Body;
+use crate::sys::timer::Clock;
 use crate::types::{Request, Response, Status, Streaming, deadline_passed};
 
 /// Calls `service`, which must be ready, and gives `report` the call's final status exactly once.
@@ -28,7 +29,7 @@ where
 {
     let mut end = End {
         report: Some(report),
-        deadline: request.context.deadline(),
+        deadline: (request.context.deadline()).map(|time| (time, request.context.clock)),
     };
     let call = service.call(request);
     Box::pin(async move {
@@ -73,7 +74,7 @@ fn until_end<T: 'static>(
 
 struct End<F: FnOnce(&Status)> {
     report: Option<F>,
-    deadline: Option<Instant>,
+    deadline: Option<(Instant, Clock)>,
 }
 
 impl<F: FnOnce(&Status)> End<F> {
@@ -93,10 +94,10 @@ impl<F: FnOnce(&Status)> Drop for End<F> {
 }
 
 /// The status of a call that is being dropped before its end.
-pub(crate) fn abandoned(deadline: Option<Instant>) -> Status {
+pub(crate) fn abandoned(deadline: Option<(Instant, Clock)>) -> Status {
     if std::thread::panicking() {
         Status::internal("the call's code panicked")
-    } else if deadline.is_some_and(|end| end <= Instant::now()) {
+    } else if deadline.is_some_and(|(end, clock)| end <= clock.now()) {
         deadline_passed()
     } else {
         Status::cancelled("the call was dropped before its end")

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 use std::task::{Context, Poll};
-use std::time::Instant;
+use std::time::Duration;
 
 use futures_util::future::{self, Either, Ready};
 use tower::Service;
@@ -21,6 +21,10 @@ pub(crate) struct Interceptors(pub(super) Vec<Interceptor>);
 impl Interceptors {
     pub(crate) fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub(crate) fn prepend(&mut self, first: &Self) {
+        self.0.splice(..0, first.0.iter().cloned());
     }
 
     #[inline]
@@ -42,8 +46,8 @@ fn intercept(context: &mut types::Context, interceptor: &Interceptor) -> Result<
     // It may return a request of its own making, which stands for the same call.
     let changed = interceptor(head).map_err(Status::never_ran)?.context;
     (context.metadata, context.extensions) = (changed.metadata, changed.extensions);
-    if let Expiry::After(timeout) = changed.expiry {
-        let own = clock::after(Instant::now(), timeout);
+    if let Expiry::After(nanos) = changed.expiry {
+        let own = clock::after(context.clock.now(), Duration::from_nanos(nanos));
         context.expiry = Expiry::At(context.deadline().map_or(own, |before| before.min(own)));
     }
     Ok(())

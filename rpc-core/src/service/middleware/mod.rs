@@ -23,6 +23,7 @@
 
 mod end;
 mod intercept;
+mod options;
 mod stack;
 
 use std::task::{Context, Poll};
@@ -31,7 +32,12 @@ pub use end::on_end;
 pub(crate) use end::{abandoned, watched};
 use futures_util::future::BoxFuture;
 pub(crate) use intercept::Interceptors;
+#[doc(hidden)]
+pub use options::Options;
+pub use options::{GrpcMethod, Interceptor};
 pub(crate) use stack::{Stack, middleware_setters};
+#[doc(no_inline)]
+pub use tower::Layer;
 use tower::load_shed::error::Overloaded;
 use tower::timeout::error::Elapsed;
 use tower::util::BoxCloneSyncService;
@@ -68,7 +74,7 @@ impl<S> CallService for S where
 }
 
 impl Next {
-    fn new(service: impl CallService) -> Self {
+    pub(crate) fn new(service: impl CallService) -> Self {
         let service = service.map_err(|error| status_of(error.into()));
         Self(BoxCloneSyncService::new(service))
     }

@@ -18,7 +18,7 @@ pub use span::in_current_trace;
 use span::{Entered, Scope};
 
 use crate::protocol::Side;
-use crate::types::{Code, MetadataMap, Method, Peer, Shape, Status};
+use crate::types::{Address, Code, MetadataMap, Method, Peer, Shape, Status};
 
 /// Stands for every method that a server does not have, so that no peer can make up labels.
 pub(crate) static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
@@ -27,6 +27,13 @@ pub(crate) static UNKNOWN: Method = Method::new("", "_OTHER", Shape::Unary, "");
 #[inline]
 pub(crate) fn observes(has: impl FnOnce(&str) -> bool) -> bool {
     call_counts::is_on() || span::may_be_on() || has(w3c::PARENT)
+}
+
+/// Whom a client calls.
+pub(crate) struct Target {
+    pub(crate) is_grpc: bool,
+    /// Unless the channel has several.
+    pub(crate) address: Option<Address>,
 }
 
 /// One side's record of one call. If it is dropped before its end, the call was cancelled.
@@ -39,9 +46,14 @@ pub(crate) struct Observation {
 impl Observation {
     /// Begins a client's call, and puts its trace context in `metadata`.
     #[inline]
-    pub(crate) fn begin_client(&mut self, method: &'static Method, metadata: &mut MetadataMap) {
+    pub(crate) fn begin_client(
+        &mut self,
+        method: &'static Method,
+        metadata: &mut MetadataMap,
+        target: impl Fn() -> Target,
+    ) {
         if span::may_be_on() || Scope::is_ambient() {
-            self.scope = Scope::client(method, metadata);
+            self.scope = Scope::client(method, metadata, &target);
         }
         self.timing = Timing::begin(Side::Client, method);
     }

@@ -15,9 +15,9 @@ use tracing_core::callsite::DefaultCallsite;
 #[cfg(feature = "opentelemetry")]
 use super::open_telemetry::{self, place};
 use super::w3c::TraceContext;
-use super::{CODES, method_name, side_name};
+use super::{CODES, Target, method_name, side_name};
 use crate::protocol::Side;
-use crate::types::{Code, MetadataMap, Method, Peer, Status};
+use crate::types::{Code, MetadataMap, Method, Peer, Place, Status};
 
 thread_local! {
     /// The call whose code this thread is running.
@@ -78,8 +78,10 @@ macro_rules! call_span {
             "rpc",
             otel.name = method_name($method),
             otel.kind = side_name($side),
-            rpc.system.name = "ringcall",
+            rpc.system.name = Empty,
             rpc.method = method_name($method),
+            server.address = Empty,
+            server.port = Empty,
             network.peer.address = Empty,
             network.peer.port = Empty,
             trace_id = Empty,
@@ -104,9 +106,19 @@ impl Scope {
 
     /// Puts the trace context of a new call in `metadata`.
     #[inline(never)]
-    pub(super) fn client(method: &Method, metadata: &mut MetadataMap) -> Self {
+    pub(super) fn client(
+        method: &Method,
+        metadata: &mut MetadataMap,
+        target: &dyn Fn() -> Target,
+    ) -> Self {
         let parent = TraceContext::read(metadata).or_else(Self::ambient);
-        let scope = Self::new(Side::Client, parent, || call_span!(Side::Client, method));
+        let scope = Self::new(Side::Client, parent, || {
+            let span = call_span!(Side::Client, method);
+            if !span.is_disabled() {
+                note_target(&span, target());
+            }
+            span
+        });
         if let Some(traced) = &scope.0 {
             traced.context.write(metadata);
         }
@@ -117,6 +129,7 @@ impl Scope {
     pub(super) fn server(method: &Method, metadata: &MetadataMap, peer: &Peer) -> Self {
         Self::new(Side::Server, TraceContext::read(metadata), || {
             let span = call_span!(Side::Server, method, None);
+            note_system(&span, peer.is_grpc());
             if let Some(address) = peer.remote_addr().filter(|_| !span.is_disabled()) {
                 span.record("network.peer.address", address.ip().to_string());
                 span.record("network.peer.port", i64::from(address.port()));
@@ -201,6 +214,23 @@ impl Scope {
             let description = format!("{:.500}", status.to_string());
             traced.span.record("otel.status_description", description);
         }
+    }
+}
+
+fn note_system(span: &Span, is_grpc: bool) {
+    span.record("rpc.system.name", if is_grpc { "grpc" } else { "ringcall" });
+}
+
+fn note_target(span: &Span, Target { is_grpc, address }: Target) {
+    note_system(span, is_grpc);
+    match address.map(|address| address.place) {
+        Some(Place::Network(place)) => {
+            let (host, port) = place.rsplit_once(':').unwrap_or_default();
+            span.record("server.address", host.trim_matches(['[', ']']));
+            span.record("server.port", port.parse::<i64>().ok());
+        }
+        Some(Place::File(path)) => _ = span.record("server.address", path.to_str()),
+        None => {}
     }
 }
 

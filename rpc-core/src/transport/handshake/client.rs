@@ -14,13 +14,19 @@ pub(crate) async fn connect(
     parameters: &Parameters,
     options: &Options,
 ) -> Result<Established, Status> {
-    let mut established = match &address.place {
-        Place::Network(_) => over_network(address, parameters, options).await?,
-        Place::File(path) => {
+    let mut established = match (&options.connector, &address.place) {
+        (Some(connector), _) => connector.connect(address, parameters, options).await?,
+        (None, Place::Network(_)) => over_network(address, parameters, options).await?,
+        (None, Place::File(_)) if address.transport != Some(Transport::SharedMemory) => {
+            return Err(Status::unavailable(
+                "a socket file leads to shared memory alone",
+            ));
+        }
+        (None, Place::File(path)) => {
             let socket = UnixStream::connect(path).await;
             let socket = socket.map_err(unavailable)?;
             let mut stream = Stream::connect(socket, &address.place, options).await?;
-            let transport = address.transport.unwrap_or(Transport::SharedMemory);
+            let transport = Transport::SharedMemory;
             let verifier = Verifier::new(options)?;
             let proposal = Proposal {
                 health_service: options.health_service.clone(),

@@ -85,12 +85,13 @@ impl Http {
             http2: true,
             ..options.clone()
         };
-        let mut http = match &address.place {
-            Place::File(path) => {
+        let mut http = match (&options.connector, &address.place) {
+            (Some(connector), _) => Self::new(connector.open(address, options).await?),
+            (None, Place::File(path)) => {
                 let socket = UnixStream::connect(path).await.map_err(unavailable)?;
                 Self::over_file(Stream::connect(socket, &address.place, options).await?)
             }
-            Place::Network(_) => {
+            (None, Place::Network(_)) => {
                 let (socket, ends) = open(address).await?;
                 let stream = Stream::connect(socket, &address.place, options).await?;
                 Self::over_network(stream, ends, parameters)?

@@ -4,6 +4,7 @@
 //! an offer, and the client either confirms that it has taken the offer or proposes the next.
 
 pub(super) mod client;
+mod custom;
 #[cfg(feature = "grpc")]
 mod http;
 mod message;
@@ -15,12 +16,13 @@ use std::time::Duration;
 #[cfg(feature = "grpc")]
 pub(crate) use self::http::{Http, write_to_socket};
 pub(crate) use client::connect;
+pub(crate) use custom::Connector;
 pub(crate) use message::Parameters;
 pub(crate) use server::{Accepted, accept, refuse};
-pub(crate) use stream::ControlSocket;
 #[cfg(all(test, feature = "tls"))]
 pub(super) use stream::Peek;
-pub(super) use stream::{Duplex, Stream};
+pub(super) use stream::Stream;
+pub(crate) use stream::{ControlSocket, Duplex};
 use tokio::net::TcpStream;
 
 use super::{Ends, Link, failed, tcp};
@@ -30,11 +32,17 @@ use crate::types::{Address, Peer, Status, Transport, unavailable};
 /// A connection that is ready for calls.
 pub(crate) struct Established {
     pub(crate) link: Box<dyn Link>,
-    pub(crate) control_socket: Option<ControlSocket>,
+    pub(crate) companion: Option<Companion>,
     pub(crate) peer: Peer,
     pub(crate) limits: Limits,
     pub(crate) keepalive: Duration,
     pub(crate) peer_keepalive: Duration,
+}
+
+/// What a link needs its connection's task to look after.
+pub(crate) enum Companion {
+    ControlSocket(ControlSocket),
+    Pump(Box<tcp::Pump>),
 }
 
 /// What the proposals and answers came to.
@@ -61,14 +69,14 @@ impl Established {
             remote_addr: Some(ends.remote),
             ..stream.peer(agreed.transport)
         };
-        let (link, control_socket) = match agreed.link {
+        let (link, companion) = match agreed.link {
             None => (tcp::link(stream)?, None),
             // Its own socket ends with the peer.
             Some(link) if peer.transport == Transport::SharedMemory => (link, None),
-            Some(link) => (link, Some(ControlSocket(stream))),
+            Some(link) => (link, Some(Companion::ControlSocket(ControlSocket(stream)))),
         };
         Ok(Self {
-            control_socket,
+            companion,
             ..Self::new(link, peer, [parameters, &agreed.theirs])
         })
     }
@@ -90,7 +98,7 @@ impl Established {
                 ..peer
             },
             link,
-            control_socket: None,
+            companion: None,
             limits: Limits {
                 message: least(|parameters| parameters.message),
                 metadata: least(|parameters| parameters.metadata).max(4096),

@@ -6,7 +6,7 @@ use tokio::net::{TcpStream, UnixStream};
 
 use super::message::{self, Addresses, Answer, Parameters, Proposal};
 use super::stream::Peek;
-use super::{Agreed, Duplex, Established, Stream, prepare};
+use super::{Agreed, Duplex, Established, Stream, custom, prepare};
 use crate::transport::shm::{self, SocketKind, Verifier};
 use crate::transport::{Ends, Joining, Link, Offer, Options, Socket, rdma, ucx};
 use crate::types::{Code, Status, Transport};
@@ -38,6 +38,7 @@ pub(crate) async fn accept(
 ) -> Result<Accepted, Status> {
     match socket {
         Socket::Network(socket) => over_network(socket, only, parameters, options, serves).await,
+        Socket::Custom(stream) => custom::accept(stream, parameters, options, serves).await,
         Socket::File(socket) => over_file(socket, parameters, options, serves).await,
     }
 }
@@ -55,6 +56,12 @@ async fn over_file(
     }
     stream.check_for_hello()?;
     let proposal = first_proposal(&mut stream.io(), serves).await?;
+    if proposal.transport() == Transport::Tcp.scheme() {
+        // The client has a connector, whose stream is to carry the calls.
+        answer(&mut stream.io(), parameters, Ok(&[])).await?;
+        let established = Established::over_stream(stream, [parameters, &proposal.parameters]);
+        return Ok(Accepted::Ringcall(established, proposal.health_service));
+    }
     let claim = choose(&proposal, Some(Transport::SharedMemory)).and_then(|_| {
         let verifier = Verifier::new(options)?;
         verifier.verify(&proposal.request, stream.socket(), SocketKind::File)?;
@@ -81,6 +88,7 @@ pub(crate) fn refuse(socket: Socket, reason: String) {
     });
     match socket {
         Socket::Network(mut socket) => socket.write_last(&answer),
+        Socket::Custom(stream) => custom::peekable(stream).write_last(&answer),
         Socket::File(mut socket) => socket.write_last(&answer),
     }
 }

@@ -9,6 +9,7 @@ use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::{TcpStream, UnixStream};
 
 use super::message::{self, Answer};
+use crate::sys::timer::Clock;
 use crate::transport::{Options, failed};
 use crate::types::{Peer, Place, Status, Transport};
 
@@ -22,6 +23,9 @@ impl<T: AsyncRead + AsyncWrite + Unpin + Send> Duplex for T {}
 
 /// A socket whose next byte can be looked at without taking it.
 pub(in crate::transport) trait Peek: Duplex {
+    /// What a connection over it keeps time by.
+    const CLOCK: Clock = Clock::System;
+
     /// Waits for the next byte. There is none if the peer has closed.
     fn next_byte(&mut self) -> impl Future<Output = io::Result<Option<u8>>> + Send;
 
@@ -131,7 +135,6 @@ impl<S: Peek> Stream<S> {
         }
     }
 
-    #[cfg(feature = "grpc")]
     pub(super) fn into_duplex(self) -> Box<dyn Duplex>
     where
         S: 'static,
@@ -151,6 +154,7 @@ impl<S: Peek> Stream<S> {
                 Self::Plain(_) => None,
                 Self::Tls(stream) => crate::transport::tls::peer_chain(stream),
             },
+            clock: S::CLOCK,
             ..Peer::new(transport)
         }
     }

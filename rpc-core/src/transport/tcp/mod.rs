@@ -3,6 +3,7 @@
 //! A record is a packet, or a slice of a lent buffer. Slices are written straight from the buffer
 //! and read straight into their final place, and packets pass between them.
 
+mod pipe;
 mod reader;
 mod socket;
 mod writer;
@@ -10,6 +11,8 @@ mod writer;
 use std::task::{Context, Poll};
 
 use bytes::Bytes;
+pub(crate) use pipe::Pump;
+pub(super) use pipe::pipe;
 use reader::Reader;
 use socket::Socket;
 use writer::Writer;
@@ -27,21 +30,63 @@ const MAX_PACKET: usize = 16 << 10;
 /// Below this, copying a buffer into packets costs less than the system calls of a loan.
 const LEND_THRESHOLD: usize = 16 << 10;
 
-struct TcpLink {
-    socket: Socket,
+/// What carries the records. No method waits. Those with a body are for one that a poller watches.
+trait Bytestream: Send {
+    /// Writes as much of `first` and then `second` as fits. The next write must begin with the rest.
+    fn write(&mut self, first: &[u8], second: &[u8]) -> Result<usize, Status>;
+
+    /// Reads into `buffer`, and returns 0 if nothing has arrived.
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Status>;
+
+    /// Appends up to `len` bytes to `first`, which has the capacity, and may read on into `second`.
+    /// Returns how many bytes each got.
+    fn read_both(
+        &mut self,
+        first: &mut Vec<u8>,
+        len: usize,
+        second: &mut [u8],
+    ) -> Result<(usize, usize), Status>;
+
+    /// Whether bytes that it has taken still need the connection's task.
+    fn is_behind(&self) -> bool;
+
+    /// As [`Link::sign`], while the reader has no unread bytes.
+    fn sign(&self, _sign: &mut Sign) {}
+
+    fn watch(&mut self) -> std::io::Result<()> {
+        Ok(())
+    }
+
+    fn unwatch(&mut self) {}
+
+    /// Ready if there may be something to read or, when `writing`, room to write.
+    fn poll_wake(&mut self, _cx: &mut Context<'_>, _writing: bool) -> Poll<()> {
+        Poll::Pending
+    }
+}
+
+struct TcpLink<S> {
+    socket: S,
     reader: Reader,
     writer: Writer,
 }
 
-pub(super) fn link(stream: super::handshake::Stream) -> Result<Box<dyn Link>, Status> {
-    Ok(Box::new(TcpLink {
-        socket: Socket::new(stream).map_err(failed("set up the socket"))?,
-        reader: Reader::default(),
-        writer: Writer::default(),
-    }))
+impl<S> TcpLink<S> {
+    fn new(socket: S) -> Self {
+        Self {
+            socket,
+            reader: Reader::default(),
+            writer: Writer::default(),
+        }
+    }
 }
 
-impl Wire for TcpLink {
+pub(super) fn link(stream: super::handshake::Stream) -> Result<Box<dyn Link>, Status> {
+    let socket = Socket::new(stream).map_err(failed("set up the socket"))?;
+    Ok(Box::new(TcpLink::new(socket)))
+}
+
+impl<S: Bytestream> Wire for TcpLink<S> {
     fn max_frame(&self) -> usize {
         MAX_PACKET
     }
@@ -64,7 +109,7 @@ impl Wire for TcpLink {
     }
 }
 
-impl Link for TcpLink {
+impl<S: Bytestream> Link for TcpLink<S> {
     fn flush(&mut self) -> Result<(), Status> {
         self.writer.flush(&mut self.socket)
     }
@@ -77,10 +122,9 @@ impl Link for TcpLink {
     }
 
     fn sign(&self, sign: &mut Sign) {
-        match self.reader.has_unread() || self.socket.has_unread() {
+        match self.reader.has_unread() {
             true => *sign = Sign::None,
-            false if matches!(sign, Sign::Socket(_)) => {}
-            false => *sign = Sign::Socket(self.socket.share()),
+            false => self.socket.sign(sign),
         }
     }
 
@@ -107,7 +151,7 @@ impl Link for TcpLink {
     }
 
     fn is_behind(&self) -> bool {
-        self.writer.is_behind()
+        self.writer.is_behind() || self.socket.is_behind()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {

@@ -2,9 +2,8 @@
 
 use std::collections::HashMap;
 
-use super::socket::Socket;
 use super::writer::MAX_LOANS;
-use super::{MAX_PACKET, PREFIX, SLICE};
+use super::{Bytestream, MAX_PACKET, PREFIX, SLICE};
 use crate::memory;
 use crate::protocol::violation;
 use crate::transport::LinkEvent;
@@ -55,7 +54,10 @@ impl Reader {
     }
 
     #[inline]
-    pub(super) fn receive(&mut self, socket: &mut Socket) -> Result<LinkEvent<'_>, Status> {
+    pub(super) fn receive(
+        &mut self,
+        socket: &mut impl Bytestream,
+    ) -> Result<LinkEvent<'_>, Status> {
         let mut event = LinkEvent::Idle;
         loop {
             if let Some((number, len)) = self.slice {
@@ -93,7 +95,7 @@ impl Reader {
 
     /// Reads more into the buffer, and says whether there was any.
     #[inline]
-    fn fill(&mut self, socket: &mut Socket) -> Result<bool, Status> {
+    fn fill(&mut self, socket: &mut impl Bytestream) -> Result<bool, Status> {
         if std::mem::take(&mut self.drained) {
             return Ok(false);
         }
@@ -128,7 +130,7 @@ impl Reader {
 
     fn read_slice(
         &mut self,
-        socket: &mut Socket,
+        socket: &mut impl Bytestream,
         number: u32,
         len: usize,
     ) -> Result<LinkEvent<'static>, Status> {

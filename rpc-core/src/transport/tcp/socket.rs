@@ -4,17 +4,18 @@
 
 use std::io::{self, IoSlice};
 use std::mem::MaybeUninit;
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 use std::task::{Context, Poll};
 
 use rustix::net::{RecvFlags, SendFlags};
 use socket2::MaybeUninitSlice;
 use tokio::io::unix::AsyncFd;
 
+use super::Bytestream;
 use crate::transport::handshake::Stream;
 #[cfg(feature = "tls")]
 use crate::transport::tls::{self, Session};
-use crate::transport::{failed, peer_closed};
+use crate::transport::{Sign, failed, peer_closed};
 use crate::types::Status;
 
 /// Unsent bytes that the kernel may hold. More would only make small calls queue behind slices.
@@ -56,17 +57,6 @@ impl Socket {
         })
     }
 
-    /// Writes as much of `first` and then `second` as fits. The next write must begin with the rest.
-    pub(super) fn write(&mut self, first: &[u8], second: &[u8]) -> Result<usize, Status> {
-        let written = self.send(first, second);
-        let written = match written {
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
-            written => written.map_err(failed("write to the peer"))?,
-        };
-        self.full = written < first.len() + second.len();
-        Ok(written)
-    }
-
     #[inline]
     fn send(&mut self, first: &[u8], second: &[u8]) -> io::Result<usize> {
         let flags = SendFlags::NOSIGNAL;
@@ -85,9 +75,37 @@ impl Socket {
             .send_vectored_with_flags(both, flags.bits() as i32)
     }
 
-    /// Reads into `buffer`, and returns 0 if nothing has arrived.
     #[inline]
-    pub(super) fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Status> {
+    fn count(read: io::Result<usize>) -> Result<usize, Status> {
+        match read {
+            Ok(0) => Err(peer_closed()),
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
+            read => read.map_err(failed("read from the peer")),
+        }
+    }
+
+    /// Whether bytes wait that the kernel has handed over already.
+    fn has_unread(&self) -> bool {
+        #[cfg(feature = "tls")]
+        return self.tls.as_ref().is_some_and(|tls| tls.has_more());
+        #[cfg(not(feature = "tls"))]
+        false
+    }
+}
+
+impl Bytestream for Socket {
+    fn write(&mut self, first: &[u8], second: &[u8]) -> Result<usize, Status> {
+        let written = self.send(first, second);
+        let written = match written {
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => 0,
+            written => written.map_err(failed("write to the peer"))?,
+        };
+        self.full = written < first.len() + second.len();
+        Ok(written)
+    }
+
+    #[inline]
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, Status> {
         #[cfg(feature = "tls")]
         if let Some(tls) = &mut self.tls {
             return tls.read(&self.socket, buffer.len(), |at, piece| {
@@ -98,9 +116,7 @@ impl Socket {
         Self::count(read.map(|(count, _)| count).map_err(io::Error::from))
     }
 
-    /// Appends up to `len` bytes to `first`, which has the capacity, and reads on into `second`.
-    /// Returns how many bytes each got.
-    pub(super) fn read_both(
+    fn read_both(
         &mut self,
         first: &mut Vec<u8>,
         len: usize,
@@ -124,27 +140,19 @@ impl Socket {
     }
 
     #[inline]
-    fn count(read: io::Result<usize>) -> Result<usize, Status> {
-        match read {
-            Ok(0) => Err(peer_closed()),
-            Err(error) if error.kind() == io::ErrorKind::WouldBlock => Ok(0),
-            read => read.map_err(failed("read from the peer")),
-        }
-    }
-
-    pub(super) fn share(&self) -> Weak<socket2::Socket> {
-        Arc::downgrade(&self.socket)
-    }
-
-    /// Whether bytes wait that the kernel has handed over already.
-    pub(super) fn has_unread(&self) -> bool {
-        #[cfg(feature = "tls")]
-        return self.tls.as_ref().is_some_and(|tls| tls.has_more());
-        #[cfg(not(feature = "tls"))]
+    fn is_behind(&self) -> bool {
         false
     }
 
-    pub(super) fn watch(&mut self) -> io::Result<()> {
+    fn sign(&self, sign: &mut Sign) {
+        match self.has_unread() {
+            true => *sign = Sign::None,
+            false if matches!(sign, Sign::Socket(_)) => {}
+            false => *sign = Sign::Socket(Arc::downgrade(&self.socket)),
+        }
+    }
+
+    fn watch(&mut self) -> io::Result<()> {
         if self.watched.is_none() {
             // SAFETY: the `AsyncFd` holds the socket, so its descriptor stays open and the same.
             self.watched = Some(unsafe { AsyncFd::register(self.socket.clone()) }?);
@@ -152,12 +160,11 @@ impl Socket {
         Ok(())
     }
 
-    pub(super) fn unwatch(&mut self) {
+    fn unwatch(&mut self) {
         self.watched = None;
     }
 
-    /// Ready if there may be something to read or, when `writing`, room to write.
-    pub(super) fn poll_wake(&mut self, cx: &mut Context<'_>, writing: bool) -> Poll<()> {
+    fn poll_wake(&mut self, cx: &mut Context<'_>, writing: bool) -> Poll<()> {
         let Some(watched) = &self.watched else {
             return Poll::Pending;
         };

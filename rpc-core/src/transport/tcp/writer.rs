@@ -2,8 +2,7 @@
 
 use bytes::{Buf, Bytes};
 
-use super::socket::Socket;
-use super::{MAX_PACKET, PREFIX, SLICE};
+use super::{Bytestream, MAX_PACKET, PREFIX, SLICE};
 use crate::protocol::Lend;
 use crate::transport::bulk::slices::Slicer;
 use crate::types::{Counters, Status};
@@ -88,7 +87,7 @@ impl Writer {
     }
 
     #[inline]
-    pub(super) fn flush(&mut self, socket: &mut Socket) -> Result<(), Status> {
+    pub(super) fn flush(&mut self, socket: &mut impl Bytestream) -> Result<(), Status> {
         if !self.is_behind() && self.waiting.is_empty() {
             return Ok(());
         }
@@ -116,7 +115,7 @@ impl Writer {
         }
     }
 
-    fn write(&mut self, socket: &mut Socket) -> Result<usize, Status> {
+    fn write(&mut self, socket: &mut impl Bytestream) -> Result<usize, Status> {
         let records = &self.records[self.written..];
         let count = socket.write(records, &self.slice)?;
         self.counters.doorbells += u64::from(count > 0);

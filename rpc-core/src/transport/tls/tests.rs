@@ -9,8 +9,8 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::*;
 use crate::protocol::Lend;
-use crate::transport::handshake::{Peek, Stream};
-use crate::transport::{ControlSocket, Link, LinkEvent, tcp};
+use crate::transport::handshake::{ControlSocket, Peek, Stream};
+use crate::transport::{Link, LinkEvent, tcp};
 
 /// A client's and a server's stream. The server has sent session tickets, which are still unread.
 async fn pair() -> [TlsStream<TcpStream>; 2] {

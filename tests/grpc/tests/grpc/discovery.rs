@@ -69,7 +69,7 @@ async fn a_replica_gets_calls_only_while_it_is_serving() {
 
 #[tokio::test]
 async fn connections_are_renewed_at_their_age_with_no_failed_call() {
-    for scheme in ["http"] {
+    for scheme in SCHEMES {
         let builder = Server::builder().max_connection_age(Duration::from_millis(30));
         let mut rig = Rig::new(builder).await;
         let channel = rig.channel(scheme).connect().await.unwrap();

@@ -1,7 +1,10 @@
 //! A server whose budget is full makes gRPC clients wait.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
 use futures_util::future::{join_all, select_all};
-use ringcall::{Bytes, Code, Server, Streaming};
+use ringcall::{Bytes, Code, Server, ServerBuilder, Streaming};
 
 use crate::bare::{GRPC, connect, open, status};
 use crate::probe::{Event, Rig, soon};
@@ -9,18 +12,15 @@ use crate::probe::{Event, Rig, soon};
 const MIB: usize = 1 << 20;
 
 /// A server with room for a few of the largest messages.
-async fn small_server() -> Rig {
-    Rig::new(
-        Server::builder()
-            .max_message_size(MIB + 100)
-            .max_buffered_bytes(0),
-    )
-    .await
+fn small() -> ServerBuilder {
+    Server::builder()
+        .max_message_size(MIB + 100)
+        .max_buffered_bytes(0)
 }
 
 #[tokio::test]
 async fn large_requests_wait_for_memory_while_small_ones_pass() {
-    let mut rig = small_server().await;
+    let mut rig = Rig::new(small()).await;
     let (client, data) = (rig.client("http"), Bytes::from(vec![0; MIB]));
     let calls = (0..24).map(|_| {
         let (client, data) = (client.clone(), data.clone());
@@ -52,7 +52,7 @@ async fn large_requests_wait_for_memory_while_small_ones_pass() {
 
 #[tokio::test]
 async fn uploads_that_no_handler_reads_yet_wait_and_then_finish() {
-    let mut rig = small_server().await;
+    let mut rig = Rig::new(small()).await;
     let (client, block) = (rig.client("http"), Bytes::from(vec![0; 100_000]));
     let upload = |_| client.read_later(Streaming::iter(vec![block.clone(); 3]));
     let mut uploads = Box::pin(join_all((0..200).map(upload)));
@@ -66,7 +66,7 @@ async fn uploads_that_no_handler_reads_yet_wait_and_then_finish() {
 
 #[tokio::test]
 async fn a_message_that_stalls_gives_its_memory_to_another_client() {
-    let rig = small_server().await;
+    let rig = Rig::new(small()).await;
     let client = connect(&rig).await;
     let start = [&[0][..], &(MIB as u32).to_be_bytes(), &[0; 10]].concat();
     let calls = (0..2).map(|_| open(&client, "/Probe/echo", &[GRPC]));
@@ -81,4 +81,39 @@ async fn a_message_that_stalls_gives_its_memory_to_another_client() {
         .unwrap();
     let (first, ..) = soon(select_all(responses)).await;
     assert_eq!(status(first.unwrap()).await, Code::DeadlineExceeded);
+}
+
+#[tokio::test]
+async fn handlers_wait_while_a_client_leaves_large_replies_unread() {
+    let sent = Arc::new(AtomicUsize::new(0));
+    let counter = sent.clone();
+    let count = tower::util::MapResponseLayer::new(move |response| {
+        counter.fetch_add(1, Ordering::Relaxed);
+        response
+    });
+    let rig = Rig::new(small().layer(count)).await;
+    let stuck = connect(&rig).await;
+    let ask = |_| {
+        let (response, mut stream) = open(&stuck, "/Probe/zeros", &[GRPC]);
+        let arguments = b"\0\0\0\0\x0a\x81\xa3len\xce\0\x10\0\0";
+        stream.send_data(arguments[..].into(), true).unwrap();
+        response
+    };
+    let first = soon(ask(0)).await.unwrap();
+    let others: Vec<_> = (1..30).map(ask).collect();
+    soon(open(&stuck, "/absent", &[GRPC]).0).await.unwrap();
+    soon(rig.client("http").tags()).await.unwrap();
+    assert!(sent.load(Ordering::Relaxed) <= 8, "{sent:?}");
+
+    let read = async |response: http::Response<h2::RecvStream>| {
+        let mut body = response.into_body();
+        while let Some(data) = body.data().await.transpose().unwrap() {
+            body.flow_control().release_capacity(data.len()).unwrap();
+        }
+        assert_eq!(body.trailers().await.unwrap().unwrap()["grpc-status"], "0");
+    };
+    let others = others
+        .into_iter()
+        .map(async |it| read(it.await.unwrap()).await);
+    soon(async { tokio::join!(read(first), join_all(others)) }).await;
 }

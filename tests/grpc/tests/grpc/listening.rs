@@ -52,7 +52,7 @@ async fn handlers_hear_the_signal_to_shut_down() {
 
 #[tokio::test]
 async fn the_error_of_a_lost_connection_names_the_peer() {
-    for scheme in ["http"] {
+    for scheme in SCHEMES {
         let mut rig = Rig::plain().await;
         let client = rig.client(scheme);
         let mut call = client.wait();

@@ -3,11 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::{StreamExt, stream};
+use futures_util::{Stream, StreamExt, stream};
 use ringcall::{
     Bytes, Channel, ChannelBuilder, Code, Compressed, Context, Health, MetadataMap, Server,
     ServerBuilder, Status, Streaming,
 };
+use tokio::io::DuplexStream;
 use tokio::sync::{Semaphore, mpsc, oneshot};
 use tokio::task::JoinHandle;
 
@@ -208,6 +209,22 @@ pub(crate) async fn soon<T>(future: impl Future<Output = T>) -> T {
 /// The schemes of ringcall's own protocol and of gRPC.
 pub(crate) const SCHEMES: [&str; 2] = ["tcp", "http"];
 
+fn with_probe(
+    builder: ServerBuilder,
+) -> (
+    ServerBuilder,
+    mpsc::UnboundedReceiver<Event>,
+    Arc<Semaphore>,
+) {
+    let (sender, events) = mpsc::unbounded_channel();
+    let gate = Arc::new(Semaphore::new(0));
+    let service = ProbeServer::new(Handlers {
+        events: sender,
+        gate: gate.clone(),
+    });
+    (builder.add_service(service).accept_grpc(true), events, gate)
+}
+
 /// A running server. Dropping it shuts the server down.
 pub(crate) struct Rig {
     pub(crate) place: String,
@@ -224,13 +241,7 @@ impl Rig {
     }
 
     pub(crate) async fn at(builder: ServerBuilder, place: &str) -> Self {
-        let (sender, events) = mpsc::unbounded_channel();
-        let gate = Arc::new(Semaphore::new(0));
-        let service = ProbeServer::new(Handlers {
-            events: sender,
-            gate: gate.clone(),
-        });
-        let builder = builder.add_service(service).accept_grpc(true);
+        let (builder, events, gate) = with_probe(builder);
         let server = builder.bind(place).await.unwrap();
         let (stop, stopped) = oneshot::channel();
         Self {
@@ -238,6 +249,23 @@ impl Rig {
             health: server.health(),
             stop: Some(stop),
             served: tokio::spawn(server.serve_with_shutdown(stopped)),
+            events,
+            gate,
+        }
+    }
+
+    /// A server of streams in memory, which has no place.
+    pub(crate) fn on(
+        builder: ServerBuilder,
+        incoming: impl Stream<Item = DuplexStream> + Send + 'static,
+    ) -> Self {
+        let (builder, events, gate) = with_probe(builder);
+        let ((stop, stopped), incoming) = (oneshot::channel(), incoming.map(Ok::<_, Status>));
+        Self {
+            place: String::new(),
+            health: builder.health(),
+            stop: Some(stop),
+            served: tokio::spawn(builder.serve_with_incoming_shutdown(incoming, stopped)),
             events,
             gate,
         }

@@ -132,3 +132,26 @@ async fn a_refusal_fails_the_clients_span_and_a_fault_fails_both() {
         assert_eq!(failed.collect::<Vec<_>>(), expected);
     }
 }
+
+#[tokio::test]
+async fn spans_name_their_protocol_and_a_clients_names_its_server() {
+    let Some(exported) = Exported::install() else {
+        return;
+    };
+    let value = |span: &SpanData, key: &str| {
+        let found = span.attributes.iter().filter(|it| it.key.as_str() == key);
+        found.map(|it| it.value.to_string()).collect::<String>()
+    };
+    for (scheme, system) in [("http", "grpc"), ("tcp", "ringcall")] {
+        let (address, client) = serve(scheme).await;
+        client.look().await.unwrap();
+        let spans = exported.take(2).await;
+        assert!(
+            spans
+                .iter()
+                .all(|span| value(span, "rpc.system.name") == system)
+        );
+        let [host, port] = ["server.address", "server.port"].map(|key| value(&spans[0], key));
+        assert_eq!(format!("{scheme}://{host}:{port}"), address);
+    }
+}
