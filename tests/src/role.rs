@@ -1,6 +1,7 @@
 //! What a process of the `rig` program does.
 
 use std::path::PathBuf;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use ringcall::{Channel, Server, ServerBuilder, Spin, Status};
@@ -142,16 +143,24 @@ pub enum Role {
 impl Role {
     /// Plays the role until it fails.
     pub async fn play(self, address: &str, settings: Settings) -> Result<(), Status> {
+        let itself = Arc::new(OnceLock::new());
         let serve = async |builder: ServerBuilder| {
             let server = builder.bind(address).await?;
+            if matches!(self, Self::SoakServer(_)) {
+                let channel = settings.channel(&server.local_addr().to_string()).lazy();
+                itself.get_or_init(|| channel.into());
+            }
             println!("{}", server.local_addr());
             server.serve().await
         };
-        match self {
+        match self.clone() {
             Self::Server => serve(settings.server(&Journal::default())).await,
             Self::SoakServer(ledger) => {
-                let ledger = soak::LedgerServer::new(soak::Book::open(&ledger)?);
-                serve(settings.server(&Journal::default()).add_service(ledger)).await
+                let (book, itself) = (soak::Book::open(&ledger)?, itself.clone());
+                let ledger = soak::LedgerServer::new(soak::Clerk { book, itself });
+                let server = settings.server(&Journal::default()).add_service(ledger);
+                // The load has more calls than this, so they wait, nested ones included.
+                serve(server.max_calls_per_connection(16)).await
             }
             Self::SoakClient(ledger, seed) => {
                 let channel = settings.channel(address).connect().await?;

@@ -9,9 +9,9 @@ use crate::contenders::ringcall_name;
 use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::handler::Handler;
 use crate::job::load::Scenario::{
-    BesideBlocked, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle, InTurn,
-    Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop, Store,
-    Upload, WriteAndRead,
+    BesideBlocked, BesideReads, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle,
+    InTurn, Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop,
+    Store, Upload, WriteAndRead,
 };
 use crate::job::load::{BASE, Blocking, CallerKind, Extra, Load, Placement, Stub};
 
@@ -62,6 +62,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
     let workers = |workers, load| Load { placement: Placement::Workers(workers), ..load };
     let in_turn = Load { scenario: InTurn, connections: 128, ..BASE };
     let blocked = |how, connections| workers(4, Load { scenario: BesideBlocked(how), connections, ..BASE });
+    let overload = |times, micros| Load { scenario: Overload { times, micros }, size: 64, in_flight: 16, ..BASE };
     let stores = or(&[
         "ringcall-shm-store", "tonic-unix-store-streamed", "tonic-unix-store",
         "ringcall-tcp-store", "tonic-tcp-store-streamed", "tonic-tcp-store",
@@ -167,7 +168,15 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("kill", of(Kill, MANY), 5, 20).rows(every, "").beside(tonic),
             cell("stop", of(Stop, MANY), 2, 20).rows(every, "").beside(tonic),
             cell("cut", of(Cut, MANY), 2, 20).beside(or(&["ringcall-tcp"], &["ringcall-rdma"])).beside(tonic),
-            cell("overload", of(Overload, Load { size: KIB, ..MANY }), 1, 800).rows(shm, "").rows(tcp, "").beside(tonic),
+        ]),
+        ("overload", vec![
+            cell("overload-100us", overload(10, 100), 1, 800).rows(plain, "").beside(tonic),
+            cell("overload-10us", overload(10, 10), 1, 800).rows(plain, ""),
+            cell("overload-1ms", overload(10, 1000), 1, 800).rows(plain, ""),
+            cell("overload-100x", overload(100, 100), 1, 800).rows(plain, ""),
+            cell("overload-100x-1ms", overload(100, 1000), 1, 800).rows(plain, ""),
+            cell("overload-clients", Load { connections: 200, ..overload(10, 1000) }, 1, 800).rows(plain, ""),
+            cell("beside-reads", of(BesideReads, Load { in_flight: if rdma { 50 } else { 1000 }, ..BASE }), 1, 20).rows(plain, "").beside(tonic),
         ]),
     ];
     let cells = suites.into_iter().flat_map(|(suite, cells)| cells.into_iter().map(move |cell| Cell { suite, ..cell }));

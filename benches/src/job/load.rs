@@ -18,6 +18,9 @@ pub(crate) const GAP: Duration = Duration::from_micros(5);
 /// How long the slow handler of [`Scenario::BesideBlocked`] keeps its thread.
 pub(crate) const BLOCK: Duration = Duration::from_millis(20);
 
+/// The timeout of the calls of [`Scenario::Overload`].
+pub(crate) const PATIENCE: Duration = Duration::from_millis(50);
+
 /// The load that every other is a variation of.
 pub(crate) const BASE: Load = Load {
     scenario: Scenario::Echo,
@@ -95,8 +98,10 @@ pub(crate) enum Scenario {
     Stop,
     /// The same after the link goes down.
     Cut,
-    /// A server is offered ten times what it can handle.
-    Overload,
+    /// A server whose handler computes for `micros` is offered so many `times` what it can handle.
+    Overload { times: u32, micros: u64 },
+    /// Small calls while the same connection has reads of 4 MiB pending.
+    BesideReads,
     /// Each caller has one write after another committed by a Raft store of three processes.
     Store,
 }
@@ -214,7 +219,8 @@ impl Load {
             Scenario::BesideStream => "p99_ns",
             Scenario::Kill | Scenario::Stop | Scenario::Cut => "max_time_to_fail_ns",
             Scenario::OwnTime => "own_time_ns",
-            Scenario::Overload => "rate_kept_percent",
+            Scenario::Overload { .. } => "rate_kept_percent",
+            Scenario::BesideReads => "max_reads_waited_for",
             Scenario::Store => "calls_per_s",
             _ if self.in_flight > 1 => "calls_per_s",
             _ => "p50_ns",
@@ -259,7 +265,11 @@ impl fmt::Display for Load {
             Scenario::Stop => write!(f, "SIGSTOP, {calls} pending, keepalive {KEEPALIVE:?}"),
             Scenario::Cut => write!(f, "dead link, {calls} pending, keepalive {KEEPALIVE:?}"),
             Scenario::Store => write!(f, "{size} writes to three Raft nodes, {calls} in flight"),
-            Scenario::Overload => write!(f, "tenfold overload, {size} calls"),
+            Scenario::Overload { times, micros } => write!(
+                f,
+                "{times} times the peak rate of {micros} us handlers, timeouts of {PATIENCE:?}"
+            ),
+            Scenario::BesideReads => write!(f, "{size} echo beside {calls} reads of 4 MiB"),
         }?;
         if self.connections > 1 {
             write!(f, ", {} connections", self.connections)?;

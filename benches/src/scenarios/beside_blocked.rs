@@ -26,9 +26,9 @@ pub(super) async fn run(job: Job, mut clients: Vec<impl Client>) -> Result<Round
     while latencies.is_empty() || start.elapsed() < job.length {
         let (mut slow, data) = (slow.clone(), request.clone());
         for _ in 0..USUAL_CALLS {
-            slow.work(Bytes::new()).await?;
+            slow.work(Bytes::new(), None).await?;
         }
-        let blocked = tokio::spawn(async move { slow.work(data).await });
+        let blocked = tokio::spawn(async move { slow.work(data, None).await });
         let mut slowest = None;
         while slowest.is_none() || !blocked.is_finished() {
             tokio::time::sleep(PAUSE).await;

@@ -21,8 +21,12 @@ pub(crate) trait Client: Clone + Send + 'static {
 
     fn echo(&mut self, data: Bytes) -> impl Future<Output = Result<Bytes>> + Send;
 
-    /// Gives `None` if the server was too busy.
-    fn work(&mut self, _: Bytes) -> impl Future<Output = Result<Option<Bytes>>> + Send {
+    /// Gives `None` if the server was too busy, or the time ran out.
+    fn work(
+        &mut self,
+        _: Bytes,
+        _timeout: Option<Duration>,
+    ) -> impl Future<Output = Result<Option<Bytes>>> + Send {
         lacking()
     }
 

@@ -1,6 +1,7 @@
 //! What a client does in a round. Each scenario is written once, for every contender.
 
 mod beside_blocked;
+mod beside_reads;
 mod beside_stream;
 mod caller;
 pub(crate) mod clients;
@@ -17,7 +18,10 @@ mod pooled;
 pub(crate) mod store;
 mod streams;
 
+use std::time::Duration;
+
 use anyhow::{Result, bail};
+use bytes::Bytes;
 
 use self::clients::Client;
 use self::documents::Documents;
@@ -25,7 +29,6 @@ use self::documents::Documents;
 pub(crate) use self::echo::only_echo;
 pub(crate) use self::echo::polled;
 pub(crate) use self::neighbours::lateness;
-pub(crate) use self::overload::WORK;
 pub(crate) use self::pooled::{pooled, sum};
 pub(crate) use self::streams::total;
 use crate::figures::Round;
@@ -66,12 +69,24 @@ pub(crate) fn run<C: Client>(job: &Job) -> Result<Round> {
             Scenario::Kill | Scenario::Stop | Scenario::Cut => {
                 dead_server::run(job, server, client).await
             }
-            Scenario::Overload => overload::run(job, server, &client).await,
+            Scenario::Overload { times, .. } => overload::run(job, server, &clients, times).await,
+            Scenario::BesideReads => tokio::spawn(beside_reads::run(job.clone(), client)).await?,
             _ => bail!("this scenario needs a contender of its own"),
         }?;
         round.figures.extend(memory);
         Ok(round)
     })
+}
+
+/// What every contender's server answers to `Work`.
+pub(crate) fn work(scenario: Scenario, request: Bytes) -> Bytes {
+    match scenario {
+        Scenario::Overload { micros, .. } => {
+            overload::work(Duration::from_micros(micros), &request)
+        }
+        Scenario::BesideReads => beside_reads::BLOCK.clone(),
+        _ => request,
+    }
 }
 
 async fn mirror(job: Job, mut client: impl Client) -> Result<Round> {

@@ -109,8 +109,15 @@ pub(super) fn named() -> Vec<Target> {
                 target("plain-main", &row("-trait"), "p50_ns", AtMost(2.0)).times(&[&row("-trait-pinned")]),
                 target("one-core", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
                 target("no-spin", own, "p50_ns", AtMost(1.0)).times(&["tarpc-unix"]),
-                target("overload", own, "rate_kept_percent", AtLeast(80.0)),
             ]);
+        }
+        if !ucx {
+            targets.push(target("beside-reads", own, "max_reads_waited_for", AtMost(8.0)));
+            for load in ["-100us", "-10us", "-1ms", "-100x", "-100x-1ms", "-clients"] {
+                let cell = &format!("overload{load}");
+                targets.push(target(cell, own, "rate_kept_percent", AtLeast(80.0)));
+                targets.push(target(cell, own, "started_late_percent", AtMost(1.0)));
+            }
         }
     }
     targets

@@ -3,9 +3,9 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex, OnceLock};
 
-use ringcall::Status;
+use ringcall::{Bytes, Status};
 
 /// Each id has a slot, until a later one takes it.
 const SLOTS: u64 = 1 << 18;
@@ -15,6 +15,9 @@ const SLOTS: u64 = 1 << 18;
 pub trait Ledger {
     /// Writes `id` down and returns its complement. If it is there already, the server exits.
     async fn enter(&self, id: u64) -> Result<u64, Status>;
+
+    /// The same, after the server has passed the call to itself `hops` times.
+    async fn relay(&self, id: u64, hops: u8, padding: Bytes) -> Result<u64, Status>;
 }
 
 /// The ledger's file.
@@ -40,9 +43,26 @@ fn holds(file: &File, id: u64) -> Result<bool, Status> {
     Ok(slot == id.to_le_bytes())
 }
 
-impl Ledger for Book {
+/// Implements [`Ledger`].
+#[derive(Debug)]
+pub struct Clerk {
+    /// Where calls are written down.
+    pub book: Book,
+    /// A client of its own server.
+    pub itself: Arc<OnceLock<LedgerClient>>,
+}
+
+impl Ledger for Clerk {
+    async fn relay(&self, id: u64, hops: u8, padding: Bytes) -> Result<u64, Status> {
+        let itself = self.itself.get().expect("it is set before the server runs");
+        match hops.checked_sub(1) {
+            Some(hops) => itself.relay(id, hops, padding).await,
+            None => self.enter(id).await,
+        }
+    }
+
     async fn enter(&self, id: u64) -> Result<u64, Status> {
-        let file = self.0.lock().unwrap();
+        let file = self.book.0.lock().unwrap();
         if holds(&file, id)? {
             // An error might go to a caller that has stopped listening.
             eprintln!("call {id} ran twice");

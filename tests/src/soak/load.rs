@@ -17,6 +17,9 @@ use crate::mirror::{Blob, MirrorClient, Order};
 /// Calls in flight on each channel.
 const CALLERS: usize = 32;
 
+/// The calls that one caller makes at once, now and then.
+const BURST: u64 = 500;
+
 /// Whether a channel's server is one that gets killed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Outages {
@@ -136,7 +139,17 @@ impl Load {
                     .enter(ledger, id, Duration::from_micros(random.u64(..2000)))
                     .await;
             }
-            7..16 => return self.enter(ledger, id, 2 * PATIENCE).await,
+            7 if random.u32(..100) == 0 => {
+                // Far more than can be served in the time that they have.
+                let time = Duration::from_micros(random.u64(..5000));
+                try_join_all((id..id + BURST).map(|id| self.enter(ledger, id, time))).await?;
+                return Ok(false);
+            }
+            7 => {
+                let reply = ledger.relay(id, random.u8(1..4), Blob::new(id, size).data);
+                ensure(reply.await? == !id, "a reply was another call's")?;
+            }
+            8..16 => return self.enter(ledger, id, 2 * PATIENCE).await,
             _ => mirror
                 .echo(Blob::new(id, size))
                 .await?

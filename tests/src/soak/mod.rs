@@ -1,4 +1,4 @@
-//! Mixed calls for a long time, while peers are killed and paused.
+//! Mixed calls for a long time, while peers are killed, paused and overloaded.
 //!
 //! There are two servers. The steady one is only paused: every call to it must succeed, and it must
 //! not grow. The doomed one is killed and restarted. This process is a client of both, and must not
@@ -23,7 +23,7 @@ use tempfile::NamedTempFile;
 use tokio::task::JoinSet;
 use tokio::time::{sleep, timeout};
 
-pub use ledger::{Book, Ledger, LedgerClient, LedgerServer};
+pub use ledger::{Book, Clerk, Ledger, LedgerClient, LedgerServer};
 pub use load::{Load, Outages};
 
 use crate::mirror::{Blob, MirrorClient};
@@ -201,9 +201,13 @@ impl Cast {
         let doomed_server = start(Role::SoakServer(ledger.clone()), &soak.address).await?;
         // A transport keeps what it opens for its first connection and its first large message.
         let visitor = Settings::default().channel(&steady.greeting).connect();
-        let visitor = MirrorClient::from(visitor.await?);
-        visitor.echo(Blob::new(0, 1 << 20)).await?;
-        drop(visitor);
+        let visitor = visitor.await?;
+        let large = Blob::new(0, 1 << 20);
+        MirrorClient::from(visitor.clone()).echo(large).await?;
+        // So does the server's connection to itself.
+        let relay = LedgerClient::from(visitor);
+        relay.relay(1 << 62, 1, Default::default()).await?;
+        drop(relay);
         sleep(SHORT_REST).await;
         let unconnected = handles(&steady);
 
@@ -280,6 +284,15 @@ impl Cast {
                 self.doomed_server.stop();
                 while ping(&self.channels[self.channels.len() - 1].0).await? {}
                 self.doomed_server.resume();
+                self.pauses += 1;
+            }
+            71..80 => {
+                // A stopped client holds up none of the others.
+                self.doomed_client.stop();
+                self.recover().await?;
+                let steady = MirrorClient::from(self.channels[0].0.clone());
+                steady.echo(Blob::new(0, 1 << 20)).await?;
+                self.doomed_client.resume();
                 self.pauses += 1;
             }
             _ => {

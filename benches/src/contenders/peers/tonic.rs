@@ -2,6 +2,8 @@
 //!
 //! Those let a large message hold up a small one, so the `-stock` variants keep tonic's own sizes.
 
+use std::time::Duration;
+
 use anyhow::Result;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt, stream};
@@ -19,13 +21,12 @@ use self::stubs::bench_client::BenchClient;
 use self::stubs::bench_server::{Bench, BenchServer};
 use crate::contenders::contender::Contender;
 use crate::contenders::{ringcall, tls};
-use crate::job::handler::compute;
 use crate::job::load::{Extra, Load, Scenario};
 use crate::job::{Job, Transport};
 use crate::pb::{Digest, Document, Payload};
 use crate::process::{network, server};
 use crate::scenarios::clients::{Client, METADATA, Replies, Requests, payloads};
-use crate::scenarios::{self, WORK, run};
+use crate::scenarios::{self, run};
 
 #[allow(unreachable_pub)]
 mod stubs {
@@ -77,8 +78,8 @@ impl Bench for Handler {
     }
 
     async fn work(&self, request: Request<Payload>) -> Reply<Payload> {
-        compute(WORK);
-        Ok(Response::new(request.into_inner()))
+        let data = scenarios::work(self.0.scenario, request.into_inner().data);
+        Ok(Response::new(Payload { data }))
     }
 
     async fn hang(&self, _: Request<Payload>) -> Reply<Payload> {
@@ -105,7 +106,8 @@ impl Bench for Handler {
 
 fn router(job: &Job) -> Result<Router> {
     let load = job.load;
-    let streams = (load.scenario == Scenario::Overload).then_some(load.in_flight as u32);
+    let streams =
+        matches!(load.scenario, Scenario::Overload { .. }).then_some(load.in_flight as u32);
     // Without this limit, an overloaded server spends its time on calls that it never answers.
     let mut server = Server::builder().max_concurrent_streams(streams);
     if load.extra != Extra::StockWindows {
@@ -219,9 +221,17 @@ impl Client for Stub {
         Ok(reply?.into_inner().data)
     }
 
-    async fn work(&mut self, data: Bytes) -> Result<Option<Bytes>> {
-        let reply = self.client.work(Payload { data }).await?;
-        Ok(Some(reply.into_inner().data))
+    async fn work(&mut self, data: Bytes, timeout: Option<Duration>) -> Result<Option<Bytes>> {
+        let mut request = Request::new(Payload { data });
+        timeout.inspect(|timeout| request.set_timeout(*timeout));
+        // tonic's own timer starts only once the call has a place in its channel.
+        let call =
+            tokio::time::timeout(timeout.unwrap_or(Duration::MAX), self.client.work(request));
+        match call.await {
+            Ok(Ok(reply)) => Ok(Some(reply.into_inner().data)),
+            Ok(Err(status)) if timeout.is_none() => Err(status.into()),
+            _ => Ok(None),
+        }
     }
 
     async fn hang(&mut self, data: Bytes) -> Result<Bytes> {

@@ -6,7 +6,9 @@ use anyhow::Result;
 use bytes::Bytes;
 use futures_util::{StreamExt, TryStreamExt};
 use ringcall::metadata::AsciiMetadataValue;
-use ringcall::{Certificate, Channel, ClientTlsConfig, Code, RdmaOptions, Response, Streaming};
+use ringcall::{
+    Call, Certificate, Channel, ClientTlsConfig, Code, RdmaOptions, Response, Streaming,
+};
 
 use super::restart;
 use super::server::{ArchivesClient, PlainClient, figures};
@@ -120,9 +122,17 @@ impl Client for AnyStub {
         Ok(call.await?.into_inner().data)
     }
 
-    async fn work(&mut self, data: Bytes) -> Result<Option<Bytes>> {
-        match self.proto()?.work(Payload { data }).await {
-            Err(status) if status.code() == Code::ResourceExhausted => Ok(None),
+    async fn work(&mut self, data: Bytes, timeout: Option<Duration>) -> Result<Option<Bytes>> {
+        let call = self.proto()?.work(Payload { data });
+        match timeout.into_iter().fold(call, Call::timeout).await {
+            Err(status)
+                if matches!(
+                    status.code(),
+                    Code::ResourceExhausted | Code::DeadlineExceeded
+                ) =>
+            {
+                Ok(None)
+            }
             reply => Ok(Some(reply?.into_inner().data)),
         }
     }

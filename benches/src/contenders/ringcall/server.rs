@@ -16,14 +16,13 @@ use super::settings::configure;
 use crate::contenders::tls;
 use crate::figures::Figures;
 use crate::job::Job;
-use crate::job::handler::compute;
 use crate::job::load::{BLOCK, Blocking, Extra, Load, Scenario};
 use crate::pb::bench_server::{Bench, BenchServer};
 use crate::pb::sink_server::{Sink, SinkServer};
 use crate::pb::{Digest, Document, Payload};
 use crate::process::{network, server};
+use crate::scenarios;
 use crate::scenarios::clients::{METADATA, TOKEN};
-use crate::scenarios::{self, WORK};
 
 #[ringcall::service]
 pub(super) trait Plain {
@@ -109,9 +108,10 @@ impl Bench for Handler {
             Scenario::BesideBlocked(_) if request.get_ref().data.is_empty() => {}
             Scenario::BesideBlocked(Blocking::Sleep) => block(),
             Scenario::BesideBlocked(Blocking::InPlace) => tokio::task::block_in_place(block),
-            _ => compute(WORK),
+            _ => {}
         }
-        Ok(Response::new(request.into_inner()))
+        let data = scenarios::work(self.0.scenario, request.into_inner().data);
+        Ok(Response::new(Payload { data }))
     }
 
     async fn hang(&self, _: Request<Payload>) -> Reply<Payload> {
