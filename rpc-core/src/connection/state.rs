@@ -121,7 +121,8 @@ impl State {
                 }
                 Ok(LinkEvent::Packet(_)) => {
                     // That was a stretch of a large buffer. Small calls must not wait for more.
-                    (self.timers.heard, self.protocol.has_moved) = (true, true);
+                    self.timers.heard = true;
+                    self.protocol.link_moved();
                     return Ok(true);
                 }
                 other => {
@@ -291,7 +292,7 @@ fn take_in(protocol: &mut Protocol, event: LinkEvent<'_>) {
         LinkEvent::Completed(token, completion) => protocol.completed(token, completion),
         LinkEvent::Notified(immediate) => protocol.notified(immediate),
         LinkEvent::Fetched(token, buffer) => protocol.fetched(token, buffer),
-        LinkEvent::Busy => protocol.has_moved = true,
+        LinkEvent::Busy => protocol.link_moved(),
         LinkEvent::Idle | LinkEvent::Packet(_) => {}
     }
 }

@@ -28,7 +28,7 @@ use std::time::Instant;
 
 pub(crate) use batch::{Packer, StreamItem, Unpacker};
 pub(crate) use call::Key;
-use call::{Ask, Received, Table};
+use call::{Ask, Queues, Received, Table};
 pub(crate) use client::{Reply, Urgency};
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
@@ -91,6 +91,13 @@ struct CallId {
     ask: Ask,
 }
 
+/// Whether part of a large message has moved since the last heartbeat.
+#[derive(Default)]
+struct Progress {
+    received: bool,
+    sent: bool,
+}
+
 /// One side of one connection.
 pub(crate) struct Protocol {
     side: Side,
@@ -115,8 +122,7 @@ pub(crate) struct Protocol {
     loans: VecDeque<(Ticket, usize, Option<u64>)>,
     fetches: HashMap<u64, receive::Fetch>,
     serial: u64,
-    /// Part of a large or queued message has moved since the last heartbeat.
-    pub(crate) has_moved: bool,
+    progress: Progress,
 
     client: client::Client,
     server: server::Server,
@@ -149,7 +155,7 @@ impl Protocol {
             loans: VecDeque::new(),
             fetches: HashMap::new(),
             serial: 0,
-            has_moved: false,
+            progress: Progress::default(),
             client: client::Client::new(limits.calls),
             server: server::Server::default(),
             regions: region::Regions::default(),
@@ -220,7 +226,7 @@ impl Protocol {
     /// since the last.
     pub(crate) fn tidy(&mut self) -> bool {
         self.calls.shrink();
-        let has_moved = std::mem::take(&mut self.has_moved);
+        let Progress { received, sent } = std::mem::take(&mut self.progress);
         if self.side == Side::Client {
             self.return_credit();
             return false;
@@ -230,13 +236,22 @@ impl Protocol {
             self.call_ids.shrink_to(call::KEPT);
             self.server.shrink();
         }
-        let is_cut = |(_, call): (_, &call::Call)| {
-            (call.queues.as_ref()).is_some_and(|queues| queues.assembly.is_some())
+        let any = |is: fn(&Queues) -> bool| {
+            let mut calls = self.calls.iter();
+            calls.any(|(_, call)| call.queues.as_deref().is_some_and(is))
         };
         let unsent = self.account.unsent();
-        let has_sent = unsent < std::mem::replace(&mut self.server.unsent, unsent);
-        let awaits = self.waiting.promised > 0 || !self.fetches.is_empty() || unsent > 0;
-        !has_moved && !has_sent && (awaits || self.calls.iter().any(is_cut))
+        let sent = sent | (unsent < std::mem::replace(&mut self.server.unsent, unsent));
+        let is_fetching = self.waiting.promised > 0 || !self.fetches.is_empty();
+        let awaits_request = is_fetching || any(|queues| queues.assembly.is_some());
+        let awaits_reader = unsent > 0 || (any(Queues::is_withheld) && self.others_wait());
+        (awaits_request && !received) || (awaits_reader && !sent)
+    }
+
+    /// Notes that the link has moved part of a loan, one way or the other.
+    #[inline]
+    pub(crate) fn link_moved(&mut self) {
+        (self.progress.received, self.progress.sent) = (true, true);
     }
 
     /// Whether another connection waits for the server's memory.

@@ -302,7 +302,7 @@ impl Protocol {
         };
         let assembly = call.queues().assembly.take();
         let mut item = assembly.ok_or_else(|| violation("a part of no message"))?;
-        self.has_moved = true;
+        self.progress.received = true;
         match frame.header.kind {
             Kind::Run => {
                 item.lacking = frame
@@ -446,7 +446,7 @@ impl Protocol {
         let Some(fetch) = self.fetches.remove(&token) else {
             return;
         };
-        self.has_moved = true;
+        self.progress.received = true;
         let Some(call) = self.calls.get(fetch.key).filter(|call| !call.state.failed) else {
             return;
         };
@@ -499,8 +499,12 @@ impl Protocol {
                 return None;
             }
         };
-        queues.window.taken(item.len() + OVERHEAD);
-        if queues.window.is_due() {
+        let is_repaid = queues.window.taken(item.len() + OVERHEAD);
+        let is_due = queues.window.is_due();
+        if is_repaid {
+            self.forget_promise(key);
+        }
+        if is_due {
             self.open_window(key, false);
         }
         Some(Some(Ok(item)))

@@ -13,7 +13,7 @@ use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
 use super::metadata_table::Encoder;
 use super::waiting::SMALL_REPLY;
 use super::{
-    ENTRY_OVERHEAD, Key, Lend, OVERHEAD, Protocol, ReplySize, Side, StreamItem, Wire, call_over,
+    ENTRY_OVERHEAD, Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over,
     fields, register, wake,
 };
 use crate::memory::Payload;
@@ -23,9 +23,12 @@ use crate::types::{MetadataMap, Status};
 /// The bytes that one [`Protocol::transmit`] copies before it lets the caller receive.
 const BURST: usize = 256 << 10;
 
-/// A stream pauses while this many of its messages wait for the link, or a batch does. Once they
-/// have gone, the next can be written straight into it.
+/// A stream pauses while this many of its messages wait for the link, or a small item does. Once
+/// they have gone, the next can be written straight into it.
 const MAX_QUEUED: usize = 32;
+
+/// An item of up to this cost is covered by its call's weight.
+const UNCHARGED: usize = SMALL_REPLY + OVERHEAD;
 
 pub(super) struct Item {
     kind: Kind,
@@ -142,18 +145,18 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return false;
         };
-        let replies = self.server.replies(call.state.method);
-        let expected = replies.map_or(0, ReplySize::expected);
+        let expected = (self.server).expected(call.state.method, self.limits.message);
         let (id, queues) = (call.state.id, call.queues());
-        let has_window = queues.send_window > queues.queued + expected;
+        let has_window = queues.send_window >= queues.queued + expected + OVERHEAD;
         if let Some(id) = id.filter(|_| !has_window && queues.outbox.is_empty())
             && !std::mem::replace(&mut queues.is_asking, true)
         {
             let wanted = frame::length(expected + OVERHEAD);
             (self.control).push_back(Header::new(Kind::Ask, 0, id).with_body(&wanted));
         }
-        let batch_waits = (queues.outbox.back()).is_some_and(|item| item.kind == Kind::Batch);
-        queues.is_paused = !has_window || queues.outbox.len() >= MAX_QUEUED || batch_waits;
+        let is_small = |item: &Item| item.kind == Kind::Batch || item.cost <= UNCHARGED;
+        let small_waits = queues.outbox.back().is_some_and(is_small);
+        queues.is_paused = !has_window || queues.outbox.len() >= MAX_QUEUED || small_waits;
         !queues.is_paused && self.reserve_reply(key, expected)
     }
 
@@ -273,7 +276,7 @@ impl Protocol {
         call.state.finished |= item.last;
         let queues = call.queues.get_or_insert_default();
         queues.queued += item.window;
-        if self.side == Side::Server && item.cost > SMALL_REPLY + OVERHEAD {
+        if self.side == Side::Server && item.cost > UNCHARGED {
             let reserved = queues.reservation.take_if(|_| item.kind != Kind::Headers);
             let mut charge = reserved.unwrap_or_else(|| self.account.overdraw(Purpose::Replies, 0));
             charge.resize(item.cost);
@@ -378,10 +381,10 @@ impl Protocol {
                     Step::Blocked => written += OVERHEAD,
                     Step::Wrote(size) => {
                         (written, put_off) = (written + size + OVERHEAD, 0);
-                        self.has_moved = true;
+                        self.progress.sent = true;
                     }
                     Step::Done => {
-                        self.has_moved = true;
+                        self.progress.sent |= cost > UNCHARGED;
                         (written, put_off) = (written + cost.min(wire.max_frame()), 0);
                         let last = self.pop_item(key) == Some(true);
                         self.on_written(key, last);
@@ -412,6 +415,11 @@ impl Protocol {
 }
 
 impl Queues {
+    /// Whether a server holds a message for which its client gives no window.
+    pub(super) fn is_withheld(&self) -> bool {
+        self.is_asking && (self.outbox.iter()).any(|item| item.charge.is_some() && item.window > 0)
+    }
+
     /// Writes the next frame of the first item, or asks for the window that it lacks.
     fn step(
         &mut self,

@@ -42,6 +42,12 @@ impl Server {
         self.methods.get(usize::from(method))?.1.as_deref()
     }
 
+    /// What to set aside for one of them. Other connections may allow more than this one's `limit`.
+    #[inline]
+    pub(super) fn expected(&self, method: u16, limit: usize) -> usize {
+        self.replies(method).map_or(0, |it| it.expected().min(limit))
+    }
+
     #[inline]
     pub(super) fn has_reserved(&self) -> bool {
         !self.reserved.is_empty()
@@ -166,9 +172,8 @@ impl Protocol {
                 self.abort(key, Status::internal("the client sent no request"));
                 continue;
             }
-            let replies = self.server.replies(call.state.method);
-            let replies = replies.filter(|_| !call.state.sends_stream);
-            if self.reserve_reply(key, replies.map_or(0, ReplySize::expected)) {
+            let expected = (self.server).expected(call.state.method, self.limits.message);
+            if call.state.sends_stream || self.reserve_reply(key, expected) {
                 let call = self.calls.get(key)?;
                 call.state.launched = true;
                 let is_late = call.state.deadline.is_some_and(|end| end <= clock());

@@ -140,7 +140,11 @@ impl Protocol {
         let Some(call) = self.calls.get(key) else {
             return;
         };
-        let (class, lines) = (Class::new(call.state.depth, bytes), &mut self.waiting.lines);
+        let class = match purpose == Purpose::Requests && call.state.accepted {
+            true => Class::of_stream(call.state.depth),
+            false => Class::new(call.state.depth, bytes),
+        };
+        let lines = &mut self.waiting.lines;
         let is_it = |line: &Line| (line.purpose, line.class) == (purpose, class);
         let line = lines.iter().position(is_it).unwrap_or_else(|| {
             lines.push(Line {
@@ -201,7 +205,7 @@ impl Protocol {
         let (key, bytes) = self.triage.pop(&mut line.calls, &self.calls)?;
         let state = &self.calls.get(key)?.state;
         let waker = &self.waiting.waker;
-        match self.account.claim(line.purpose, state.depth, bytes, waker) {
+        match self.account.claim(line.purpose, line.class, bytes, waker) {
             Ok(charge) => Some((key, Ok(charge))),
             Err(_) if state.depth == MAX_DEPTH && matches!(state.ask, Ask::Waiting(_)) => {
                 Some((key, Err(too_deep("max_buffered_bytes"))))
@@ -241,6 +245,7 @@ impl Protocol {
     /// Notes that an item has come for a call that was promised memory.
     #[inline(never)]
     pub(super) fn on_promised_item(&mut self, key: Key, is_request: bool) {
+        self.progress.received = true;
         if is_request {
             self.on_granted_request(key);
         }

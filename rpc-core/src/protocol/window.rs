@@ -40,13 +40,15 @@ pub(super) struct Window {
 }
 
 impl Window {
-    pub(super) fn taken(&mut self, cost: usize) {
+    /// Says whether that has paid off a debt.
+    pub(super) fn taken(&mut self, cost: usize) -> bool {
         let repaid = cost.min(self.debt);
         self.debt -= repaid;
         self.owed += cost - repaid;
         if let Some(grant) = &mut self.grant {
             grant.release(repaid);
         }
+        repaid > 0 && self.debt == 0
     }
 
     /// Whether [`Protocol::open_window`] may have something to do.
@@ -103,14 +105,15 @@ impl Protocol {
         if window.is_claiming {
             return;
         }
-        if starved && lack > 0 {
+        // A client uses up one loan before it needs the next.
+        if starved && lack > 0 && window.grant.as_ref().is_none_or(|it| it.bytes() == 0) {
             window.is_claiming = true;
             return match self.side {
                 Side::Client => self.lend_window(key, lack, None),
                 Side::Server => self.wait_for_memory(key, Purpose::Requests, lack),
             };
         }
-        if window.owed >= window.size / 4 || (starved && window.wanted > 0) {
+        if window.owed >= window.size / 4 || (starved && window.wanted > 0 && window.owed > 0) {
             self.lend_window(key, 0, None);
         }
     }

@@ -56,6 +56,7 @@ pub(crate) struct Budget(Arc<Mutex<Ledger>>);
 
 struct Ledger {
     usage: Usage,
+    limit: usize,
     largest: usize,
     /// For each purpose and class, in order of arrival.
     waiting: [[VecDeque<Arc<Pending>>; CLASSES]; 2],
@@ -106,6 +107,7 @@ impl Budget {
     pub(crate) fn new(limit: usize, largest: usize) -> Self {
         Self(Arc::new(Mutex::new(Ledger {
             usage: Usage::new(limit, largest),
+            limit,
             largest,
             waiting: Default::default(),
             claims: 0,
@@ -113,9 +115,10 @@ impl Budget {
     }
 
     pub(crate) fn account(&self, limit: usize) -> Account {
+        let ledger = lock(&self.0);
         Account(Arc::new(Holder {
             budget: self.clone(),
-            usage: Mutex::new(Usage::new(limit, lock(&self.0).largest)),
+            usage: Mutex::new(Usage::new(limit.min(ledger.limit), ledger.largest)),
             unsent: AtomicUsize::new(0),
         }))
     }
@@ -144,8 +147,9 @@ impl Budget {
 
 /// Why memory cannot be had yet.
 enum Lack {
-    Account,
-    Budget,
+    /// Something that other claims do not need: its own account's room, or its class's reserve.
+    Own,
+    Common,
 }
 
 impl Ledger {
@@ -165,7 +169,8 @@ impl Ledger {
         let in_own = in_own.or(own.in_reserve(class, bytes));
         let in_all = all.in_common(bytes).filter(|_| !overtakes);
         let in_all = in_all.or(all.in_reserve(class, bytes));
-        let places = [in_own.ok_or(Lack::Account)?, in_all.ok_or(Lack::Budget)?];
+        let lack = if bytes > all.limit() { Lack::Own } else { Lack::Common };
+        let places = [in_own.ok_or(Lack::Own)?, in_all.ok_or(lack)?];
         own.add(places[0], bytes);
         all.add(places[1], bytes);
         Ok(account.charge(bytes, Kind::Admitted(purpose, places)))
@@ -185,8 +190,8 @@ impl Ledger {
                             served.extend(queue.remove(next));
                             self.claims -= 1;
                         }
-                        Err(Lack::Account) => next += 1,
-                        Err(Lack::Budget) => {
+                        Err(Lack::Own) => next += 1,
+                        Err(Lack::Common) => {
                             overtakes = true;
                             break;
                         }
@@ -214,15 +219,13 @@ impl Account {
     }
 
     /// Takes memory now, or else a place in the queue, and then wakes `waker` once it is there.
-    /// `depth` counts the handlers that wait for the call.
     pub(crate) fn claim(
         &self,
         purpose: Purpose,
-        depth: u8,
+        class: Class,
         bytes: usize,
         waker: &Waker,
     ) -> Result<Charge, Claim> {
-        let class = Class::new(depth, bytes);
         let mut ledger = lock(&self.0.budget.0);
         if ledger.claims == 0
             && let Ok(charge) =

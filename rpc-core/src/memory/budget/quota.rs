@@ -6,7 +6,7 @@ pub(crate) const MAX_DEPTH: u8 = 8;
 /// A claim for more than this is large.
 const SMALL: usize = 64 << 10;
 
-pub(crate) const CLASSES: usize = 2 * (MAX_DEPTH as usize + 1);
+pub(crate) const CLASSES: usize = 3 * (MAX_DEPTH as usize + 1);
 
 /// Claims that may wait for each other. No claim waits for one of another class, so a nested call
 /// is not stuck behind the calls that wait for it, nor a small message behind large ones.
@@ -16,15 +16,20 @@ pub(crate) struct Class(u8);
 impl Class {
     /// `depth` counts the handlers that wait for the call.
     pub(crate) fn new(depth: u8, amount: usize) -> Self {
-        Self(2 * depth.min(MAX_DEPTH) + u8::from(amount > SMALL))
+        Self(3 * depth.min(MAX_DEPTH) + u8::from(amount > SMALL))
+    }
+
+    /// The class of a stream's next message, which the calls that are open may be waiting for.
+    pub(crate) fn of_stream(depth: u8) -> Self {
+        Self(3 * depth.min(MAX_DEPTH) + 2)
     }
 
     pub(crate) fn is_large(self) -> bool {
-        self.0 % 2 == 1
+        !self.0.is_multiple_of(3)
     }
 
     pub(crate) fn depth(self) -> u8 {
-        self.0 / 2
+        self.0 / 3
     }
 
     /// It is below [`CLASSES`].
@@ -43,7 +48,7 @@ impl Place {
 
 /// A limit that all classes share, and beyond it a reserve for each.
 ///
-/// The reserves halve with each level of nesting, and together add at most half to the limit. An
+/// The reserves halve with each level of nesting, from an eighth of the limit. An
 /// empty one takes a claim of any size, so every class always moves.
 #[derive(Debug)]
 pub(crate) struct Quota {
@@ -64,6 +69,10 @@ impl Quota {
     #[inline]
     pub(crate) fn in_common(&self, amount: usize) -> Option<Place> {
         (self.common.saturating_add(amount) <= self.limit).then_some(Place::COMMON)
+    }
+
+    pub(super) fn limit(&self) -> usize {
+        self.limit
     }
 
     /// Whether this has no more of the common room, with `amount`, than is left of `all`'s.

@@ -11,7 +11,7 @@ fn budget() -> Budget {
 }
 
 fn claim(account: &Account, depth: u8, bytes: usize) -> Result<Charge, Claim> {
-    account.claim(Purpose::Requests, depth, bytes, Waker::noop())
+    account.claim(Purpose::Requests, Class::new(depth, bytes), bytes, Waker::noop())
 }
 
 /// Claims until one has to wait.
@@ -39,7 +39,7 @@ fn a_claim_that_waits_is_woken_with_its_memory_in_order_of_arrival() {
     let mut held = Vec::from_iter((0..).map_while(holder));
     let flag = Arc::new(Flag(false.into()));
     let waker = Waker::from(flag.clone());
-    let earlier = (second.claim(Purpose::Requests, 0, 4 * MIB, &waker)).unwrap_err();
+    let earlier = (second.claim(Purpose::Requests, Class::new(0, MIB), 4 * MIB, &waker)).unwrap_err();
     let later = claim(&third, 0, MIB).unwrap_err();
     assert!(first.others_wait() && !flag.0.load(Ordering::Relaxed));
     held.swap_remove(0);
@@ -59,6 +59,15 @@ fn small_claims_and_nested_calls_pass_a_full_budget() {
         all.push(fill(&account, depth, 8 * MIB));
         assert_eq!(all.last().unwrap().0.len(), 1);
     }
+}
+
+#[test]
+fn a_claim_that_only_its_reserve_can_take_holds_up_no_other() {
+    let budget = budget();
+    let _oversized = fill(&budget.account(usize::MAX), 0, 20 * MIB);
+    let _next = claim(&budget.account(usize::MAX), 0, 20 * MIB).unwrap_err();
+    let (held, _) = fill(&budget.account(usize::MAX), 0, MIB);
+    assert_eq!(held.len(), 7, "it gets half, and its own reserve");
 }
 
 #[test]
@@ -91,7 +100,7 @@ fn random_claims_stay_within_the_limit_and_are_all_served() {
             let bytes = 1 + (rng.usize(..8 * MIB) >> rng.u32(..20));
             let purpose = [Purpose::Requests, Purpose::Replies][rng.usize(..2)];
             match rng.u8(..8) {
-                0..4 if round < 500 => match account.claim(purpose, 0, bytes, Waker::noop()) {
+                0..4 if round < 500 => match account.claim(purpose, Class::new(0, bytes), bytes, Waker::noop()) {
                     Ok(charge) => held.push(charge),
                     Err(claim) => waiting.push(claim),
                 },

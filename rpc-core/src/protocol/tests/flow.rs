@@ -254,6 +254,32 @@ fn uploads_that_are_not_read_wait_and_any_of_them_can_be_read() {
 }
 
 #[test]
+fn uploads_that_fill_the_budget_by_being_open_still_move() {
+    let mut pair = Pair::within(&tight(), MANY, 100, true);
+    let keys = Vec::from_iter((0..1000).map(|_| pair.open(&BOTH_WAYS, None)));
+    let calls = pair.accept_all();
+    assert!(calls.len() < keys.len());
+    let _spare = take_spare(&pair.sides[1].account);
+    pair.produce(0, keys[0], MIB / 32);
+    assert!(pair.sides[1].take_message(calls[0].key).is_none());
+    pair.settle();
+    assert!(pair.sides[1].take_message(calls[0].key).is_some());
+    assert_eq!(pair.sides[1].waiting.promised, 0);
+}
+
+#[test]
+fn a_stream_asks_for_no_more_window_than_its_connection_allows_a_message() {
+    let mut pair = Pair::within(&tight(), MANY, 100, true);
+    pair.open(&DOWNLOAD, Some(zeros(0)));
+    pair.settle();
+    let elsewhere = Arc::<ReplySize>::default();
+    elsewhere.note(64 * MIB);
+    pair.sides[1].resolve(|_| Some(elsewhere.clone()));
+    let call = pair.accept().unwrap();
+    assert!(pair.produce(1, call.key, MIB) > 0);
+}
+
+#[test]
 fn calls_start_in_order_until_one_is_given_up_and_a_patient_one_is_not_starved() {
     let mut pair = Pair::within(&tight(), MANY, 100, false);
     let keys = Vec::from_iter((0..40).map(|len| pair.open_at(0, len)));
