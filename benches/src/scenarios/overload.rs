@@ -1,7 +1,7 @@
 //! What a server gets done when it is offered many times what it can handle, by callers who give up.
 
-use std::sync::atomic::AtomicU64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
@@ -16,9 +16,12 @@ use crate::job::handler::compute;
 use crate::job::load::PATIENCE;
 use crate::process::server::Server;
 
-/// The most calls that begin before the client looks at its replies. A client that cannot keep up
-/// offers less, and the figures say how much.
-const BURST: usize = 512;
+/// The most tasks that wait for their first turn. A client that cannot keep up then offers less,
+/// and the figures say how much.
+const BURST: usize = 256;
+
+/// The tasks that have had it.
+static BEGUN: AtomicUsize = AtomicUsize::new(0);
 
 /// The host's clock, which both processes read, in nanoseconds.
 fn now() -> u64 {
@@ -83,14 +86,18 @@ async fn offer(
     let mut calls = JoinSet::new();
     let mut tick = tokio::time::interval(Duration::from_millis(1));
     let (mut offered, mut ended, mut answered, mut counts) = (0, 0, 0, [0; 2]);
+    BEGUN.store(0, Relaxed);
     let start = Instant::now();
     while start.elapsed() < job.length {
-        let due = due(start.elapsed().as_secs_f64(), ended).min(offered + BURST);
+        let wanted = due(start.elapsed().as_secs_f64(), ended);
+        let due = wanted.min(BEGUN.load(Relaxed) + BURST);
+        let is_held_back = due < wanted;
         for number in std::mem::replace(&mut offered, due)..due {
             calls.spawn(call(clients[number % clients.len()].clone(), job.load.size));
         }
         let first = tokio::select! {
             _ = tick.tick() => None,
+            () = tokio::task::yield_now(), if is_held_back => None,
             Some(call) = calls.join_next() => Some(call),
         };
         for call in first
@@ -105,6 +112,7 @@ async fn offer(
         }
     }
     let seconds = start.elapsed().as_secs_f64();
+    calls.shutdown().await;
     Ok(Tally {
         offered: offered as f64 / seconds,
         answered: answered as f64 / seconds,
@@ -114,6 +122,7 @@ async fn offer(
 
 /// The handlers' counts, if the call succeeds in time.
 async fn call(mut client: impl Client, size: usize) -> Result<Option<[u64; 2]>> {
+    BEGUN.fetch_add(1, Relaxed);
     let end = now() + PATIENCE.as_nanos() as u64;
     let mut request = Vec::with_capacity(size);
     request.put_u64(end);

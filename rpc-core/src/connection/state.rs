@@ -13,12 +13,12 @@ use crate::sys::timer::Clock;
 use crate::transport::{Link, LinkEvent};
 use crate::types::{Code, Counters, Peer, Status};
 
-/// The frames and the bytes after which one [`State::receive`] takes in no more packets. A client
-/// soon stops, so that its callers go on. A server reads the link dry, so that the time which calls
-/// wait counts, and a cancellation overtakes its call.
-const CLIENT_BATCH: usize = 32;
-const SERVER_BATCH: usize = 16 << 10;
-const BATCH_BYTES: usize = 1 << 20;
+/// The frames after which [`State::receive`] takes in no more packets, so that they are served.
+const BATCH: usize = 32;
+
+/// The same for [`State::catch_up`], and the bytes, since small calls wait meanwhile.
+const BACKLOG: usize = 16 << 10;
+const BACKLOG_BYTES: usize = 256 << 10;
 
 /// Who looks at the link next.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -88,23 +88,33 @@ impl State {
     /// Takes in what has arrived, and says whether anything had.
     #[inline]
     pub(super) fn receive(&mut self) -> bool {
-        self.try_receive().unwrap_or_else(|status| {
-            self.close(status);
-            true
-        })
+        self.receive_up_to(BATCH, false)
+    }
+
+    /// The same for a link that has been left alone for a while. It is read dry, so that the time
+    /// which calls wait counts, and a cancellation overtakes its call. A link may skip a look after
+    /// a short packet, and `looks_twice` makes up for that.
+    pub(super) fn catch_up(&mut self, looks_twice: bool) -> bool {
+        self.receive_up_to(BACKLOG, looks_twice)
     }
 
     #[inline]
-    fn try_receive(&mut self) -> Result<bool, Status> {
-        let (mut news, mut taken, mut bytes) = (false, 0, 0);
-        let batch = match self.protocol.side() {
-            Side::Client => CLIENT_BATCH,
-            Side::Server => SERVER_BATCH,
-        };
-        while taken < batch && bytes < BATCH_BYTES {
+    fn receive_up_to(&mut self, frames: usize, looks_twice: bool) -> bool {
+        self.try_receive(frames, looks_twice)
+            .unwrap_or_else(|status| {
+                self.close(status);
+                true
+            })
+    }
+
+    #[inline]
+    fn try_receive(&mut self, most: usize, looks_twice: bool) -> Result<bool, Status> {
+        let (mut news, mut looks_again, mut taken, mut bytes) = (false, false, 0, 0);
+        while taken < most && bytes < BACKLOG_BYTES {
             taken += 1;
             let event = self.link.receive();
             match event {
+                Ok(LinkEvent::Idle) if std::mem::take(&mut looks_again) => continue,
                 Ok(LinkEvent::Idle) => return Ok(news),
                 Ok(LinkEvent::Packet(packet @ [_, ..])) => {
                     self.timers.heard = true;
@@ -127,10 +137,10 @@ impl State {
                 }
                 other => {
                     take_in(&mut self.protocol, other?);
-                    bytes += BATCH_BYTES / CLIENT_BATCH;
+                    bytes += BACKLOG_BYTES / BATCH;
                 }
             }
-            news = true;
+            (news, looks_again) = (true, looks_twice);
             if self.protocol.has_pending_operations() {
                 self.run_pending_operations()?;
             }

@@ -13,8 +13,8 @@ use super::frame::{self, Header, Kind, LAST, Loan, MAX_PREFIX, OPEN, SPLIT};
 use super::metadata_table::Encoder;
 use super::waiting::SMALL_REPLY;
 use super::{
-    ENTRY_OVERHEAD, Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over,
-    fields, register, wake,
+    ENTRY_OVERHEAD, Key, Lend, OVERHEAD, Protocol, Side, StreamItem, Wire, call_over, fields,
+    register, wake,
 };
 use crate::memory::Payload;
 use crate::memory::budget::{Charge, Purpose};

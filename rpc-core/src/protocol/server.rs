@@ -45,7 +45,8 @@ impl Server {
     /// What to set aside for one of them. Other connections may allow more than this one's `limit`.
     #[inline]
     pub(super) fn expected(&self, method: u16, limit: usize) -> usize {
-        self.replies(method).map_or(0, |it| it.expected().min(limit))
+        self.replies(method)
+            .map_or(0, |it| it.expected().min(limit))
     }
 
     #[inline]

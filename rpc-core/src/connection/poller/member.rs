@@ -13,9 +13,13 @@ use crate::protocol::Side;
 use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::transport::Sign;
+use crate::types::Transport;
 
 /// The nanoseconds after its last work for which a connection stays in its poller's sweeps.
 const LATELY: u64 = 50_000_000;
+
+/// After so many nanoseconds without work, more may have come than one look takes in.
+const A_WHILE: u64 = 50_000;
 
 /// Batches of calls that a server answers before it flushes, if its input has not drained.
 const BATCHES_PER_FLUSH: u32 = 8;
@@ -49,6 +53,7 @@ pub(super) struct Member {
     /// It is never to be parked.
     is_endless: bool,
     may_be_armed: bool,
+    is_socket: bool,
     dispatch: Box<dyn Dispatch>,
 }
 
@@ -65,6 +70,7 @@ impl Member {
             return None;
         };
         Some(Self {
+            is_socket: connection.peer.transport() == Transport::Tcp,
             sign: Sign::None,
             is_due: true,
             is_woken: true,
@@ -130,7 +136,14 @@ impl Member {
         state.owner = LinkOwner::Poller;
         let lingers = !self.is_due && !matches!(self.sign, Sign::Word(_));
         let polls = if lingers { sweep.polls } else { 1 };
-        worked |= holding || poll_link(state, polls) || state.protocol.has_accepted();
+        let has_backlog = state.protocol.has_accepted();
+        let is_behind = has_backlog || sweep.batch.now >= self.last_work + A_WHILE;
+        worked |= match is_behind {
+            _ if holding => true,
+            // A socket skips no look unless it is empty.
+            true => state.catch_up(!self.is_socket) | has_backlog,
+            false => poll_link(state, polls),
+        };
         sweep.woke |= !state.protocol.woken.is_empty();
         // New calls are answered first, so that credit can ride on their replies.
         if holding || (state.protocol.has_accepted() && sweep.batch.room > 0) {

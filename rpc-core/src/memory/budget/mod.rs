@@ -169,7 +169,11 @@ impl Ledger {
         let in_own = in_own.or(own.in_reserve(class, bytes));
         let in_all = all.in_common(bytes).filter(|_| !overtakes);
         let in_all = in_all.or(all.in_reserve(class, bytes));
-        let lack = if bytes > all.limit() { Lack::Own } else { Lack::Common };
+        let lack = if bytes > all.limit() {
+            Lack::Own
+        } else {
+            Lack::Common
+        };
         let places = [in_own.ok_or(Lack::Own)?, in_all.ok_or(lack)?];
         own.add(places[0], bytes);
         all.add(places[1], bytes);

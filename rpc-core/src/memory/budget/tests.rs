@@ -11,7 +11,12 @@ fn budget() -> Budget {
 }
 
 fn claim(account: &Account, depth: u8, bytes: usize) -> Result<Charge, Claim> {
-    account.claim(Purpose::Requests, Class::new(depth, bytes), bytes, Waker::noop())
+    account.claim(
+        Purpose::Requests,
+        Class::new(depth, bytes),
+        bytes,
+        Waker::noop(),
+    )
 }
 
 /// Claims until one has to wait.
@@ -39,7 +44,8 @@ fn a_claim_that_waits_is_woken_with_its_memory_in_order_of_arrival() {
     let mut held = Vec::from_iter((0..).map_while(holder));
     let flag = Arc::new(Flag(false.into()));
     let waker = Waker::from(flag.clone());
-    let earlier = (second.claim(Purpose::Requests, Class::new(0, MIB), 4 * MIB, &waker)).unwrap_err();
+    let earlier =
+        (second.claim(Purpose::Requests, Class::new(0, MIB), 4 * MIB, &waker)).unwrap_err();
     let later = claim(&third, 0, MIB).unwrap_err();
     assert!(first.others_wait() && !flag.0.load(Ordering::Relaxed));
     held.swap_remove(0);
@@ -100,10 +106,12 @@ fn random_claims_stay_within_the_limit_and_are_all_served() {
             let bytes = 1 + (rng.usize(..8 * MIB) >> rng.u32(..20));
             let purpose = [Purpose::Requests, Purpose::Replies][rng.usize(..2)];
             match rng.u8(..8) {
-                0..4 if round < 500 => match account.claim(purpose, Class::new(0, bytes), bytes, Waker::noop()) {
-                    Ok(charge) => held.push(charge),
-                    Err(claim) => waiting.push(claim),
-                },
+                0..4 if round < 500 => {
+                    match account.claim(purpose, Class::new(0, bytes), bytes, Waker::noop()) {
+                        Ok(charge) => held.push(charge),
+                        Err(claim) => waiting.push(claim),
+                    }
+                }
                 4 if round < 500 => held.extend(account.try_charge_spare(bytes)),
                 5 if round < 500 && !waiting.is_empty() => {
                     waiting.swap_remove(rng.usize(..waiting.len()));
