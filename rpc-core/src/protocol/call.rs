@@ -218,6 +218,10 @@ impl Table {
         call.is_some_and(|call| call.serial == key.serial && !call.state.failed)
     }
 
+    pub(super) fn deadline(&self, key: Key) -> Option<Instant> {
+        self.calls.get(key.index as usize)?.state.deadline
+    }
+
     /// Frees the slots at the end that a burst of calls has left vacant.
     pub(super) fn shrink(&mut self) {
         let last = self.calls.iter().rposition(|call| call.serial != 0);

@@ -265,6 +265,13 @@ impl Protocol {
             }
         }
         self.schedule(key);
+        // They are to arrive in the order in which they were made, or the server would take the
+        // oldest of them for the newest.
+        if self.triage.is_newest_first()
+            && self.calls.get(key).is_some_and(|it| it.state.has_waited)
+        {
+            self.sending.rotate_right(1);
+        }
     }
 
     /// The server has answered the `Ask` that opened a call, if there was one.

@@ -19,7 +19,8 @@ pub(super) type Queue = VecDeque<(Key, usize)>;
 #[derive(Default)]
 pub(super) struct Triage {
     turns: u32,
-    /// The newest call that was given up. One that is older and still waits is patient.
+    /// The newest call that was given up. With no deadlines to go by, one that is older and still
+    /// waits is patient.
     newest_lost: u64,
 }
 
@@ -30,20 +31,36 @@ impl Triage {
         self.newest_lost = self.newest_lost.max(key.serial());
     }
 
+    pub(super) fn is_newest_first(&self) -> bool {
+        self.turns > 0
+    }
+
     /// The place in `queue` of the call whose turn it is.
     #[inline]
     pub(super) fn peek(&self, queue: &mut Queue, calls: &Table) -> Option<usize> {
         while !calls.is_live(queue.front()?.0) {
             queue.pop_front();
         }
-        let is_patient = || queue[0].0.serial() < self.newest_lost;
-        if self.turns == 0 || (self.turns.is_multiple_of(PATIENT_TURN) && is_patient()) {
-            return Some(0);
+        match self.turns {
+            0 => Some(0),
+            _ => self.peek_in_overload(queue, calls),
         }
+    }
+
+    #[inline(never)]
+    fn peek_in_overload(&self, queue: &mut Queue, calls: &Table) -> Option<usize> {
         while !calls.is_live(queue.back()?.0) {
             queue.pop_back();
         }
-        Some(queue.len() - 1)
+        let (oldest, newest) = (queue.front()?.0, queue.back()?.0);
+        let is_patient = match (calls.deadline(oldest), calls.deadline(newest)) {
+            (Some(its), Some(others)) => its > others,
+            _ => oldest.serial() < self.newest_lost,
+        };
+        match is_patient && self.turns.is_multiple_of(PATIENT_TURN) {
+            true => Some(0),
+            false => Some(queue.len() - 1),
+        }
     }
 
     #[inline]

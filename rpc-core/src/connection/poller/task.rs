@@ -160,6 +160,10 @@ impl Task {
                 self.waiter.found(|| before);
                 self.load.busy += now.0 - before.0;
             }
+            if self.waiter.runs_out(now) {
+                let awake = self.members.iter().filter(|member| !member.is_parked);
+                self.waiter.spare_wake_ups(awake.count());
+            }
             let spins = self.waiter.spins(now);
             if self.holding {
                 return End::Yield;

@@ -48,6 +48,10 @@ impl Spin {
 const MIN_SPIN: u64 = 100_000;
 const MAX_SPIN: u64 = 800_000;
 
+/// What it costs to arm one more link and ring its doorbell, and the longest spin that saves that.
+const DOORBELL: u64 = 2_000;
+const MAX_SHARED_SPIN: u64 = 4_000_000;
+
 /// The most waits in a row that sleep without trying to spin.
 const MAX_SKIP: u32 = 255;
 
@@ -175,6 +179,13 @@ impl Waiter {
     #[inline]
     pub(super) fn runs_out(&self, now: Moment) -> bool {
         matches!(self.wait, Wait::Spinning { end, .. } if now >= end)
+    }
+
+    /// Has the spin go on for as long as it would take to wake so many links again.
+    pub(super) fn spare_wake_ups(&mut self, links: usize) {
+        if let Wait::Spinning { began, end } = &mut self.wait {
+            *end = (*end).max(*began + (links as u64 * DOORBELL).min(MAX_SHARED_SPIN));
+        }
     }
 
     /// Stops spinning, for a reason that says nothing of whether it pays.
