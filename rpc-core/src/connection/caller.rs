@@ -21,6 +21,12 @@ enum Spun<T> {
     GaveUp,
 }
 
+/// A wait passes on only the news, since a reply would be copied at each of its steps.
+#[inline]
+fn is_answered(protocol: &mut Protocol, key: Key) -> Option<()> {
+    protocol.is_answered(key).then_some(())
+}
+
 impl State {
     /// Whether a call can be opened. Nobody may have looked at the link since the last call, so
     /// after a pause this looks first: a call must not be lost to a server that left long ago.
@@ -69,6 +75,13 @@ impl State {
         self.after_call();
     }
 
+    #[inline(always)]
+    fn take_reply(&mut self, key: Key) -> Poll<Result<Reply, Status>> {
+        let answer = self.protocol.take_reply(key);
+        self.after_call();
+        answer.map_or(Poll::Pending, Poll::Ready)
+    }
+
     /// Sends what the end of a call has left to send, or closes after the last call.
     #[inline]
     pub(crate) fn after_call(&mut self) {
@@ -108,9 +121,8 @@ impl Locked<'_> {
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reply, Status>> {
         ready!(self.launch(key, cx));
-        let answer = ready!(self.wait(key, cx, |protocol, key| protocol.take_reply(key)));
-        self.after_call();
-        Poll::Ready(answer)
+        ready!(self.wait(key, cx, is_answered));
+        self.take_reply(key)
     }
 
     /// Goes on waiting for that reply.
@@ -120,9 +132,8 @@ impl Locked<'_> {
         key: Key,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reply, Status>> {
-        let answer = ready!(self.poll_call(key, cx, |protocol, key| protocol.take_reply(key)));
-        self.after_call();
-        Poll::Ready(answer)
+        ready!(self.poll_call(key, cx, is_answered));
+        self.take_reply(key)
     }
 
     /// Yields with the call outstanding, and keeps the link for when it is polled again.

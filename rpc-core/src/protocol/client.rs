@@ -353,6 +353,12 @@ impl Protocol {
         self.calls.len() == 1 && !self.is_listening() && self.calls.get(key).is_some_and(is_idle)
     }
 
+    /// Whether [`Protocol::take_reply`] has something.
+    #[inline]
+    pub(crate) fn is_answered(&mut self, key: Key) -> bool {
+        self.calls.get(key).is_none_or(|call| call.is_complete())
+    }
+
     /// The result of a call with one reply, once it has ended. The call is then released.
     /// Trailers join the metadata.
     #[inline(always)]

@@ -162,3 +162,14 @@ fn the_time_of_other_tasks_does_not_count_toward_a_spin() {
     assert!(waiter.spins(Moment(5050 * US)));
     assert!(!waiter.spins(Moment(5100 * US)));
 }
+
+#[test]
+fn a_spin_lasts_longer_the_more_links_would_have_to_be_woken() {
+    let spun = |links| {
+        let mut waiter = Waiter::default();
+        waiter.spins(Moment(0));
+        waiter.spare_wake_ups(links);
+        (0..).find(|micros| !waiter.spins(Moment(micros * US)))
+    };
+    assert_eq!([1, 1000, 100_000].map(spun), [100, 2000, 4000].map(Some));
+}

@@ -1,18 +1,10 @@
-//! A mutex whose release is a plain store.
-//!
-//! A call takes its connection's lock up to four times, and `std`'s release is an atomic exchange,
-//! which costs as much as a hundred other instructions.
+//! The mutex itself. Its parent supplies the primitives, so that loom can stand in for them.
 
-use std::sync::atomic::{AtomicU32, Ordering, fence};
-use std::sync::{Condvar, PoisonError};
+use std::sync::PoisonError;
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use ::spin::mutex::{SpinMutex, SpinMutexGuard};
-
-use crate::sys::lock;
-
-/// How often a blocked thread looks before it sleeps, or a holder before it gives up its core.
-const LOOKS: u32 = 64;
+use super::{AtomicU32, Bed, Condvar, LOOKS, SpinMutex, SpinMutexGuard, fence, spin_loop};
 
 /// A release does not wait for its store, so it can miss a thread that has only just blocked. That
 /// thread sees the store as it spins; if not, it looks again after this long.
@@ -25,7 +17,7 @@ pub(crate) struct Mutex<T> {
     /// Threads that wait for the lock, and those of them that have stopped spinning.
     blocked: AtomicU32,
     asleep: AtomicU32,
-    bed: std::sync::Mutex<()>,
+    bed: Bed<()>,
     released: Condvar,
 }
 
@@ -35,7 +27,7 @@ impl<T> Mutex<T> {
             value: SpinMutex::new(value),
             blocked: AtomicU32::new(0),
             asleep: AtomicU32::new(0),
-            bed: std::sync::Mutex::new(()),
+            bed: Bed::new(()),
             released: Condvar::new(),
         }
     }
@@ -84,7 +76,7 @@ impl<T> Mutex<T> {
     }
 
     fn sleep(&self) {
-        let mut bed = lock(&self.bed);
+        let mut bed = self.bed.lock().unwrap_or_else(PoisonError::into_inner);
         self.asleep.fetch_add(1, Ordering::Relaxed);
         // With the fence in `wake`, either this sees the release or that sees the sleeper.
         fence(Ordering::SeqCst);
@@ -100,7 +92,7 @@ impl<T> Mutex<T> {
     fn wake(&self) {
         fence(Ordering::SeqCst);
         if self.asleep.load(Ordering::Relaxed) > 0 {
-            drop(lock(&self.bed));
+            drop(self.bed.lock());
             self.released.notify_one();
         }
     }
@@ -108,34 +100,7 @@ impl<T> Mutex<T> {
 
 fn spin_until(done: impl Fn() -> bool) -> bool {
     (0..LOOKS).any(|_| {
-        std::hint::spin_loop();
+        spin_loop();
         done()
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn threads_that_spin_or_sleep_all_get_their_turns_alone() {
-        let mutex = Mutex::new(0);
-        std::thread::scope(|scope| {
-            for _ in 0..8 {
-                scope.spawn(|| {
-                    for turn in 0..2000 {
-                        let mut guard = mutex.lock();
-                        let before = *guard;
-                        if turn % 100 == 0 {
-                            std::thread::yield_now();
-                        }
-                        *guard = before + 1;
-                        mutex.unlock(guard);
-                    }
-                });
-            }
-        });
-        assert_eq!(*mutex.lock(), 16_000);
-        assert!(!mutex.is_wanted());
-    }
 }
