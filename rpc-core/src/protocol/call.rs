@@ -8,6 +8,7 @@ use super::Side;
 use super::receive::Assembly;
 use super::region::RegionBatch;
 use super::send::Item;
+use super::triage::{Queued, Triage};
 use super::window::{Window, first_window};
 use crate::memory::Payload;
 use crate::memory::budget::{Charge, Class};
@@ -20,14 +21,26 @@ pub(super) const KEPT: usize = 64;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Key {
     index: u32,
-    serial: u64,
+    /// Later calls have higher ones.
+    pub(super) serial: u64,
 }
 
-impl Key {
-    /// Later calls have higher ones.
+/// Calls that wait, oldest first, each with an amount. Some may have ended since.
+pub(super) type Queue = VecDeque<(Key, usize)>;
+
+impl Queued<Table> for (Key, usize) {
     #[inline]
-    pub(super) fn serial(self) -> u64 {
-        self.serial
+    fn serial(&self) -> u64 {
+        self.0.serial
+    }
+
+    #[inline]
+    fn is_live(&self, calls: &Table) -> bool {
+        calls.is_live(self.0)
+    }
+
+    fn deadline(&self, calls: &Table) -> Option<Instant> {
+        calls.calls.get(self.0.index as usize)?.state.deadline
     }
 }
 
@@ -218,8 +231,9 @@ impl Table {
         call.is_some_and(|call| call.serial == key.serial && !call.state.failed)
     }
 
-    pub(super) fn deadline(&self, key: Key) -> Option<Instant> {
-        self.calls.get(key.index as usize)?.state.deadline
+    #[inline]
+    pub(super) fn enqueue(&self, queue: &mut Queue, key: Key, amount: usize) {
+        Triage::push(queue, self, self.len(), (key, amount));
     }
 
     /// Frees the slots at the end that a burst of calls has left vacant.

@@ -2,10 +2,9 @@
 
 use prost::Message;
 
-use super::call::{Ask, Call, State};
+use super::call::{Ask, Call, Queue, State};
 use super::frame::{Header, Kind, MAX_PREFIX};
 use super::send::{Item, Whole};
-use super::triage::{self, Queue};
 use super::waiting::too_deep;
 use super::window::first_window;
 use super::{
@@ -135,7 +134,7 @@ impl Protocol {
             waiting.push((class, Queue::new()));
             waiting.len() - 1
         });
-        triage::push(&mut waiting[queue].1, &self.calls, key, weight);
+        self.calls.enqueue(&mut waiting[queue].1, key, weight);
         self.admit();
         if let Some(call) = self.calls.get(key) {
             call.state.has_waited = call.state.id.is_none();
@@ -231,7 +230,7 @@ impl Protocol {
             if (fits || self.credit.may_ask(*class))
                 && (depth == MAX_DEPTH || self.client.place_for(depth).is_some())
             {
-                best = best.max(Some((depth, std::cmp::Reverse(key.serial()), at)));
+                best = best.max(Some((depth, std::cmp::Reverse(key.serial), at)));
             }
         }
         let Some((depth, _, at)) = best else {
@@ -290,7 +289,7 @@ impl Protocol {
         };
         let (id, opened) = (call.state.id.take(), call.state.opened);
         if call.state.has_waited && !call.state.heard {
-            self.triage.lost(key);
+            self.triage.lost(key.serial);
         }
         self.stop(key, status);
         let Some(id) = id else {

@@ -38,6 +38,8 @@ pub(crate) use region::one_sided::{Action, OneSided, RemoteKey, Work};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
 pub(crate) use server::Accepted;
+#[cfg(feature = "grpc")]
+pub(crate) use triage::{Queued, Triage};
 pub(crate) use waiting::ReplySize;
 pub(crate) use wire::{Lend, MIN_FRAME, Ticket, Wire};
 

@@ -12,7 +12,7 @@ use super::send::window_for;
 use super::window::MAX_WINDOW;
 use super::{
     ENTRY_OVERHEAD, Key, OVERHEAD, Protocol, Side, StreamItem, Ticket, batch, call_over, fields,
-    register, triage, wake,
+    register, wake,
 };
 use crate::memory::budget::{Charge, Purpose};
 use crate::memory::{self, Payload};
@@ -266,7 +266,7 @@ impl Protocol {
         let is_request = (call.state.receives_stream || call.is_complete())
             && !std::mem::replace(&mut call.state.accepted, true);
         if is_request {
-            triage::push(&mut self.server.accepted, &self.calls, key, 0);
+            self.calls.enqueue(&mut self.server.accepted, key, 0);
         }
         if is_promised {
             self.on_promised_item(key, is_request);

@@ -6,10 +6,9 @@ use std::time::Instant;
 
 use prost::Message;
 
-use super::call::{KEPT, State};
+use super::call::{KEPT, Queue, State};
 use super::frame::{Frame, Header, Kind, LAST, violation};
 use super::send::Item;
-use super::triage::Queue;
 use super::{
     Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, ReplySize, Wire, shutting_down,
 };
@@ -179,7 +178,7 @@ impl Protocol {
                 call.state.launched = true;
                 let is_late = call.state.deadline.is_some_and(|end| end <= clock());
                 if is_late {
-                    self.triage.lost(key);
+                    self.triage.lost(key.serial);
                 }
                 return Some(Accepted {
                     key,
@@ -214,7 +213,7 @@ impl Protocol {
             return self.abort(key, Status::cancelled("the caller dropped the call"));
         }
         (call.state.failed, call.message) = (true, None);
-        self.triage.lost(key);
+        self.triage.lost(key.serial);
         self.enqueue(key, Item::new(Kind::Trailers, Payload::default(), true, 0));
     }
 

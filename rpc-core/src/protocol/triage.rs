@@ -1,8 +1,7 @@
 //! The order in which waiting calls are served.
 
 use std::collections::VecDeque;
-
-use super::call::{Key, Table};
+use std::time::Instant;
 
 /// The turns that go to the newest call, for each call that is given up while it waits.
 const TURNS_PER_LOSS: u32 = 64;
@@ -11,13 +10,21 @@ const MAX_TURNS: u32 = 128 * TURNS_PER_LOSS;
 /// One of so many of those turns may go to a patient call instead.
 const PATIENT_TURN: u32 = 8;
 
-/// Calls that wait, oldest first, each with an amount. Some may have ended since.
-pub(super) type Queue = VecDeque<(Key, usize)>;
+/// A call in a queue, whose state is in `Calls`.
+pub(crate) trait Queued<Calls> {
+    /// Later calls have higher ones.
+    fn serial(&self) -> u64;
+
+    /// Whether it still waits.
+    fn is_live(&self, calls: &Calls) -> bool;
+
+    fn deadline(&self, calls: &Calls) -> Option<Instant>;
+}
 
 /// Serves the oldest call, unless callers are giving up. The oldest is then about to be given up
 /// too, so its work would be wasted, and the newest goes first.
 #[derive(Default)]
-pub(super) struct Triage {
+pub(crate) struct Triage {
     turns: u32,
     /// The newest call that was given up. With no deadlines to go by, one that is older and still
     /// waits is patient.
@@ -25,10 +32,19 @@ pub(super) struct Triage {
 }
 
 impl Triage {
+    /// Adds a call. At most `live` others wait, and the rest are forgotten once they are the most.
+    #[inline]
+    pub(crate) fn push<C, Q: Queued<C>>(queue: &mut VecDeque<Q>, calls: &C, live: usize, call: Q) {
+        if queue.len() > 2 * live {
+            queue.retain(|call| call.is_live(calls));
+        }
+        queue.push_back(call);
+    }
+
     /// Notes that a call was cancelled, or ran out of time, before it was served.
-    pub(super) fn lost(&mut self, key: Key) {
+    pub(crate) fn lost(&mut self, serial: u64) {
         self.turns = (self.turns + TURNS_PER_LOSS).min(MAX_TURNS);
-        self.newest_lost = self.newest_lost.max(key.serial());
+        self.newest_lost = self.newest_lost.max(serial);
     }
 
     pub(super) fn is_newest_first(&self) -> bool {
@@ -37,8 +53,8 @@ impl Triage {
 
     /// The place in `queue` of the call whose turn it is.
     #[inline]
-    pub(super) fn peek(&self, queue: &mut Queue, calls: &Table) -> Option<usize> {
-        while !calls.is_live(queue.front()?.0) {
+    pub(super) fn peek<C>(&self, queue: &mut VecDeque<impl Queued<C>>, calls: &C) -> Option<usize> {
+        while !queue.front()?.is_live(calls) {
             queue.pop_front();
         }
         match self.turns {
@@ -48,12 +64,16 @@ impl Triage {
     }
 
     #[inline(never)]
-    fn peek_in_overload(&self, queue: &mut Queue, calls: &Table) -> Option<usize> {
-        while !calls.is_live(queue.back()?.0) {
+    fn peek_in_overload<C>(
+        &self,
+        queue: &mut VecDeque<impl Queued<C>>,
+        calls: &C,
+    ) -> Option<usize> {
+        while !queue.back()?.is_live(calls) {
             queue.pop_back();
         }
-        let (oldest, newest) = (queue.front()?.0, queue.back()?.0);
-        let is_patient = match (calls.deadline(oldest), calls.deadline(newest)) {
+        let (oldest, newest) = (queue.front()?, queue.back()?);
+        let is_patient = match (oldest.deadline(calls), newest.deadline(calls)) {
             (Some(its), Some(others)) => its > others,
             _ => oldest.serial() < self.newest_lost,
         };
@@ -64,7 +84,7 @@ impl Triage {
     }
 
     #[inline]
-    pub(super) fn pop(&mut self, queue: &mut Queue, calls: &Table) -> Option<(Key, usize)> {
+    pub(crate) fn pop<C, Q: Queued<C>>(&mut self, queue: &mut VecDeque<Q>, calls: &C) -> Option<Q> {
         let place = self.peek(queue, calls)?;
         self.turns = self.turns.saturating_sub(1);
         match place {
@@ -72,13 +92,4 @@ impl Triage {
             _ => queue.pop_back(),
         }
     }
-}
-
-/// Adds a call, and forgets those that have ended once they are the most of the queue.
-#[inline]
-pub(super) fn push(queue: &mut Queue, calls: &Table, key: Key, amount: usize) {
-    if queue.len() > 2 * calls.len() {
-        queue.retain(|(key, _)| calls.is_live(*key));
-    }
-    queue.push_back((key, amount));
 }

@@ -3,9 +3,8 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::task::Waker;
 
-use super::call::Ask;
+use super::call::{Ask, Queue};
 use super::credit::SHARE;
-use super::triage::{self, Queue};
 use super::{Key, Protocol, wake};
 use crate::memory::budget::{Charge, Claim, Class, MAX_DEPTH, Purpose};
 use crate::types::Status;
@@ -155,7 +154,7 @@ impl Protocol {
             });
             lines.len() - 1
         });
-        triage::push(&mut lines[line].calls, &self.calls, key, bytes);
+        self.calls.enqueue(&mut lines[line].calls, key, bytes);
         self.waiting.any = true;
         self.serve_line(line);
     }
