@@ -170,9 +170,9 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("cut", of(Cut, MANY), 2, 20).beside(or(&["ringcall-tcp"], &["ringcall-rdma"])).beside(tonic),
         ]),
         ("overload", vec![
-            cell("overload-100us", overload(10, 100), 1, 800).rows(plain, "").beside(tonic),
+            cell("overload-100us", overload(10, 100), 1, 800).rows(plain, "").beside(tonic).beside(or(&["tonic-into-ringcall"], &[])),
             cell("overload-10us", overload(10, 10), 1, 800).rows(plain, ""),
-            cell("overload-1ms", overload(10, 1000), 1, 800).rows(plain, ""),
+            cell("overload-1ms", overload(10, 1000), 1, 800).rows(plain, "").beside(tonic).beside(or(&["tonic-into-ringcall"], &[])),
             cell("overload-100x", overload(100, 100), 1, 800).rows(plain, ""),
             cell("overload-100x-1ms", overload(100, 1000), 1, 800).rows(plain, ""),
             cell("overload-clients", Load { connections: 200, ..overload(10, 1000) }, 1, 800).rows(plain, ""),

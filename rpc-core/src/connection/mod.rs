@@ -21,6 +21,8 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
+#[cfg(feature = "grpc")]
+pub(crate) use poller::WORK_PER_WORKER;
 pub(crate) use poller::{Batch, Dispatch, Dispatched, drive};
 pub(crate) use settings::{Settings, shared_setters};
 use state::LinkOwner;

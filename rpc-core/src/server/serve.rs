@@ -50,6 +50,8 @@ pub(super) struct Shared {
     pub(super) budget: Budget,
     #[cfg(feature = "grpc")]
     pub(super) windows: crate::connection::grpc::Windows,
+    #[cfg(feature = "grpc")]
+    pub(super) turns: Arc<super::grpc::Turns>,
 }
 
 impl Server {
@@ -129,6 +131,8 @@ impl Shared {
             ),
             #[cfg(feature = "grpc")]
             windows: crate::connection::grpc::Windows::new(&config.settings, bytes),
+            #[cfg(feature = "grpc")]
+            turns: Arc::default(),
             config,
             transport,
             shutdown: Shutdown::default(),

@@ -11,7 +11,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 
 use super::{STREAM_WINDOW, narrow};
 use crate::connection::Settings;
-use crate::memory::budget::{Account, Charge, Purpose};
+use crate::memory::budget::{Account, Charge, Class, Purpose};
 use crate::sys::timer::Clock;
 use crate::types::Status;
 
@@ -82,7 +82,10 @@ impl Memory {
         // The future may move to another task while it waits.
         let granted = Arc::new(Granted(Notify::new()));
         let waker = Waker::from(granted.clone());
-        let claim = match self.account.claim(purpose, 0, bytes, &waker) {
+        let claim = match self
+            .account
+            .claim(purpose, Class::new(0, bytes), bytes, &waker)
+        {
             Ok(charge) => return Some(charge),
             Err(claim) => claim,
         };

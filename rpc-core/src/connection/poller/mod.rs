@@ -31,6 +31,9 @@ use crate::sys::timer::Alarm;
 use crate::transport::Companion;
 use crate::types::Status;
 
+/// The nanoseconds of work that are handed to tasks at a time, for each worker.
+pub(crate) const WORK_PER_WORKER: u64 = 250_000;
+
 /// Starts the handlers of a server's calls. A client has none.
 pub(crate) trait Dispatch: Send {
     /// Another for the same connection. Each poller uses its own.

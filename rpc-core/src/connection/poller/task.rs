@@ -11,7 +11,7 @@ use super::load::{Load, LoadMeter};
 use super::mailbox::Mailbox;
 use super::member::{Member, Sweep};
 use super::sockets::Sockets;
-use super::{Batch, Dispatched, Poller, Pollers};
+use super::{Batch, Dispatched, Poller, Pollers, WORK_PER_WORKER};
 use crate::connection::Connection;
 use crate::connection::caller::POLLS_PER_CLOCK;
 use crate::connection::waiter::{Epoch, Waiter, next_epoch};
@@ -31,9 +31,6 @@ const FEW: usize = 2;
 /// are parked when they have gone quiet, and have whatever their sign does not show attended to.
 const ROUNDS: u64 = 4_000;
 
-/// The nanoseconds of work that one sweep hands to tasks, for each worker.
-const WORK_PER_SWEEP: u64 = 250_000;
-
 /// Starts a poller.
 pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
     let poller = Arc::new(Poller {
@@ -48,7 +45,7 @@ pub(super) fn spawn(pollers: &Arc<Pollers>, is_first: bool) -> Arc<Poller> {
         is_first,
         is_threaded: pollers.is_threaded,
         has_workers: pollers.workers > 1,
-        room: WORK_PER_SWEEP * pollers.workers as u64,
+        room: WORK_PER_WORKER * pollers.workers as u64,
         generation: pollers.generation,
         members: Vec::new(),
         places: HashMap::new(),

@@ -3,15 +3,17 @@
 mod descriptors;
 mod health;
 mod reflection;
+mod turns;
 
 use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use futures_util::stream;
 use http::request::Parts;
 pub(super) use reflection::Reflection;
+pub(super) use turns::Turns;
 
 use super::Health;
 use super::in_flight::Permit;
@@ -22,6 +24,8 @@ use crate::memory::{Body, Payload};
 use crate::protocol::Side;
 use crate::service::health::{CHECK, SERVICE, WATCH};
 use crate::service::telemetry::{self, Observation, UNKNOWN};
+use crate::sys::clock::Moment;
+use crate::sys::timer::Clock;
 use crate::transport::Http;
 use crate::types::nesting::InHandler;
 use crate::types::{Code, Context, Peer, Request, Status, Streaming};
@@ -169,9 +173,24 @@ async fn answer(
             return fail(exchange, &status, running);
         }
     };
-    let request = Request { context, message };
     let running = (running, charge);
-    let deadline = exchange.deadline();
+    let (deadline, mut turn) = (exchange.deadline(), None);
+    // What a handler costs is real time, which must make no difference under another clock.
+    let is_real = |peer: &Peer| peer.clock == Clock::System;
+    if route.cost() >= turns::COSTLY && context.peer().is_some_and(is_real) {
+        let waiting = async {
+            tokio::select! {
+                biased;
+                status = exchange.interrupted() => Err(status),
+                turn = server.turns.take(route.cost(), deadline) => Ok(turn),
+            }
+        };
+        match Box::pin(waiting).await {
+            Ok(own) => turn = Some(own),
+            Err(status) => return fail(exchange, &status, running),
+        }
+    }
+    let request = Request { context, message };
     let mut unanswered = Some(exchange);
     // The client hears of it at once, even if the handler goes on.
     let interrupted = async {
@@ -184,11 +203,15 @@ async fn answer(
         status
     };
     let mut handler = pin!(route.call(request));
+    let mut busy = Duration::ZERO;
     let handler = poll_fn(|cx| {
-        let _nested = InHandler::enter(0);
-        handler.as_mut().poll(cx)
+        let (_turn, _nested, began) = (turn.take(), InHandler::enter(0), Moment::now());
+        let poll = handler.as_mut().poll(cx);
+        busy += Moment::now().since(began);
+        poll
     });
     let outcome = route.supervise(handler, interrupted).await;
+    route.note_cost(busy);
     if let Ok(Body::One(reply)) = outcome.as_ref().map(|response| response.get_ref()) {
         route.reply_size.note(reply.len());
     }
