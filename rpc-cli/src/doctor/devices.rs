@@ -15,11 +15,18 @@ pub(super) fn describe(device: &RdmaDevice) -> Vec<String> {
     lines.extend(device.numa_node.map(|node| format!("  NUMA node: {node}")));
     lines.extend(device.ports.iter().flat_map(port));
     lines.extend(device.attributes.iter().flat_map(attributes));
-    if let Some(bytes) = device.max_inline {
+    if device.attributes.is_some() {
         let operations = list(&device.send_operations, "none");
         lines.push(format!("  send operations of ibv_wr_*: {operations}"));
-        lines.push(format!("  inline size: {bytes} B"));
     }
+    lines.extend(
+        device
+            .max_inline
+            .map(|bytes| format!("  inline size: {bytes} B")),
+    );
+    let shares = device.shared_receive_queue;
+    lines.extend(shares.map(|shares| format!("  shared receive queue: {}", has(shares))));
+    lines.extend(device.tried.iter().map(|tried| format!("  tried: {tried}")));
     lines.push(String::new());
     lines
 }
@@ -40,10 +47,9 @@ fn port(port: &RdmaPort) -> Vec<String> {
 }
 
 fn attributes(a: &RdmaAttributes) -> [String; 9] {
-    let has = |feature| if feature { "yes" } else { "no" };
     let windows = match a.windows {
         true => a.max_windows.to_string(),
-        false => "none, so large messages and regions travel in packets".into(),
+        false => "none, and none are needed".into(),
     };
     [
         format!(
@@ -65,6 +71,10 @@ fn attributes(a: &RdmaAttributes) -> [String; 9] {
         format!("  completion timestamps: {}", has(a.completion_timestamps)),
         format!("  device memory: {}", size(a.device_memory_bytes)),
     ]
+}
+
+fn has(feature: bool) -> &'static str {
+    if feature { "yes" } else { "no" }
 }
 
 fn list(names: &[&str], if_none: &str) -> String {

@@ -11,7 +11,7 @@ use serde::Serialize;
 use super::{Check, quota};
 use crate::output::size;
 
-/// A limit that many hosts start with, and that holds few connections and little of a pool.
+/// A limit that many hosts start with, and that holds little of a pool.
 const SMALL_MEMLOCK: u64 = 64 << 20;
 
 const RAISE_MEMLOCK: &str =
@@ -83,9 +83,10 @@ impl Host {
             Some(limit) => limit,
         };
         let mut finding = size(limit);
-        if let Some(each) = survey.map(|survey| survey.connection_pinned_bytes.max(1)) {
+        let each = survey.map(|survey| survey.connection_pinned_bytes);
+        if let Some(each) = each.filter(|each| *each > 0) {
             finding += &format!(
-                ", enough for {} RDMA connections of {}",
+                ", enough for up to {} RDMA connections of {}",
                 limit / each,
                 size(each)
             );

@@ -214,7 +214,7 @@ impl Pool {
     }
 
     /// A buffer that holds a copy of `bytes`.
-    #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
+    #[cfg(test)]
     pub(crate) fn copy(&self, bytes: &[u8]) -> Result<Buffer, Status> {
         let mut buffer = self.alloc_uncleared(bytes.len())?;
         buffer.copy_from_slice(bytes);

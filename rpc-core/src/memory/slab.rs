@@ -191,7 +191,7 @@ impl Slab {
 
     /// The same, which the slab keeps until just before its pages are unmapped. It is then never
     /// retired.
-    #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
+    #[cfg_attr(not(feature = "ucx"), allow(dead_code))]
     pub(crate) fn registration<T: Any + Send + Sync>(
         &self,
         key: usize,

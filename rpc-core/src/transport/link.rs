@@ -39,6 +39,13 @@ pub(crate) enum Sign {
     Word(super::shm::Word),
     /// The socket is readable.
     Socket(Weak<socket2::Socket>),
+    #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
+    Shared(Box<dyn Watch>),
+}
+
+/// The sign of a link that shares a queue with others.
+pub(crate) trait Watch: Send {
+    fn is_set(&self) -> bool;
 }
 
 /// Reliable, ordered, bounded packets between two processes.

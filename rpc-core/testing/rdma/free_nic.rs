@@ -10,17 +10,19 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
-use std::{ptr, slice};
+use std::{io, ptr, slice};
 
 use futures_util::task::AtomicWaker;
+use spin::mutex::SpinMutex;
+use tokio::runtime::Handle;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Agreement, Limits, MemoryWindow, Nic, Opcode, RdmaLink, Receive, Registration, Sge,
-    WorkCompletion, WorkRequest,
+    Agreement, Attributes, Capabilities, Device, Granted, Job, Keys, Memlock, Nic, Opcode,
+    RdmaLink, Reads, Receive, Sge, Shape, WorkCompletion, WorkRequest,
 };
 use crate::connection::Settings;
-use crate::memory::{Pages, Pool, Slab};
+use crate::memory::Access;
 use crate::sys::lock;
 use crate::transport::{Established, Parameters};
 use crate::types::{Peer, Status, Transport};
@@ -60,11 +62,17 @@ impl RdmaModel {
 
     /// Skips the hello, and gives both sides the default limits and no heartbeats to speak of.
     fn establish(&self, side: usize) -> Result<Established, Status> {
-        let mut link = RdmaLink::new(FreeNic::new(&self.0[side], &self.0[1 - side])?)?;
-        link.start(Agreement {
-            peer_depth: link.nic().limits.receive_depth,
+        let device = Device::new(FreeNic::new(&self.0[side], &self.0[1 - side]))?;
+        let (options, runtime) = (RdmaOptions::new(), Handle::current());
+        let handle = device.admit(&options, Capabilities::default(), Some(&runtime))?;
+        let mut link = RdmaLink::new(handle, &())?;
+        let [peer_depth, credits] = link.credits();
+        let agreement = Agreement {
+            peer_depth,
+            credits,
             ..Agreement::default()
-        });
+        };
+        link.start(agreement, Box::new(()));
         let parameters = Parameters {
             keepalive_ms: 3_600_000,
             ..Settings::default().parameters
@@ -82,19 +90,21 @@ impl RdmaModel {
     pub fn floor(calls: u32) -> Duration {
         let model = Self::new();
         // A NIC that is its own peer plays both sides.
-        let mut nic = FreeNic::new(&model.0[0], &model.0[0]).expect("memory for the model");
-        let (data, buffer) = (nic.memory().part(0, 64), nic.memory().part(64, 64));
+        let mut queues = FreeNic::new(&model.0[0], &model.0[0]).queues;
+        let mut memory = [0; 128];
+        let memory = Sge::new(memory.as_mut_ptr(), 128, 0);
+        let (data, buffer) = (memory.part(0, 64), memory.part(64, 64));
         let send = WorkRequest {
-            id: 0,
             signalled: false,
-            operation: Opcode::Send { data, inline: true },
+            ..WorkRequest::signalled(0, data, Opcode::Send(Sge::NONE))
         };
         for _ in 0..2 * u64::from(calls) {
-            // SAFETY: both SGEs are the NIC's own memory, which nothing else touches.
-            let _ = unsafe {
-                (nic.post_receives([Receive { id: 0, buffer }].into_iter())).and(nic.post(&[send]))
-            };
-            nic.poll(|completion| drop(std::hint::black_box(completion)));
+            // SAFETY: nothing else touches the memory, and each poll completes both requests.
+            unsafe {
+                FreeNic::post_shared(&queues, &[Receive { id: 0, buffer }]);
+                _ = FreeNic::post(&mut queues, &[send]);
+            }
+            _ = FreeNic::poll(&queues, |completion| _ = std::hint::black_box(completion));
         }
         model.busy()
     }
@@ -126,12 +136,19 @@ impl Port {
     }
 }
 
+/// It has one queue of each kind.
 struct FreeNic {
+    attributes: Attributes,
+    memlock: Arc<Memlock>,
+    queues: Shared,
+}
+
+/// The lock stands for a driver's own.
+type Shared = Arc<SpinMutex<Queues>>;
+
+struct Queues {
     own: Arc<Port>,
     peer: Arc<Port>,
-    limits: Limits,
-    pages: Pages,
-    pool: Pool,
     unsent: Vec<WorkRequest>,
     receives: VecDeque<Receive>,
     completions: Vec<WorkCompletion>,
@@ -140,25 +157,42 @@ struct FreeNic {
 }
 
 impl FreeNic {
-    fn new(own: &Arc<Port>, peer: &Arc<Port>) -> Result<Self, Status> {
-        let limits = Limits {
-            max_inline: 220,
-            ..RdmaOptions::new().limits(u32::MAX)
-        };
-        let len = limits.memory().next_multiple_of(rustix::param::page_size());
-        Ok(Self {
-            own: own.clone(),
-            peer: peer.clone(),
-            limits,
-            pages: Pages::private(len, None).map_err(std::io::Error::from)?,
-            pool: Pool::new(0),
-            unsent: Vec::new(),
-            receives: VecDeque::new(),
-            completions: Vec::new(),
-            resumed: Instant::now(),
-        })
+    fn new(own: &Arc<Port>, peer: &Arc<Port>) -> Self {
+        Self {
+            attributes: Attributes {
+                name: "model".into(),
+                numa_node: None,
+                is_iwarp: false,
+                max_depth: u32::MAX,
+                max_completions: u32::MAX,
+                max_shared_receives: u32::MAX,
+                reads: Reads::default(),
+                has_global_atomics: false,
+            },
+            // With nothing for pools, all bytes travel in frames.
+            memlock: Memlock::new(|| Some(0)),
+            queues: Arc::new(SpinMutex::new(Queues {
+                own: own.clone(),
+                peer: peer.clone(),
+                unsent: Vec::new(),
+                receives: VecDeque::new(),
+                completions: Vec::new(),
+                resumed: Instant::now(),
+            })),
+        }
     }
+}
 
+fn completion(id: u64, len: u32) -> WorkCompletion {
+    WorkCompletion {
+        id,
+        queue_pair: 0,
+        status: 0,
+        detail: len,
+    }
+}
+
+impl Queues {
     /// Does all that a NIC and the wire would, off the clock.
     #[inline(never)]
     fn exchange(&mut self) {
@@ -185,18 +219,11 @@ impl FreeNic {
     fn transmit(&mut self) {
         let mut mail = lock(&self.peer.mail);
         for work in self.unsent.drain(..) {
-            let Opcode::Send { data, .. } = work.operation else {
-                unreachable!("this NIC has neither windows nor READs");
-            };
+            let data = work.local;
             // SAFETY: the send has not completed, so its memory is valid and is not being written.
             (mail.0).extend(unsafe { slice::from_raw_parts(data.start, data.len as usize) });
             mail.1.push(data.len);
-            self.completions
-                .extend(work.signalled.then_some(WorkCompletion {
-                    id: work.id,
-                    len: 0,
-                    immediate: None,
-                }));
+            (self.completions).extend(work.signalled.then(|| completion(work.id, 0)));
         }
         self.peer.has_mail.store(true, SeqCst);
         drop(mail);
@@ -213,76 +240,113 @@ impl FreeNic {
             assert!(len <= buffer.len);
             // SAFETY: a posted receive's buffer is the NIC's to write, and the packet fits.
             unsafe { ptr::copy_nonoverlapping(packet.as_ptr(), buffer.start, packet.len()) };
-            let immediate = None;
-            self.completions.push(WorkCompletion { id, len, immediate });
+            self.completions.push(completion(id, len));
         }
         bytes.clear();
     }
 }
 
-// SAFETY: the pages are zeroed and large enough, and only calls on the NIC itself touch memory.
+// SAFETY: only calls on the NIC itself touch memory, and no peer reaches any.
 unsafe impl Nic for FreeNic {
-    fn limits(&self) -> Limits {
-        self.limits
+    type Endpoint = ();
+    type Domain = ();
+    type Region = ();
+    type CompletionQueue = Shared;
+    type SharedQueue = Shared;
+    type QueuePair = Shared;
+
+    fn attributes(&self) -> &Attributes {
+        &self.attributes
     }
 
-    fn memory(&self) -> Sge {
-        Sge::unregistered(self.pages.as_ptr()).part(0, self.pages.len())
+    fn memlock(&self) -> &Arc<Memlock> {
+        &self.memlock
     }
 
-    fn pool(&self) -> &Pool {
-        &self.pool
+    fn defer(&self, delay: Duration, job: Job) {
+        std::thread::spawn(move || {
+            std::thread::sleep(delay);
+            job();
+        });
     }
 
-    fn pool_capacity(&self) -> usize {
-        0
+    fn create_domain(&self) -> io::Result<()> {
+        Ok(())
     }
 
-    fn register(&self, _: &Slab) -> Result<Registration, Status> {
-        Err(Status::unimplemented("the NIC model carries only packets"))
+    unsafe fn register(&self, (): &(), _: *mut [u8], _: Access) -> io::Result<((), Keys)> {
+        let (local, remote) = (0, 0);
+        Ok(((), Keys { local, remote }))
     }
 
-    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
-        None
+    fn create_completion_queue(&self, _: u32) -> io::Result<Shared> {
+        Ok(self.queues.clone())
+    }
+
+    fn create_shared_queue(&self, (): &(), _: u32) -> io::Result<Shared> {
+        Ok(self.queues.clone())
+    }
+
+    fn create_queue_pair(
+        &self,
+        (): &(),
+        (): &(),
+        _: &Shared,
+        _: Option<&Shared>,
+        Shape { inline, .. }: Shape,
+    ) -> io::Result<(Shared, Granted)> {
+        Ok((self.queues.clone(), Granted { number: 0, inline }))
+    }
+
+    fn disconnect(queues: &mut Shared) {
+        queues.lock().unsent.clear();
     }
 
     #[inline]
-    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
-        self.unsent.extend_from_slice(work);
+    unsafe fn post(queues: &mut Shared, work: &[WorkRequest]) -> io::Result<()> {
+        let mut queues = queues.lock();
+        queues.unsent.extend_from_slice(work);
         // A side that sleeps does not poll.
-        if self.own.armed.0.load(Relaxed) {
-            self.transmit();
-            self.own.notify();
+        if queues.own.armed.0.load(Relaxed) {
+            queues.transmit();
+            queues.own.notify();
         }
         Ok(())
     }
 
-    unsafe fn post_receives(
-        &mut self,
-        receives: impl Iterator<Item = Receive>,
-    ) -> Result<(), Status> {
-        self.receives.extend(receives);
+    unsafe fn post_receives(_: &mut Shared, _: &[Receive]) -> io::Result<()> {
         Ok(())
+    }
+
+    unsafe fn post_shared(queues: &Shared, receives: &[Receive]) -> usize {
+        queues.lock().receives.extend(receives);
+        receives.len()
     }
 
     #[inline]
-    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
-        self.exchange();
-        self.completions.drain(..).map(Ok).for_each(each);
-        true
+    fn poll(queues: &Shared, each: impl FnMut(WorkCompletion)) -> io::Result<bool> {
+        let mut queues = queues.lock();
+        queues.exchange();
+        queues.completions.drain(..).for_each(each);
+        Ok(true)
     }
 
-    fn arm(&mut self) -> Result<(), Status> {
-        self.own.armed.0.store(true, SeqCst);
+    fn arm(queues: &Shared) -> io::Result<()> {
+        queues.lock().own.armed.0.store(true, SeqCst);
         Ok(())
     }
 
-    fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        self.own.waker.0.register(cx.waker());
-        match self.own.fired.0.swap(false, SeqCst) {
+    fn poll_event(queues: &Shared, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let port = queues.lock().own.clone();
+        port.waker.0.register(cx.waker());
+        match port.fired.0.swap(false, SeqCst) {
             true => Poll::Ready(Ok(())),
             false => Poll::Pending,
         }
+    }
+
+    fn explain(_: WorkCompletion) -> Status {
+        unreachable!("nothing fails on this NIC")
     }
 }
 

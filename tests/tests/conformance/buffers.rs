@@ -6,7 +6,7 @@
 use std::time::Duration;
 
 use futures_util::future::try_join_all;
-use ringcall::{Bytes, Channel, ChannelBuilder, Code, Pool, Status, Transport};
+use ringcall::{Bytes, Channel, ChannelBuilder, Code, Pool, Status};
 use ringcall_tests::depot::{DepotClient, Pools, SHARED_LIMIT, Shelf, Source, check, place};
 use ringcall_tests::role::Settings;
 use tokio::task::JoinHandle;
@@ -114,10 +114,9 @@ impl Trader {
         from: Source,
         timeout: Duration,
     ) -> JoinHandle<Result<(), Status>> {
-        // A stopped peer could not map new shared memory, and so would be lent nothing.
-        let maps = self.client.transport() == Transport::SharedMemory;
-        let size = if maps { HUGE } else { 32 };
-        self.send(from, 0, size).await.unwrap();
+        // A stopped peer could neither map new shared memory nor widen the window, and RDMA lends
+        // new memory only once another thread has registered it.
+        self.send(from, 0, HUGE).await.unwrap();
         until(async || self.pools.in_use() < HUGE).await;
         let data = self.block(from, 1, HUGE);
         let packets = || self.client.channel.counters().packets;

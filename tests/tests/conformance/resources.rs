@@ -109,8 +109,14 @@ async fn closed_connections_leave_nothing_at_either_end(route: Route) {
         usage()
     };
     let warm = churn(connections / 10).await;
-    for (before, after) in warm.into_iter().zip(churn(connections).await) {
-        assert!(after.pinned <= before.pinned, "{before:?} {after:?}");
+    churn(connections).await;
+    // RDMA's shared buffers go back after some seconds, as the connection that is left uses them.
+    until(async || {
+        client.ping().await;
+        (usage().iter().zip(&warm)).all(|(after, before)| after.pinned <= before.pinned)
+    })
+    .await;
+    for (before, after) in warm.into_iter().zip(usage()) {
         // The allocator keeps some of what is freed.
         let allowed = before.memory + 2 * MIB as u64;
         assert!(after.memory <= allowed, "{before:?} {after:?}");

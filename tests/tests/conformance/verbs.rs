@@ -1,12 +1,13 @@
 //! What only RDMA does.
 
+use futures_util::{StreamExt, stream};
 use ringcall::{Code, RdmaOptions, Transport};
 use ringcall_tests::probe::Work;
 use ringcall_tests::process::Process;
 use ringcall_tests::role::{Role, Settings};
 
 use crate::harness::{
-    Client, KIB, Local, MIB, NOBODY, RIG, Route, assert_mentions, failure, shell, variable,
+    Client, KIB, Local, MIB, NOBODY, RIG, Route, assert_mentions, failure, shell, until, variable,
 };
 use crate::keepalive::watchful;
 
@@ -21,7 +22,23 @@ on!([veth: Rdma] [
     every_call_is_right_with_one_packet_in_a_hundred_lost,
     the_routed_device_is_used_among_several_with_one_down,
     a_low_memlock_limit_is_named_with_its_remedy,
+    a_bare_address_finds_the_devices_beside_tcp_and_moves_when_one_goes_down,
 ]);
+
+mod full {
+    use super::*;
+
+    on!(many [veth: Rdma] [
+        an_ordinary_user_holds_two_hundred_connections,
+        a_thousand_connections_that_share_a_receive_queue_pin_little_each,
+    ]);
+}
+
+fn detail(client: &Client, name: &str) -> String {
+    let peer = client.channel.peer().unwrap();
+    let found = peer.details().iter().find(|(key, _)| *key == name);
+    found.unwrap_or_else(|| panic!("{peer:?}")).1.clone()
+}
 
 async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: Route) {
     const CALLS: u64 = 500;
@@ -30,6 +47,11 @@ async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: R
     client.ping().await;
     client.probe.work().await.unwrap();
 
+    // A connection's own receive queue starts so short that a few credits travel alone.
+    let grants = match &*detail(&client, "shared receive queue") {
+        "yes" => 0,
+        _ => CALLS / 50,
+    };
     let both = async || {
         let theirs = client.probe.work().await.unwrap();
         [Work::from(client.channel.counters()), theirs]
@@ -44,7 +66,8 @@ async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: R
             after.inline - before.inline,
             after.doorbells - before.doorbells,
         ];
-        assert_eq!(spent, [CALLS; 3], "packets, inline sends and doorbells");
+        assert_eq!(spent, [spent[0]; 3], "packets, inline sends and doorbells");
+        assert!((CALLS..=CALLS + grants).contains(&spent[0]), "{spent:?}");
         let signalled = after.signalled - before.signalled;
         assert!((1..=CALLS / 4).contains(&signalled), "{signalled}");
     }
@@ -129,7 +152,7 @@ async fn the_routed_device_is_used_among_several_with_one_down(route: Route) {
         client.call_every_way(4, 64 * KIB).await;
     };
     // The spare stays: deleting a device waits for every process that has it open, as this one will.
-    shell("ip link add spare type dummy; rdma link add a_spare type rxe netdev spare");
+    shell("ip link add spare type dummy; rdma link add a_spare type $RDMA_VM_DRIVER netdev spare");
     for host in &hosts {
         reach(host).await;
     }
@@ -159,4 +182,63 @@ async fn a_low_memlock_limit_is_named_with_its_remedy(route: Route) {
     let server = route.remote_under(&tight, nobody).await;
     let refused = ringcall::Channel::connect(&server.address).await;
     assert_mentions(refused.unwrap_err(), &remedy);
+}
+
+async fn a_bare_address_finds_the_devices_beside_tcp_and_moves_when_one_goes_down(_: Route) {
+    // These stay, as the spare does.
+    shell(
+        "for n in 0 1 2; do ip link add net$n up type dummy; ip addr add 10.8.$n.1/24 dev net$n; done
+         for n in 1 2; do rdma link add card$n type $RDMA_VM_DRIVER netdev net$n; done
+         for link in dummy0 $RDMA_VM_LINK_A $RDMA_VM_LINK_B; do ip link set $link down; done",
+    );
+    let _undo = Undo(
+        "for link in dummy0 $RDMA_VM_LINK_A $RDMA_VM_LINK_B; do ip link set $link up; done
+         for n in 0 1 2; do ip link set net$n down; done",
+    );
+    let server = Local::bind("rdma://10.8.0.1:0", |server| server).await;
+    let bare = server.address.trim_start_matches("rdma://");
+    let mut clients = [Client::connect(bare).await, Client::connect(bare).await];
+    clients.sort_by_key(|client| detail(client, "device"));
+    let devices = || clients.each_ref().map(|client| detail(client, "device"));
+    assert_eq!(devices(), ["card1", "card2"]);
+
+    let lost = clients[0].start_hold("lost").await;
+    let kept = clients[1].start_hold("kept").await;
+    shell("ip link set net1 down");
+    failure(lost.await.unwrap(), Code::Unavailable);
+    clients[0].recover().await;
+    clients[0].call_every_way(2, 300 * KIB).await;
+    clients[1].finish_hold("kept", kept).await;
+    assert_eq!(devices(), ["card2", "card2"]);
+}
+
+/// Makes this many connections, and then calls on all of them.
+async fn call_on_many(address: &str, count: usize) -> Vec<Client> {
+    let connecting = stream::iter(0..count).map(|_| Client::connect(address));
+    let clients: Vec<_> = connecting.buffer_unordered(4).collect().await;
+    let call = async |client: &Client| client.echo(1, 2 * KIB).await.unwrap();
+    stream::iter(&clients).for_each_concurrent(32, call).await;
+    clients
+}
+
+async fn an_ordinary_user_holds_two_hundred_connections(route: Route) {
+    let nobody = Settings {
+        user: Some(NOBODY),
+        ..Settings::default()
+    };
+    let limited = ["prlimit", "--memlock=8388608"];
+    let server = route.remote_under(&limited, nobody).await;
+    let _clients = call_on_many(&server.address, 200).await;
+    eprintln!("{} bytes are pinned", server.process.usage().pinned);
+}
+
+async fn a_thousand_connections_that_share_a_receive_queue_pin_little_each(route: Route) {
+    let server = route.remote(Settings::default()).await;
+    let clients = call_on_many(&server.address, 1000).await;
+    let each = match &*detail(&clients[0], "shared receive queue") {
+        "yes" => 16 * KIB,
+        _ => 40 * KIB,
+    };
+    until(async || server.process.usage().pinned <= 1000 * each as u64).await;
+    eprintln!("{} bytes are pinned", server.process.usage().pinned);
 }

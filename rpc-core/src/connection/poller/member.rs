@@ -102,6 +102,7 @@ impl Member {
         let shows = || match &self.sign {
             Sign::Word(word) => word.is_set(),
             Sign::Socket(_) => self.in_epoll.is_none(),
+            Sign::Shared(watch) => watch.is_set(),
             Sign::None => true,
         };
         self.is_due || ((spins || !self.is_parked) && shows())

@@ -37,6 +37,16 @@ impl Credits {
         self.most = peer_depth;
     }
 
+    /// For a peer that starts with only so many posted, and grants more later.
+    pub(crate) fn hold_only(&mut self, credits: u32) {
+        self.held = self.held.min(credits);
+    }
+
+    /// The peer has now been told of this many receives in all, which is at least three.
+    pub(crate) fn resize(&mut self, receive_depth: u32) {
+        self.overdue = (receive_depth / 2).max(2);
+    }
+
     /// Whether an ordinary packet may be sent.
     pub(crate) fn can_send(&self) -> bool {
         self.held > 1
@@ -61,12 +71,6 @@ impl Credits {
     pub(crate) fn spend(&mut self) -> u32 {
         self.held -= 1;
         std::mem::take(&mut self.owed)
-    }
-
-    /// Pays for a write with an immediate value, which takes a receive and carries no grant.
-    pub(crate) fn spend_on_notification(&mut self) {
-        debug_assert!(self.can_send());
-        self.held -= 1;
     }
 
     pub(crate) fn owe(&mut self, receives: u32) {

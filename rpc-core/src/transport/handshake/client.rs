@@ -64,7 +64,7 @@ async fn over_network(
             "the server's address is not this host's own, which TLS requires for it",
         )),
         Transport::SharedMemory => shm::dial(options.clone()).map(Some),
-        Transport::Rdma => rdma::dial(&options.rdma, ends).map(Some),
+        Transport::Rdma => rdma::dial(&options.rdma, ends, address.transport.is_some()).map(Some),
         Transport::Tcp => Ok(None),
         Transport::Ucx => ucx::dial(ends).map(Some),
     };

@@ -5,7 +5,7 @@ use super::survey::RdmaSurvey;
 use crate::transport::{Dial, Ends, Offer};
 use crate::types::Status;
 
-pub(crate) fn dial(_options: &RdmaOptions, _ends: Ends) -> Result<Dial, Status> {
+pub(crate) fn dial(_options: &RdmaOptions, _ends: Ends, _is_named: bool) -> Result<Dial, Status> {
     Err(not_built())
 }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use crate::types::Status;
 use crate::types::setting::{refused, within};
 
-/// The depths that a send or receive queue may have. Credits need at least four receives.
+/// The depths that a send or receive queue may have.
 pub(super) const DEPTHS: RangeInclusive<u32> = 4..=4096;
 
 /// A NIC's acknowledgement timer runs for this many nanoseconds times a power of two.
@@ -57,8 +57,8 @@ impl RdmaOptions {
 
     /// The address of the RDMA interface to use.
     ///
-    /// By default a server uses the address on which the client reached it over TCP, and a client
-    /// uses the interface that has the route to the server.
+    /// By default a server offers the addresses of all its devices, and a client uses the interface
+    /// that has the route to the one that it picks.
     pub fn local_address(mut self, address: IpAddr) -> Result<Self, Status> {
         let address = address.to_canonical();
         if address.is_unspecified() || address.is_multicast() {
@@ -97,7 +97,7 @@ impl RdmaOptions {
 
     /// How many packets may be on their way out, from 4 to 4096. The default is 32.
     ///
-    /// Each pins about 8 KiB. A device that cannot hold so many gets as many as it can.
+    /// Each pins about 8 KiB while it is in use. A device that cannot hold so many gets fewer.
     pub fn send_queue_depth(mut self, packets: u32) -> Result<Self, Status> {
         self.send_depth = within("send_queue_depth", packets, DEPTHS)?;
         Ok(self)
@@ -105,7 +105,7 @@ impl RdmaOptions {
 
     /// How many packets the peer may send ahead, from 4 to 4096. The default is 32.
     ///
-    /// Each pins about 8 KiB. A device that cannot hold so many gets as many as it can.
+    /// Each pins about 8 KiB while it is in use. A device that cannot hold so many gets fewer.
     pub fn receive_queue_depth(mut self, packets: u32) -> Result<Self, Status> {
         self.receive_depth = within("receive_queue_depth", packets, DEPTHS)?;
         Ok(self)

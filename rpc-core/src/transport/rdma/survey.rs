@@ -14,15 +14,16 @@ pub struct RdmaSurvey {
     pub problem: Option<String>,
     /// Every device that the kernel has, by name, whether or not it opens.
     pub devices: Vec<RdmaDevice>,
-    /// What one connection registers with default options. A driver may pin its queues too.
+    /// What one more quiet connection registers, on the device where that is most. A driver may pin
+    /// its queues too.
     pub connection_pinned_bytes: u64,
     /// How much this process may pin, if there is a limit. Pools may take half of it.
     pub memlock_limit: Option<u64>,
 }
 
 impl RdmaSurvey {
-    /// Opens each device, and makes queue pairs on it to see what it accepts. This blocks, sends
-    /// nothing, and needs no runtime.
+    /// Opens each device, makes queue pairs on it to see what it accepts, and connects it to itself
+    /// to see what works. This blocks, sends nothing to another host, and needs no runtime.
     ///
     /// It fails only if ringcall was built without RDMA, or cannot load the libraries.
     pub fn take() -> Result<Self, Status> {
@@ -49,6 +50,11 @@ pub struct RdmaDevice {
     pub send_operations: Vec<&'static str>,
     /// The inline size that a connection's queue pair is granted.
     pub max_inline: Option<u32>,
+    /// Whether its connections share a receive queue.
+    pub shared_receive_queue: Option<bool>,
+    /// The operations that regions need, and whether each worked. It is `None`, like the two fields
+    /// above, if the device has no IP address to be connected by.
+    pub tried: Option<String>,
 }
 
 /// What `ibv_query_device_ex` says of an [`RdmaDevice`].
@@ -61,7 +67,8 @@ pub struct RdmaAttributes {
     pub vendor_id: u32,
     /// Its maker's number for the model.
     pub part_id: u32,
-    /// How many queue pairs it can have. A connection takes one.
+    /// How many queue pairs it can have. A connection takes one, and up to three more for large
+    /// messages and regions.
     pub max_queue_pairs: u32,
     /// How many requests a send or receive queue can hold.
     pub max_queue_depth: u32,
@@ -78,8 +85,7 @@ pub struct RdmaAttributes {
     /// Whether it has compare-and-swap and fetch-and-add. Regions use them only if they are atomic
     /// against the CPU too.
     pub atomics: bool,
-    /// Whether it has the memory windows that loans and regions need. Without them their bytes
-    /// travel in packets.
+    /// Whether it claims type 2B memory windows. ringcall needs none.
     pub windows: bool,
     /// The operations of a reliable queue pair that work on memory that is not pinned.
     pub on_demand_paging: Vec<&'static str>,

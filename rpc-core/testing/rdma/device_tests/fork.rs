@@ -12,7 +12,7 @@ fn runtime() -> Runtime {
 }
 
 fn in_child(run: impl FnOnce()) {
-    // SAFETY: these tests run one at a time, so the only other thread is the timer's, which a
+    // SAFETY: these tests run one at a time, so the only other threads are ringcall's own, which a
     // child makes anew.
     let child = unsafe { libc::fork() };
     if child == 0 {
@@ -56,14 +56,14 @@ fn a_child_connects_while_its_parents_links_are_open_and_after_they_have_closed(
 fn a_child_that_drops_links_and_listeners_takes_nothing_from_its_parent() {
     let (parent, options) = (runtime(), RdmaOptions::new());
     let mut inherited = Some(parent.block_on(async {
-        let listener = Listener::new(&options, ends()).unwrap();
+        let listener = Server::new(&options, ends()).unwrap();
         (used_links().await, listener)
     }));
     in_child(|| drop(inherited.take()));
     let (mut links, listener) = inherited.unwrap();
     let used = parent.block_on(crate::sys::timer::timeout(Duration::from_secs(60), async {
         use_fully(&mut links).await;
-        use_fully(&mut join(Client::new(&options, ends()).unwrap(), listener).await).await;
+        use_fully(&mut join(Client::new(&options, ends(), true).unwrap(), listener).await).await;
     }));
     used.expect("the parent's wake-ups were lost");
 }

@@ -12,14 +12,14 @@ use std::net::{IpAddr, Ipv4Addr, SocketAddr};
 use std::time::Duration;
 
 use super::data_path::RdmaLink;
-use super::setup::{Client, Listener};
+use super::setup::{Client, Invitation, Server};
 use super::traffic::Traffic;
-use super::verbs::QueuePair;
+use super::verbs::Card;
 use super::{RdmaOptions, dial, offer};
 use crate::transport::{Ends, Link};
 use crate::types::{Code, Status};
 
-type DeviceLink = RdmaLink<QueuePair>;
+type DeviceLink = RdmaLink<Card>;
 
 fn variable(name: &str) -> String {
     let hint = "run this test under `scripts/rdma-vm -2`, or set it for a real device";
@@ -28,6 +28,10 @@ fn variable(name: &str) -> String {
 
 fn address(name: &str) -> IpAddr {
     variable(name).parse().expect("an IP address")
+}
+
+fn is_iwarp(link: &DeviceLink) -> bool {
+    !link.details().iter().any(|(name, _)| *name == "MTU")
 }
 
 fn ends_at(address: IpAddr) -> Ends {
@@ -40,12 +44,13 @@ fn ends() -> Ends {
 }
 
 async fn connect(client: &RdmaOptions, server: &RdmaOptions) -> [DeviceLink; 2] {
-    let listener = Listener::new(server, ends()).unwrap();
-    join(Client::new(client, ends()).unwrap(), listener).await
+    let listener = Server::new(server, ends()).unwrap();
+    join(Client::new(client, ends(), true).unwrap(), listener).await
 }
 
-async fn join(client: Client, listener: Listener) -> [DeviceLink; 2] {
-    let joined = tokio::try_join!(client.join(listener.invitation), listener.join());
+async fn join(client: Client, listener: Server) -> [DeviceLink; 2] {
+    let invitation = listener.invitation();
+    let joined = tokio::try_join!(client.join(&invitation), listener.join());
     joined.unwrap().into()
 }
 
@@ -54,7 +59,7 @@ async fn drive(link: &mut dyn Link, mut traffic: Traffic) -> Result<(), Status> 
     loop {
         link.arm()?;
         let turned = traffic.turn(link);
-        if traffic.is_done() {
+        if traffic.is_done() && !link.is_behind() {
             return Ok(());
         }
         turned?;
@@ -85,7 +90,7 @@ fn assert_fails<T>(result: Result<T, Status>, words: &str) -> Status {
 
 #[tokio::test]
 async fn a_dial_and_an_offer_join_into_a_link_that_pins_under_a_mebibyte() {
-    let dial = dial(&RdmaOptions::new(), ends()).unwrap();
+    let dial = dial(&RdmaOptions::new(), ends(), true).unwrap();
     let offer = offer(&RdmaOptions::new(), ends(), &dial.request).unwrap();
     let (mut client, mut server) = tokio::try_join!((dial.join)(offer.reply), offer.join).unwrap();
     exchange(&mut *client, &mut *server, 500).await;
@@ -95,31 +100,19 @@ async fn a_dial_and_an_offer_join_into_a_link_that_pins_under_a_mebibyte() {
 }
 
 #[tokio::test]
-async fn shallow_and_deep_queues_are_filled_with_no_rnr_retries() {
+async fn shallow_and_deep_queues_are_filled_and_only_a_shared_one_has_senders_wait() {
     for (send, receive) in [(4, 4), (4, 64), (63, 5)] {
         let options = RdmaOptions::new().send_queue_depth(send).unwrap();
         let options = options.receive_queue_depth(receive).unwrap();
         let [mut client, mut server] = connect(&options, &options).await;
         for link in [&client, &server] {
-            assert_eq!(link.nic().attributes().rnr_retry, 0);
+            let attributes = link.queue_pair().attributes();
+            match link.shares_receives() {
+                true => assert_eq!((attributes.rnr_retry, attributes.min_rnr_timer), (7, 10)),
+                false => assert_eq!(attributes.rnr_retry, 0),
+            }
         }
         exchange(&mut client, &mut server, 600).await;
-    }
-}
-
-#[tokio::test]
-async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way() {
-    let options = RdmaOptions::new();
-    let mut links = connect(&options, &options).await;
-    ping_pong(&mut links, 100).await;
-    // The client also sent the probe.
-    for (link, sends) in links.iter().zip([101, 100]) {
-        let counted = link.counters();
-        assert_eq!(
-            [counted.packets, counted.inline_sends, counted.doorbells],
-            [sends; 3]
-        );
-        assert!(counted.signalled_sends <= sends / 4);
     }
 }
 
@@ -145,14 +138,17 @@ async fn a_refresh_finds_the_end_of_the_peer_though_the_runtime_has_not_run() {
 #[tokio::test]
 async fn a_stranger_is_rejected_and_the_token_works_once() {
     let options = RdmaOptions::new();
-    let join = |invitation| Client::new(&options, ends()).unwrap().join(invitation);
-    let listener = Listener::new(&options, ends()).unwrap();
-    let invitation = listener.invitation;
+    let join = async |invitation: &Invitation| {
+        let client = Client::new(&options, ends(), true).unwrap();
+        client.join(invitation).await
+    };
+    let listener = Server::new(&options, ends()).unwrap();
+    let invitation = &listener.invitation();
     let server = tokio::spawn(listener.join());
 
-    let mut guess = invitation;
+    let mut guess = invitation.clone();
     guess.token ^= 1;
-    assert_fails(join(guess).await, "rejected");
+    assert_fails(join(&guess).await, "rejected");
     let mut client = join(invitation).await.unwrap();
     let mut server = server.await.unwrap().unwrap();
     assert_fails(join(invitation).await, "rejected");
@@ -162,7 +158,7 @@ async fn a_stranger_is_rejected_and_the_token_works_once() {
 #[tokio::test]
 async fn an_offer_that_nobody_takes_up_times_out() {
     let options = RdmaOptions::new().connect_timeout(Duration::from_millis(1));
-    let listener = Listener::new(&options.unwrap(), ends()).unwrap();
+    let listener = Server::new(&options.unwrap(), ends()).unwrap();
     assert_fails(listener.join().await, "within 1ms");
 }
 
@@ -171,7 +167,7 @@ async fn a_malformed_request_or_reply_is_refused() {
     let options = RdmaOptions::new();
     for bytes in [&[][..], &[0], &[1; 100]] {
         assert_fails(offer(&options, ends(), bytes), "version");
-        let join = dial(&options, ends()).unwrap().join;
+        let join = dial(&options, ends(), true).unwrap().join;
         assert_fails(join(bytes.to_vec()).await, "malformed");
     }
 }
@@ -180,10 +176,10 @@ async fn a_malformed_request_or_reply_is_refused() {
 async fn an_address_with_no_device_is_refused_at_once() {
     let loopback = Ipv4Addr::LOCALHOST.into();
     let words = "no RDMA device has the address 127.0.0.1";
-    let status = assert_fails(Listener::new(&RdmaOptions::new(), ends_at(loopback)), words);
-    assert_eq!(status.code(), Code::Unavailable);
     let options = RdmaOptions::new().local_address(loopback).unwrap();
-    assert_fails(dial(&options, ends()), words);
+    let status = assert_fails(Server::new(&options, ends()), words);
+    assert_eq!(status.code(), Code::Unavailable);
+    assert_fails(dial(&options, ends(), true), words);
 }
 
 #[tokio::test]
@@ -191,10 +187,20 @@ async fn the_options_reach_the_queue_pair() {
     let options = RdmaOptions::new().traffic_class(104);
     let options = options.ack_timeout(Duration::from_millis(200)).unwrap();
     for link in connect(&options, &options).await {
-        let attributes = link.nic().attributes();
-        assert_eq!((attributes.timeout, attributes.retry_cnt), (16, 6));
+        let attributes = link.queue_pair().attributes();
         assert!(attributes.max_rd_atomic > 0);
+        // On iWARP it is TCP that sends again.
+        assert!(is_iwarp(&link) || (attributes.timeout, attributes.retry_cnt) == (16, 6));
         let path = attributes.ah_attr;
         assert!(path.is_global == 0 || path.grh.traffic_class == 104);
     }
+}
+
+#[tokio::test]
+async fn offers_share_one_listener_for_each_address() {
+    let [first, second] = [(); 2].map(|()| Server::new(&RdmaOptions::new(), ends()).unwrap());
+    let [first, second] = [first.invitation(), second.invitation()];
+    assert_eq!(first.listeners, second.listeners);
+    assert_eq!(first.listeners[0].0, ends().local.ip());
+    assert_ne!(first.token, second.token);
 }

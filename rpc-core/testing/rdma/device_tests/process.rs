@@ -7,18 +7,20 @@ use std::process::{Command, Stdio};
 
 use ringcall_test_support::{in_own_process, rerun};
 use rustix::process::{Resource, Rlimit, geteuid, setrlimit};
-use zerocopy::{FromBytes, IntoBytes};
 
 use super::*;
-use crate::transport::rdma::setup::Invitation;
 use crate::transport::rdma::traffic::pooled;
 
 #[tokio::test]
 async fn a_killed_peer_wakes_an_idle_link_with_an_error() {
     let options = RdmaOptions::new();
     let Some(mut command) = rerun(&[]) else {
-        let listener = Listener::new(&options, ends()).unwrap();
-        let bytes = listener.invitation.as_bytes().iter().map(u8::to_string);
+        let listener = Server::new(&options, ends()).unwrap();
+        let bytes = listener
+            .invitation()
+            .encode()
+            .into_iter()
+            .map(|it| it.to_string());
         println!("invitation {}", bytes.collect::<Vec<_>>().join(" "));
         let mut link = listener.join().await.unwrap();
         // It waits for a frame that never comes, or for the parent's end.
@@ -28,9 +30,9 @@ async fn a_killed_peer_wakes_an_idle_link_with_an_error() {
     let mut lines = BufReader::new(server.stdout.as_mut().unwrap()).lines();
     let numbers = lines.find_map(|line| Some(line.ok()?.split_once("invitation ")?.1.to_owned()));
     let bytes: Vec<u8> = numbers.unwrap().split(' ').flat_map(str::parse).collect();
-    let invitation = Invitation::read_from_bytes(&bytes).unwrap();
-    let client = Client::new(&options, ends()).unwrap();
-    let mut link = client.join(invitation).await.unwrap();
+    let invitation = Invitation::decode(&bytes).unwrap();
+    let client = Client::new(&options, ends(), true).unwrap();
+    let mut link = client.join(&invitation).await.unwrap();
     drive(&mut link, Traffic::small(0, 1)).await.unwrap();
 
     server.kill().unwrap();
@@ -71,17 +73,14 @@ async fn a_low_memlock_limit_is_named_with_the_need_and_the_cure() {
     if !in_own_process(&[]) {
         return;
     }
-    let listener = Listener::new(&RdmaOptions::new(), ends()).unwrap();
-    limit_memlock(256 << 10);
-    let client = Client::new(&RdmaOptions::new(), ends()).unwrap();
-    let on_client = client.join(listener.invitation).await.map(drop);
-    let on_server = Listener::new(&RdmaOptions::new(), ends()).map(drop);
-    for result in [on_client, on_server] {
-        let status = assert_fails(result, "cannot register 580 KiB");
-        assert_eq!(status.code(), Code::ResourceExhausted);
-        assert!(status.message().contains("limit is 256 KiB"), "{status}");
-        assert!(status.message().contains("ulimit -l"), "{status}");
-    }
+    limit_memlock(128 << 10);
+    let server = Server::new(&RdmaOptions::new(), ends()).unwrap();
+    let invitation = server.invitation();
+    let client = Client::new(&RdmaOptions::new(), ends(), true).unwrap();
+    let status = assert_fails(client.join(&invitation).await, "cannot register 132 KiB");
+    assert_eq!(status.code(), Code::ResourceExhausted);
+    assert!(status.message().contains("limit is 128 KiB"), "{status}");
+    assert!(status.message().contains("ulimit -l"), "{status}");
 }
 
 fn descriptors() -> BTreeSet<String> {
@@ -107,7 +106,7 @@ async fn children_inherit_no_descriptor_and_harm_no_transfer() {
         return;
     }
     let before = inherited();
-    let _listener = Listener::new(&RdmaOptions::new(), ends()).unwrap();
+    let _listener = Server::new(&RdmaOptions::new(), ends()).unwrap();
     let [mut client, mut server] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
     assert_eq!(inherited(), before);
     exchange(&mut client, &mut server, 100).await;
@@ -119,24 +118,32 @@ async fn closed_links_and_abandoned_set_ups_leave_nothing_behind() {
         return;
     }
     let options = RdmaOptions::new();
-    // librdmacm keeps a device open once it has been used.
+    let unpinned = pinned();
+    let until = async |condition: &dyn Fn() -> bool| {
+        while !condition() {
+            tokio::time::sleep(Duration::from_millis(10)).await;
+        }
+    };
+    // A device stays open once it has been used. A group's channel closes before it unpins.
     connect(&options, &options).await;
-    let before = (descriptors(), pinned());
+    until(&|| pinned() == unpinned).await;
+    let before = descriptors();
     for polls in 0..12 {
-        // It closes with a memory window still bound.
+        // It closes with two lanes.
         let buffers = [vec![1; 100_000].into()];
         remote::hand_over(&mut connect(&options, &options).await, &buffers).await;
-        let listener = Listener::new(&options, ends()).unwrap();
-        let client = Client::new(&options, ends()).unwrap();
+        let listener = Server::new(&options, ends()).unwrap();
+        let client = Client::new(&options, ends(), true).unwrap();
+        let invitation = listener.invitation();
         let give_up = async {
             for _ in 0..polls {
                 tokio::task::yield_now().await;
             }
         };
         tokio::select! {
-            _ = async { tokio::join!(client.join(listener.invitation), listener.join()) } => {}
+            _ = async { tokio::join!(client.join(&invitation), listener.join()) } => {}
             () = give_up => {}
         }
     }
-    assert_eq!((descriptors(), pinned()), before);
+    until(&|| pinned() == unpinned && descriptors() == before).await;
 }

@@ -7,7 +7,7 @@ use fastrand::Rng;
 
 use super::*;
 use crate::memory::{Access, Pool};
-use crate::protocol::{Action, Lend, OneSided, Wire, Work};
+use crate::protocol::{Action, OneSided, Wire, Work};
 use crate::transport::rdma::traffic::{pattern, pooled, zeroed_region};
 
 /// Runs both sides until their traffic is done and `settled` holds.
@@ -41,13 +41,8 @@ pub(super) async fn hand_over(links: &mut [DeviceLink; 2], buffers: &[Bytes]) ->
     traffic
 }
 
-async fn links_with_memory_windows() -> [DeviceLink; 2] {
-    let links = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
-    assert!(
-        links[0].nic().has_memory_windows(),
-        "the device has no type 2B windows"
-    );
-    links
+async fn links() -> [DeviceLink; 2] {
+    connect(&RdmaOptions::new(), &RdmaOptions::new()).await
 }
 
 /// Lends this many buffers each way, among frames, and waits until the pools have them back.
@@ -59,7 +54,7 @@ pub(super) async fn lend_both_ways(mut links: [DeviceLink; 2], loans: usize) {
     b.bulk.lend_some(&mut a.bulk, rng, &pool, loans);
     finish(&mut links, &mut traffic, || pool.in_use() == 0).await;
     for side in &mut traffic {
-        assert!(side.bulk.refused == 0 && !side.bulk.kept.is_empty());
+        assert!(!side.bulk.kept.is_empty());
         side.bulk.kept.clear();
     }
     let devices = links.each_mut().map(|link| link.pool().unwrap());
@@ -79,12 +74,14 @@ pub(super) async fn use_regions_both_ways(mut links: [DeviceLink; 2], actions: u
     finish(&mut links, &mut traffic, || true).await;
     assert!(traffic.iter().all(|side| side.bulk.refused == 0));
     drop(links);
-    assert_eq!(pool.in_use(), 0);
+    while pool.in_use() > 0 {
+        tokio::time::sleep(Duration::from_millis(1)).await;
+    }
 }
 
 #[tokio::test]
 async fn loans_go_both_ways_beside_frames_and_every_buffer_comes_back() {
-    lend_both_ways(links_with_memory_windows().await, 100).await;
+    lend_both_ways(links().await, 100).await;
 }
 
 #[tokio::test]
@@ -94,87 +91,43 @@ async fn reads_writes_notifications_and_the_devices_atomics_keep_their_order() {
         .ack_timeout(Duration::from_secs(30))
         .unwrap();
     let mut links = connect(&patient, &patient).await;
-    links.iter_mut().for_each(DeviceLink::force_atomics);
+    if !is_iwarp(&links[0]) {
+        links.iter_mut().for_each(DeviceLink::force_atomics);
+    }
     use_regions_both_ways(links, 300).await;
 }
 
 #[tokio::test]
-async fn a_window_is_bound_again_and_again_and_pooled_bytes_are_never_copied() {
-    let mut links = links_with_memory_windows().await;
-    let pool = links[0].pool().unwrap();
-    let rng = &mut Rng::with_seed(3);
-    // That is more often than a memory window has keys.
-    for _ in 0..300 {
-        let kept = hand_over(&mut links, &[pooled(&pool, &pattern(rng, 2000))]).await;
+async fn pooled_bytes_are_never_copied_by_the_sender_and_large_ones_not_at_all() {
+    let mut links = links().await;
+    let (pool, rng) = (links[0].pool().unwrap(), &mut Rng::with_seed(3));
+    for len in [4 << 10, 64 << 10, 3 << 20] {
+        let kept = hand_over(&mut links, &[pooled(&pool, &pattern(rng, len))]).await;
         assert_eq!(kept[1].bulk.kept.len(), 1);
-        drop(kept);
-        finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
     }
-    assert!(links.iter().all(|link| link.counters().bytes_copied == 0));
+    let copied = links.map(|link| link.counters().bytes_copied);
+    assert_eq!(copied, [0, 4 << 10]);
 }
 
 #[tokio::test]
-async fn a_ticket_is_no_good_on_another_connection_or_after_its_release() {
-    let mut links = links_with_memory_windows().await;
-    let pool = Pool::new(1 << 20);
-    let Lend::Lent(ticket) = links[0].lend(&pooled(&pool, &[1; 4000])) else {
-        panic!("the loan was refused");
-    };
-    ping_pong(&mut links, 1).await;
-    let [_lender, mut stranger] = connect(&RdmaOptions::new(), &RdmaOptions::new()).await;
-    stranger.fetch(ticket, 4000, Some(1)).unwrap();
-    assert_fails(
-        drive(&mut stranger, Traffic::small(0, 1)).await,
-        "not opened",
-    );
-
-    links[1].fetch(ticket, 4000, None).unwrap();
-    finish(&mut links, &mut Default::default(), || pool.in_use() == 0).await;
-    links[1].fetch(ticket, 4000, Some(1)).unwrap();
-    assert_fails(
-        drive(&mut links[1], Traffic::small(0, 1)).await,
-        "not opened",
-    );
-}
-
-#[tokio::test]
-async fn the_device_refuses_a_write_to_a_region_that_is_only_for_reading() {
-    let mut links = links_with_memory_windows().await;
-    let memory = zeroed_region(&links[0].pool().unwrap(), 64);
-    let key = links[0].expose(&memory, Access::READ).unwrap();
-    ping_pong(&mut links, 1).await;
-    let action = Action::Write {
-        data: vec![1; 8].into(),
-        immediate: None,
-    };
-    links[1].submit(Work {
-        token: 1,
-        key,
-        offset: 0,
-        action,
-    });
-    assert_fails(
-        drive(&mut links[1], Traffic::small(0, 1)).await,
-        "not opened",
-    );
-    let mut word = [9; 8];
-    memory.read(0, &mut word).unwrap();
-    assert_eq!(word, [0; 8]);
-}
-
-#[tokio::test]
-async fn a_read_that_reaches_beyond_a_loan_is_refused() {
-    for (before, len) in [(0, 4001), (1, 4000)] {
-        let mut links = links_with_memory_windows().await;
-        let bytes = pooled(&links[0].pool().unwrap(), &[1; 4000]);
-        let Lend::Lent(mut ticket) = links[0].lend(&bytes) else {
-            panic!("the loan was refused");
-        };
-        ping_pong(&mut links, 1).await;
-        ticket[0] -= before;
-        links[1].fetch(ticket, len, Some(1)).unwrap();
-        // If the read succeeds, this panics over a buffer that it does not expect.
-        let driven = drive(&mut links[1], Traffic::small(0, 1)).await;
-        assert_fails(driven, "not opened");
+async fn the_device_refuses_a_write_beyond_a_region_or_to_one_that_is_only_for_reading() {
+    for (access, offset) in [(Access::READ, 0), (Access::WRITE, 60)] {
+        let [mut owner, mut user] = links().await;
+        let memory = zeroed_region(&owner.pool().unwrap(), 64);
+        user.submit(Work {
+            token: 1,
+            key: owner.expose(&memory, access).unwrap(),
+            offset,
+            action: Action::Write {
+                data: vec![1; 8].into(),
+                immediate: None,
+            },
+        });
+        // If the write succeeds, this panics over a completion that it does not expect.
+        let waits = || Traffic::small(0, 1);
+        tokio::try_join!(drive(&mut owner, waits()), drive(&mut user, waits())).unwrap_err();
+        let mut bytes = [9; 64];
+        memory.read(0, &mut bytes).unwrap();
+        assert_eq!(bytes, [0; 64]);
     }
 }

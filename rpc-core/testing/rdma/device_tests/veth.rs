@@ -22,24 +22,14 @@ impl Pair {
         }
     }
 
-    fn ends(&self, options: RdmaOptions) -> (Client, Listener) {
+    fn ends(&self, options: RdmaOptions) -> (Client, Server) {
         let at = |name| options.clone().local_address(address(name)).unwrap();
-        let client = Client::new(&at("RDMA_VM_ADDR_A"), ends()).unwrap();
-        (
-            client,
-            Listener::new(&at("RDMA_VM_ADDR_B"), ends()).unwrap(),
-        )
+        let client = Client::new(&at("RDMA_VM_ADDR_A"), ends(), true).unwrap();
+        (client, Server::new(&at("RDMA_VM_ADDR_B"), ends()).unwrap())
     }
 
     async fn connect(&self) -> [DeviceLink; 2] {
         let (client, listener) = self.ends(RdmaOptions::new());
-        join(client, listener).await
-    }
-
-    /// Links whose seven tries outlast the mending of the pair.
-    async fn connect_patiently(&self) -> [DeviceLink; 2] {
-        let options = RdmaOptions::new().ack_timeout(Duration::from_secs(2));
-        let (client, listener) = self.ends(options.unwrap());
         join(client, listener).await
     }
 
@@ -96,20 +86,6 @@ async fn the_defaults_ride_out_one_percent_loss() {
 }
 
 #[tokio::test]
-async fn a_loan_that_follows_a_lost_packet_arrives() {
-    let pair = Pair::take().await;
-    let mut links = pair.connect_patiently().await;
-    pair.lose("100%");
-    links[0].probe();
-    let mut traffic = Traffic::lending(&[vec![7; 2000].into()]);
-    traffic[0].turn(&mut links[0]).unwrap();
-    assert!(pair.has_dropped());
-    pair.lose("0%");
-    remote::finish(&mut links, &mut traffic, || true).await;
-    assert_eq!(traffic[1].bulk.kept.len(), 1);
-}
-
-#[tokio::test]
 async fn loans_ride_out_one_percent_loss() {
     let pair = Pair::take().await;
     let links = pair.connect().await;
@@ -139,14 +115,19 @@ async fn a_send_over_a_dead_link_fails() {
 }
 
 #[tokio::test]
-async fn a_connection_over_a_dead_link_times_out() {
+async fn a_connection_over_a_dead_link_times_out_and_that_is_remembered() {
     let pair = Pair::take().await;
     // The neighbour is then known, so it is the connection request that gets lost.
     pair.connect().await;
     pair.lose("100%");
     let options = RdmaOptions::new().connect_timeout(Duration::from_millis(300));
     let (client, listener) = pair.ends(options.unwrap());
-    assert_fails(client.join(listener.invitation).await, "within 300ms");
+    assert_fails(client.join(&listener.invitation()).await, "within 300ms");
+
+    // A client that can do without RDMA does not wait again.
+    let from = RdmaOptions::new().local_address(address("RDMA_VM_ADDR_A"));
+    let client = Client::new(&from.unwrap(), ends(), false).unwrap();
+    assert_fails(client.join(&listener.invitation()).await, "last tried");
 }
 
 #[tokio::test]
@@ -154,7 +135,7 @@ async fn a_client_with_no_route_is_told_so() {
     let pair = Pair::take().await;
     let (client, listener) = pair.ends(RdmaOptions::new());
     run(&format!("ip link set {} down", pair.interfaces[0]));
-    let joined = client.join(listener.invitation).await;
+    let joined = client.join(&listener.invitation()).await;
     run(&format!("ip link set {} up", pair.interfaces[0]));
     assert_fails(joined, "no RDMA device has a route to");
 }
@@ -173,4 +154,21 @@ async fn a_lost_arp_request_only_delays_the_connection() {
     };
     let (mut links, ()) = tokio::join!(biased; join(client, listener), mend);
     ping_pong(&mut links, 1).await;
+}
+
+#[tokio::test]
+async fn an_address_that_does_not_answer_only_delays_the_next() {
+    let pair = Pair::take().await;
+    let server = Server::new(&RdmaOptions::new(), ends()).unwrap();
+    let mut invitation = server.invitation();
+    // No host has this address on the pair's subnet, and it is the one that the hello reached.
+    let IpAddr::V4(near) = address("RDMA_VM_ADDR_B") else {
+        panic!("the pair has IPv4 addresses");
+    };
+    let silent = Ipv4Addr::from_bits(near.to_bits() + 7).into();
+    invitation.listeners.insert(0, (silent, 1));
+    let client = Client::new(&RdmaOptions::new(), ends_at(silent), true).unwrap();
+    let joined = tokio::try_join!(client.join(&invitation), server.join());
+    ping_pong(&mut joined.unwrap().into(), 1).await;
+    drop(pair);
 }

@@ -1,106 +1,67 @@
-//! What one model NIC may touch: its regions, and the memory windows that are bound to them.
+//! What the model's NICs may touch.
 
+use std::collections::BTreeMap;
 use std::ops::Range;
-use std::sync::{Arc, Weak};
 use std::{ptr, slice};
 
-use crate::memory::{Access, Slab};
-use crate::transport::rdma::data_path::nic::{
-    BindInfo, MemoryWindow, Registration, RemoteAddr, Sge,
-};
-use crate::types::Status;
+use crate::memory::Access;
+use crate::transport::rdma::data_path::nic::{Keys, RemoteAddr, Sge};
 
-/// Registered addresses. A region's key is its place in the list, from 1.
-type Region = Range<usize>;
-
-#[derive(Default)]
-pub(super) struct Regions {
-    all: Vec<Weak<Region>>,
-    /// The most that may be registered for slabs.
-    pub(super) allowance: usize,
+pub(super) struct Region {
+    pub(super) side: usize,
+    pub(super) domain: usize,
+    pub(super) addresses: Range<usize>,
+    pub(super) remote: Access,
 }
+
+/// By their keys, of which the local and the remote one are the same, and easy to guess.
+#[derive(Default)]
+pub(super) struct Regions(pub(super) BTreeMap<u32, Region>);
 
 impl Regions {
-    /// The region lasts until the result is dropped.
-    pub(super) fn add(&mut self, start: *mut u8, len: usize) -> (Arc<Region>, u32) {
-        let region = Arc::new(start.expose_provenance()..start.addr() + len);
-        self.all.push(Arc::downgrade(&region));
-        (region, self.all.len() as u32)
+    pub(super) fn add(&mut self, key: u32, region: Region) -> Keys {
+        self.0.insert(key, region);
+        let (local, remote) = (key, key);
+        Keys { local, remote }
     }
 
-    /// `device` tells this NIC from every other that the slab may meet.
-    pub(super) fn register(&mut self, device: usize, slab: &Slab) -> Result<Registration, Status> {
-        let kept = slab.registration(device, || {
-            let slabs = self.all.iter().skip(1).filter_map(Weak::upgrade);
-            match slabs.map(|region| region.len()).sum::<usize>() + slab.len() <= self.allowance {
-                true => Ok(self.add(slab.as_ptr(), slab.len())),
-                false => Err(Status::resource_exhausted("the memlock limit is used up")),
-            }
-        })?;
-        let (handle, key) = (kept.1 as usize, kept.1);
-        Ok(Registration { handle, key })
+    /// Returns the rights that peers have on the memory.
+    pub(super) fn check(&self, domain: usize, sge: Sge) -> Access {
+        let (address, key) = (sge.start.addr() as u64, sge.key);
+        let found = self.reach(
+            domain,
+            RemoteAddr { address, key },
+            sge.len as usize,
+            Access::NONE,
+        );
+        assert!(
+            found.is_some(),
+            "memory that is not registered in the domain"
+        );
+        self.0[&key].remote
     }
 
-    pub(super) fn check(&self, sge: Sge) {
-        let region = self.all[sge.key as usize - 1].upgrade();
-        let (region, start) = (region.expect("the region is gone"), sge.start.addr());
-        let inside = region.start <= start && start + sge.len as usize <= region.end;
-        assert!(inside, "unregistered memory");
-    }
-}
-
-struct Slot {
-    key: u32,
-    /// What it shows, and what a memory window that is only for reading showed at first.
-    bound: Option<(Sge, Access, Option<Vec<u8>>)>,
-}
-
-/// A memory window's key is its place in the list, and then a byte of generation.
-#[derive(Default)]
-pub(super) struct MemoryWindows(Vec<Slot>);
-
-impl MemoryWindows {
-    pub(super) fn create(&mut self, most: usize) -> Option<MemoryWindow> {
-        let handle = Some(self.0.len()).filter(|count| *count < most)?;
-        let key = (handle as u32) << 8 | 0xfd;
-        self.0.push(Slot { key, bound: None });
-        Some(MemoryWindow { handle, key })
-    }
-
-    pub(super) fn bind(&mut self, binding: BindInfo, regions: &Regions) {
-        let slot = &mut self.0[binding.window.handle];
-        assert!(slot.bound.is_none(), "the window is bound already");
-        assert!(binding.len > 0, "a type 2 window cannot be empty");
-        assert_eq!(slot.key, binding.window.key);
-        let start = ptr::with_exposed_provenance_mut(binding.address as usize);
-        let sge = (binding.registration.at(start)).part(0, binding.len as usize);
-        regions.check(sge);
-        let shown = (binding.access == Access::READ).then(|| read(sge));
-        slot.key = binding.key;
-        slot.bound = Some((sge, binding.access, shown));
-    }
-
-    pub(super) fn invalidate(&mut self, key: u32, regions: &Regions) {
-        let slot = &mut self.0[key as usize >> 8];
-        assert_eq!(slot.key, key);
-        let (sge, _, shown) = slot.bound.take().expect("the window is not bound");
-        regions.check(sge);
-        let same = shown.is_none_or(|shown| shown == read(sge));
-        assert!(same, "a buffer changed while it was lent");
-    }
-
-    /// The memory that the peer has asked for, if it may have it.
-    pub(super) fn reach(&self, remote: RemoteAddr, len: usize, needed: Access) -> Option<Sge> {
-        let slot = self.0.get(remote.key as usize >> 8)?;
-        let &(sge, access, _) = slot.bound.as_ref()?;
-        let offset = (remote.address as usize).checked_sub(sge.start.addr())?;
-        let fits = offset.checked_add(len)? <= sge.len as usize;
-        (slot.key == remote.key && fits && access.contains(needed)).then(|| sge.part(offset, len))
+    /// The memory that a queue pair's peer has asked for, if it may have it.
+    pub(super) fn reach(
+        &self,
+        domain: usize,
+        remote: RemoteAddr,
+        len: usize,
+        needed: Access,
+    ) -> Option<Sge> {
+        let (region, start) = (self.0.get(&remote.key)?, remote.address as usize);
+        let Range { start: first, end } = region.addresses;
+        let fits = first <= start && start.checked_add(len)? <= end;
+        (fits && region.domain == domain && region.remote.contains(needed))
+            .then(|| Sge::new(ptr::with_exposed_provenance_mut(start), len, remote.key))
     }
 }
 
 pub(super) fn read(sge: Sge) -> Vec<u8> {
-    // SAFETY: the SGE is one that posted work names, and its NIC has not been dropped.
+    if sge.is_none() {
+        return Vec::new();
+    }
+    // SAFETY: the SGE has been checked against a region that is still registered.
     unsafe { slice::from_raw_parts(sge.start, sge.len as usize) }.to_vec()
 }
 

@@ -1,237 +1,268 @@
-//! A strict model of two connected NICs, which does all that hardware may and Soft-RoCE does not.
+//! A strict model of two hosts' cards, which do all that hardware may and Soft-RoCE does not.
 //!
-//! Nothing moves until [`Fabric::step`], which makes one move that its seed chooses. A breach of
-//! the rules of verbs panics.
+//! Nothing moves until [`Fabric::step`], which makes one move that its seed chooses: of a queue
+//! pair, of a group's task, or of the thread for slow work. A breach of the rules of verbs panics.
 
+mod card;
+mod driver;
 mod memory;
-mod side;
+pub(super) mod profile;
+mod queues;
 
-use std::ops::Range;
-use std::ptr;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
-use std::sync::{Arc, Mutex, MutexGuard};
-use std::task::{Context, Poll};
+use std::cell::RefCell;
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
+use std::task::{Context, Waker};
 
 use fastrand::Rng;
 
-use self::memory::Regions;
-use self::side::Side;
-use super::nic::{
-    Limits, MemoryWindow, Nic, Receive, Registration, Sge, WorkCompletion, WorkRequest,
+pub(super) use self::card::ModelNic;
+use self::card::Resource;
+use self::profile::Profile;
+use self::queues::{CompletionQueue, Queues};
+use super::group::Group;
+use super::{
+    Agreement, Capabilities, Device, Job, LaneKind, LinkHandle, Nic, Path, RdmaLink, Trial,
 };
-use crate::memory::{Pool, Slab};
+use crate::memory::Access;
 use crate::sys::lock;
-use crate::transport::rdma::RdmaOptions;
 use crate::types::Status;
 
-/// What a NIC's atomics are atomic against.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Atomics {
-    /// It has none.
-    None,
-    /// Each other. It reads the word in one move, and writes it back in another.
-    Device,
-    /// The CPU too.
-    Global,
+pub(super) type ModelLink = RdmaLink<ModelNic>;
+
+type Shared = Arc<Mutex<State>>;
+
+#[derive(Default)]
+struct State {
+    queues: Queues,
+    /// Those for now, those for when all else is still, and those for [`Fabric::pass_time`].
+    jobs: [Vec<Job>; 3],
+    last_number: u32,
+    refuses_regions: bool,
+    refuses_lanes: bool,
 }
 
-/// What one NIC can do.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Device {
-    pub(super) limits: Limits,
-    /// With this many READs and atomics in flight, another holds up the send queue.
-    pub(super) reads: u8,
-    /// How many memory windows it has.
-    pub(super) memory_windows: usize,
-    pub(super) atomics: Atomics,
-    /// The bytes of slabs that it registers.
-    pub(super) lockable: usize,
-}
+impl State {
+    fn number(&mut self) -> u32 {
+        self.last_number += 1;
+        self.last_number
+    }
 
-impl Default for Device {
-    fn default() -> Self {
-        Self {
-            limits: Limits {
-                max_inline: 96,
-                ..RdmaOptions::new().limits(u32::MAX)
-            },
-            reads: 16,
-            memory_windows: 1000,
-            atomics: Atomics::Global,
-            lockable: 64 << 20,
-        }
+    fn pinned(&self, side: usize) -> usize {
+        let own = self.queues.regions.0.values().filter(|it| it.side == side);
+        own.map(|region| region.addresses.len()).sum()
+    }
+
+    fn completion_queue(&mut self, queue: &Resource) -> &mut CompletionQueue {
+        self.queues.completions.get_mut(&queue.number).unwrap()
     }
 }
 
-struct State {
-    sides: [Side; 2],
-    regions: [Regions; 2],
-    rng: Rng,
+/// A client's host, a server's, and the wire between them.
+pub(super) struct Fabric {
+    state: Shared,
+    rng: RefCell<Rng>,
+    cards: [Profile; 2],
+    devices: [Arc<Device<ModelNic>>; 2],
+    pub(super) capabilities: [Capabilities; 2],
+    /// Each group, and whether its task is taking a nap.
+    groups: RefCell<Vec<(Weak<Group<ModelNic>>, bool)>>,
 }
 
-/// Both NICs and the wire between them.
-#[derive(Clone)]
-pub(super) struct Fabric(Arc<Mutex<State>>);
-
 impl Fabric {
-    pub(super) fn new(seed: u64, devices: [Device; 2]) -> (Self, [ModelNic; 2]) {
-        let fabric = Self(Arc::new(Mutex::new(State {
-            sides: devices.map(Side::new),
-            regions: Default::default(),
-            rng: Rng::with_seed(seed),
-        })));
-        let nics = [0, 1].map(|side| ModelNic::new(&fabric, side, devices[side]));
-        (fabric, nics)
+    /// Opens both devices, and tries what they can do.
+    pub(super) fn new(seed: u64, cards: [Profile; 2]) -> Self {
+        let state = Shared::default();
+        let device = |side| Device::new(ModelNic::new(&state, side, cards[side])).unwrap();
+        let mut fabric = Self {
+            devices: [0, 1].map(device),
+            state,
+            rng: Rng::with_seed(seed).into(),
+            cards,
+            capabilities: Default::default(),
+            groups: RefCell::default(),
+        };
+        fabric.capabilities = fabric.devices.each_ref().map(|device| {
+            let (mut trial, cable) = (Trial::new(device).unwrap(), fabric.lock().number());
+            (0..2).for_each(|_| trial.add(&cable).unwrap());
+            while trial.advance().is_none() {
+                assert!(fabric.step());
+            }
+            trial.found()
+        });
+        fabric
     }
 
     fn lock(&self) -> MutexGuard<'_, State> {
-        lock(&self.0)
+        lock(&self.state)
+    }
+
+    /// A client's link and a server's, whose probe has been sent.
+    pub(super) fn try_connect(&self) -> Result<[ModelLink; 2], Status> {
+        let cable = self.lock().number();
+        let link = |side: usize| {
+            let (options, capabilities) = (self.cards[side].options(), self.capabilities[side]);
+            let handle = self.devices[side].admit(&options, capabilities, None)?;
+            let (group, mut groups) =
+                (Arc::downgrade(&handle.seat.group), self.groups.borrow_mut());
+            if !groups.iter().any(|(known, _)| known.ptr_eq(&group)) {
+                groups.push((group, false));
+            }
+            RdmaLink::new(handle, &cable)
+        };
+        let mut links = [link(0)?, link(1)?];
+        let handles = links.each_ref().map(|link| Arc::downgrade(link.handle()));
+        let mut path: Box<dyn Path> = Box::new(ClientPath(self.state.clone(), handles));
+        for side in [0, 1] {
+            let ([peer_depth, credits], both) = (links[1 - side].credits(), self.capabilities);
+            let agreement = Agreement {
+                peer_depth,
+                credits,
+                reads: self.cards[0].reads.min(self.cards[1].reads),
+                regions: both.iter().all(Capabilities::has_regions),
+                atomics: both.iter().all(|able| able.atomics),
+            };
+            links[side].start(agreement, std::mem::replace(&mut path, Box::new(())));
+        }
+        links[0].probe();
+        Ok(links)
     }
 
     /// Makes one move, or returns false if there is none to make.
     pub(super) fn step(&self) -> bool {
-        let state = &mut *self.lock();
-        let mut moves = [0, 1, 2, 3, 4, 5];
-        state.rng.shuffle(&mut moves);
-        moves.into_iter().any(|choice| {
-            let side = choice % 2;
-            let [this, peer] = state.sides.get_disjoint_mut([side, 1 - side]).unwrap();
-            match choice / 2 {
-                0 => this.transmit(peer, &state.regions[side]),
-                1 => this.acknowledge(peer, &state.regions[side]),
-                _ => this.report_receive(),
-            }
+        let mut kinds = [Self::step_queues, Self::step_queues, Self::step_others];
+        self.rng.borrow_mut().shuffle(&mut kinds);
+        kinds.iter().any(|step| step(self)) || self.step_groups(true) || self.run_job(1)
+    }
+
+    fn step_queues(&self) -> bool {
+        let queues = &mut self.lock().queues;
+        let numbers = Vec::from_iter(queues.pairs.keys().copied());
+        let count = 4 * numbers.len();
+        let first = self.rng.borrow_mut().usize(..=count);
+        let mut moves = (first..first + count).map(|choice| choice % count);
+        moves.any(|choice| queues.step(numbers[choice / 4], choice % 4))
+    }
+
+    fn step_others(&self) -> bool {
+        let jobs_first = self.rng.borrow_mut().bool();
+        (jobs_first && self.run_job(0)) || self.step_groups(false) || self.run_job(0)
+    }
+
+    /// Gives a group its event, or with `naps_end` the end of its nap.
+    fn step_groups(&self, naps_end: bool) -> bool {
+        let mut cx = Context::from_waker(Waker::noop());
+        self.groups.borrow_mut().iter_mut().any(|(group, naps)| {
+            let Some(group) = group.upgrade() else {
+                return false;
+            };
+            let has_fired = ModelNic::poll_event(&group.completions, &mut cx).is_ready();
+            let runs = has_fired || (*naps && naps_end);
+            *naps = if runs {
+                group.on_event(!has_fired)
+            } else {
+                *naps
+            };
+            runs
         })
+    }
+
+    fn run_job(&self, queue: usize) -> bool {
+        let mut state = self.lock();
+        let jobs = &mut state.jobs[queue];
+        if jobs.is_empty() {
+            return false;
+        }
+        let job = jobs.swap_remove(self.rng.borrow_mut().usize(..jobs.len()));
+        drop(state);
+        job();
+        true
     }
 
     pub(super) fn settle(&self) {
         while self.step() {}
     }
 
+    /// The same, in less time than a nap takes.
+    pub(super) fn settle_quickly(&self) {
+        while self.step_queues() || self.step_others() {}
+    }
+
+    /// Lets each group do its upkeep once.
+    pub(super) fn pass_time(&self) {
+        let jobs = std::mem::take(&mut self.lock().jobs[2]);
+        jobs.into_iter().for_each(|job| job());
+        self.settle();
+    }
+
     /// Delivers a packet that no link would send.
-    pub(super) fn forge(&self, to: usize, packet: &[u8]) {
-        self.lock().sides[to].accept(packet, None);
+    pub(super) fn forge(&self, to: &ModelLink, packet: &[u8]) {
+        let taken = self.lock().queues.accept(to.queue_pair().number, packet);
+        assert_eq!(taken, Ok(true));
     }
 
-    pub(super) fn refuse_sends_after(&self, side: usize, sends: usize) {
-        self.lock().sides[side].send_allowance = Some(sends);
+    pub(super) fn refuse_sends_after(&self, link: &ModelLink, sends: usize) {
+        self.lock().queues.pair(link.queue_pair().number).allowance = sends;
     }
-}
 
-pub(super) struct ModelNic {
-    fabric: Fabric,
-    side: usize,
-    /// No other model has it.
-    name: usize,
-    device: Device,
-    pool: Pool,
-    memory: Sge,
-    _region: Arc<Range<usize>>,
-}
+    pub(super) fn refuse_regions(&self) {
+        self.lock().refuses_regions = true;
+    }
 
-impl ModelNic {
-    fn new(fabric: &Fabric, side: usize, device: Device) -> Self {
-        static NAMES: AtomicUsize = AtomicUsize::new(0);
-        let (name, len) = (NAMES.fetch_add(1, Relaxed), device.limits.memory());
-        let start = Box::into_raw(vec![0u64; len / 8].into_boxed_slice()).cast();
-        let regions = &mut fabric.lock().regions[side];
-        let (region, key) = regions.add(start, len);
-        regions.allowance = device.lockable;
-        let hook = fabric.clone();
-        let register = move |slab: &Slab| hook.lock().regions[side].register(name, slab).map(drop);
-        Self {
-            fabric: fabric.clone(),
-            side,
-            name,
-            device,
-            pool: Pool::private(1 << 30, None, register),
-            memory: Sge {
-                start,
-                len: len as u32,
-                key,
-            },
-            _region: region,
-        }
+    pub(super) fn refuse_lanes(&self) {
+        self.lock().refuses_lanes = true;
+    }
+
+    /// The bytes that a host has registered.
+    pub(super) fn pinned(&self, side: usize) -> usize {
+        self.lock().pinned(side)
+    }
+
+    pub(super) fn queue_pairs(&self) -> usize {
+        self.lock().queues.pairs.len()
+    }
+
+    /// The keys of a host's regions that are open to some peer.
+    pub(super) fn open_keys(&self, side: usize) -> Vec<u32> {
+        let state = self.lock();
+        let regions = state.queues.regions.0.iter();
+        let open = regions.filter(|(_, it)| it.side == side && it.remote != Access::NONE);
+        open.map(|(key, _)| *key).collect()
+    }
+
+    /// How often a link's completion queue has been polled, and has raised an event.
+    pub(super) fn polls_and_events(&self, link: &ModelLink) -> [usize; 2] {
+        let mut state = self.lock();
+        let queue = state.completion_queue(&link.handle().seat.group.completions);
+        [queue.polls, queue.events]
     }
 }
 
-// SAFETY: the memory is zeroed words of the right size, and `drop` forgets all work and memory
-// windows before it is freed.
-unsafe impl Nic for ModelNic {
-    fn limits(&self) -> Limits {
-        self.device.limits
-    }
-
-    fn memory(&self) -> Sge {
-        self.memory
-    }
-
-    fn pool(&self) -> &Pool {
-        &self.pool
-    }
-
-    fn pool_capacity(&self) -> usize {
-        self.device.lockable
-    }
-
-    fn register(&self, slab: &Slab) -> Result<Registration, Status> {
-        self.fabric.lock().regions[self.side].register(self.name, slab)
-    }
-
-    fn create_memory_window(&mut self) -> Option<MemoryWindow> {
-        self.fabric.lock().sides[self.side]
-            .memory_windows
-            .create(self.device.memory_windows)
-    }
-
-    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status> {
-        let state = &mut *self.fabric.lock();
-        state.sides[self.side].post(work, &state.regions[self.side])
-    }
-
-    unsafe fn post_receives(
-        &mut self,
-        receives: impl Iterator<Item = Receive>,
-    ) -> Result<(), Status> {
-        let state = &mut *self.fabric.lock();
-        for receive in receives {
-            state.regions[self.side].check(receive.buffer);
-            state.sides[self.side].post_receive(receive);
-        }
-        Ok(())
-    }
-
-    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool {
-        let state = &mut *self.fabric.lock();
-        let batch = state.rng.usize(1..=8);
-        (0..batch)
-            .map_while(|_| state.sides[self.side].poll())
-            .for_each(each);
-        state.sides[self.side].completions.is_empty()
-    }
-
-    fn arm(&mut self) -> Result<(), Status> {
-        self.fabric.lock().sides[self.side].armed = true;
-        Ok(())
-    }
-
-    /// Tests ask again after every step, so no waker is kept.
-    fn poll_wake(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Status>> {
-        match std::mem::take(&mut self.fabric.lock().sides[self.side].fired) {
-            true => Poll::Ready(Ok(())),
-            false => Poll::Pending,
-        }
-    }
-}
-
-impl Drop for ModelNic {
+impl Drop for Fabric {
     fn drop(&mut self) {
-        let side = &mut self.fabric.lock().sides[self.side];
-        *side = Side::new(self.device);
-        side.dropped = true;
-        let words = self.memory.len as usize / 8;
-        let memory = ptr::slice_from_raw_parts_mut(self.memory.start.cast::<u64>(), words);
-        // SAFETY: it came from `Box::into_raw`, and the fabric no longer points into it.
-        drop(unsafe { Box::from_raw(memory) });
+        if !std::thread::panicking() {
+            self.settle();
+            let jobs = std::mem::take(&mut self.lock().jobs);
+            drop(jobs);
+        }
+    }
+}
+
+struct ClientPath(Shared, [Weak<LinkHandle<ModelNic>>; 2]);
+
+impl Path for ClientPath {
+    fn open(&self, kind: LaneKind) {
+        let (handles, mut state) = (self.1.clone(), lock(&self.0));
+        let (cable, refuses) = (state.number(), state.refuses_lanes);
+        state.jobs[0].push(Box::new(move || {
+            let [Some(client), server] = handles.map(|handle| handle.upgrade()) else {
+                return;
+            };
+            let lane = client.create(kind, &cable).and_then(|lane| {
+                let server = server.filter(|_| !refuses);
+                let server = server.ok_or_else(|| Status::unavailable("the lane was rejected"))?;
+                server.accept(kind.mirrored(), &cable).map(|()| lane)
+            });
+            client.connected(kind, lane);
+        }));
     }
 }

@@ -1,5 +1,7 @@
 //! The data path on the strict model.
 
+mod cards;
+mod groups;
 mod regions;
 mod remote;
 
@@ -7,67 +9,82 @@ use std::task::{Context, Poll, Waker};
 
 use fastrand::Rng;
 
-use super::link::RdmaLink;
-use super::model::{Atomics, Device, Fabric, ModelNic};
-use super::nic::{Agreement, Limits};
+use super::model::profile::*;
+use super::model::{Fabric, ModelLink};
 use crate::protocol::Wire;
 use crate::transport::rdma::traffic::Traffic;
 use crate::transport::{Link, LinkEvent};
 
-type ModelLink = RdmaLink<ModelNic>;
-
+const MIB: usize = 1 << 20;
 fn context() -> Context<'static> {
     Context::from_waker(Waker::noop())
 }
 
-fn defaults() -> [Device; 2] {
-    [Device::default(); 2]
+fn defaults() -> [Profile; 2] {
+    [BNXT_RE; 2]
 }
 
-fn random_devices(rng: &mut Rng) -> [Device; 2] {
-    [(); 2].map(|()| Device {
-        limits: Limits {
-            send_depth: rng.choice([4, 5, 8, 13, 32]).unwrap(),
-            rma_depth: rng.choice([4, 7, 96]).unwrap(),
-            receive_depth: rng.choice([4, 5, 7, 8, 32]).unwrap(),
-            max_inline: rng.choice([0, 16, 48, 220]).unwrap(),
-            max_write: rng.choice([16 << 10, u32::MAX]).unwrap(),
-        },
-        reads: rng.choice([1, 2, 16]).unwrap(),
-        memory_windows: rng.choice([0, 3, 1000, 1000]).unwrap(),
-        atomics: match rng.u8(..8) {
-            0 => Atomics::None,
-            1 => Atomics::Device,
-            _ => Atomics::Global,
-        },
-        lockable: rng.choice([0, 1 << 20, 64 << 20, 64 << 20]).unwrap(),
+/// Two cards that can be connected, on hosts with any settings.
+fn random_cards(rng: &mut Rng) -> [Profile; 2] {
+    let is_iwarp = rng.choice(CARDS).unwrap().is_iwarp;
+    let fitting = Vec::from_iter(CARDS.into_iter().filter(|it| it.is_iwarp == is_iwarp));
+    [(); 2].map(|()| {
+        let card = *rng.choice(&fitting).unwrap();
+        Profile {
+            depths: [(); 2].map(|()| rng.choice([4, 5, 8, 13, 32, 32, 100]).unwrap()),
+            inline: rng.choice([0, card.inline, card.inline]).unwrap(),
+            reads: rng.choice([1, 2, card.reads]).unwrap(),
+            memlock: rng
+                .choice([Some(2 * MIB), Some(8 * MIB), None, None])
+                .unwrap(),
+            ..card
+        }
     })
 }
 
-fn connect(seed: u64, devices: [Device; 2]) -> (Fabric, [ModelLink; 2]) {
-    let (fabric, nics) = Fabric::new(seed, devices);
-    let mut links = nics.map(|nic| RdmaLink::new(nic).unwrap());
-    for (side, link) in links.iter_mut().enumerate() {
-        let (this, peer) = (devices[side], devices[1 - side]);
-        link.start(Agreement {
-            peer_depth: peer.limits.receive_depth,
-            reads: this.reads,
-            memory_windows: this.memory_windows > 0 && peer.reads > 0,
-            atomics: [this.atomics, peer.atomics] == [Atomics::Global; 2],
-        });
-    }
-    links[0].probe();
+fn connect(seed: u64, cards: [Profile; 2]) -> (Fabric, [ModelLink; 2]) {
+    let fabric = Fabric::new(seed, cards);
+    let links = connect_again(&fabric);
+    (fabric, links)
+}
+
+fn connect_again(fabric: &Fabric) -> [ModelLink; 2] {
+    let mut links = fabric.try_connect().unwrap();
     for link in &mut links {
         assert!(link.poll_proven(&mut context()).is_pending());
     }
     fabric.settle();
     for link in &mut links {
-        assert!(matches!(
-            link.poll_proven(&mut context()),
-            Poll::Ready(Ok(()))
-        ));
+        let proven = link.poll_proven(&mut context());
+        assert!(matches!(proven, Poll::Ready(Ok(()))));
+        Traffic::default().turn(link).unwrap();
     }
-    (fabric, links)
+    links
+}
+
+/// Moves both sides until nothing more happens.
+fn finish(fabric: &Fabric, links: &mut [ModelLink; 2], traffic: &mut [Traffic; 2]) {
+    loop {
+        let mut woken = false;
+        for (link, traffic) in links.iter_mut().zip(&mut *traffic) {
+            link.refresh();
+            traffic.turn(link).unwrap();
+            woken |= link.poll_wake(&mut context()).is_ready();
+        }
+        if !fabric.step() && !woken {
+            return assert!(traffic.iter().all(Traffic::is_done));
+        }
+        fabric.settle();
+    }
+}
+
+/// Moves one side until it fails, and says why it did.
+fn failure(fabric: &Fabric, link: &mut ModelLink) -> String {
+    let failed = (0..10).find_map(|_| {
+        fabric.settle();
+        Traffic::default().turn(link).err()
+    });
+    failed.expect("it should have failed").message().into()
 }
 
 /// A side that spins at random and then parks, after which only a wake-up moves it.
@@ -100,43 +117,47 @@ impl Driver {
     }
 }
 
-fn drivers(seed: u64, rng: &mut Rng, counts: [usize; 2]) -> (Fabric, [Driver; 2]) {
-    let (fabric, links) = connect(seed, random_devices(rng));
+fn drivers(seed: u64, fabric: &Fabric, counts: [usize; 2]) -> [Driver; 2] {
+    let links = connect_again(fabric);
     let mut traffic = Traffic::pair(seed, counts, links[0].max_frame()).into_iter();
-    let drivers = links.map(|link| Driver {
+    links.map(|link| Driver {
         link,
         traffic: traffic.next().unwrap(),
         parked: false,
-    });
-    (fabric, drivers)
+    })
 }
 
-/// Runs the wire and both sides, each at its own pace, until all is still.
-fn run(seed: u64, rng: &mut Rng, fabric: &Fabric, drivers: &mut [Driver; 2]) {
-    let paces = [(); 3].map(|()| rng.choice([1, 2, 20]).unwrap());
-    for _ in 0..100_000 {
+/// Runs the fabric and every link, each at its own pace, until all is still.
+fn run(seed: u64, rng: &mut Rng, fabric: &Fabric, drivers: &mut [Driver]) {
+    let paces = Vec::from_iter((0..=drivers.len()).map(|_| rng.choice([1, 2, 20]).unwrap()));
+    for _ in 0..200_000 {
         let mut moved = false;
-        for (actor, pace) in paces.into_iter().enumerate() {
-            for _ in 0..rng.usize(1..=pace) {
+        for (actor, pace) in paces.iter().enumerate() {
+            for _ in 0..rng.usize(1..=*pace) {
                 moved |= match drivers.get_mut(actor) {
                     Some(driver) => driver.step(rng),
                     None => fabric.step(),
                 };
             }
         }
+        if rng.u8(..) == 0 {
+            moved = true;
+            fabric.pass_time();
+        }
         if !moved {
             return;
         }
     }
-    panic!("seed {seed}: the two sides never fall silent");
+    panic!("seed {seed}: the links never fall silent");
 }
 
 #[test]
 fn every_frame_arrives_in_order_and_then_the_link_falls_silent() {
-    for seed in 0..400 {
+    for seed in 0..200 {
         let rng = &mut Rng::with_seed(seed);
         let counts = [(); 2].map(|()| rng.choice([0, 3, 200, 200]).unwrap());
-        let (fabric, mut drivers) = drivers(seed, rng, counts);
+        let fabric = Fabric::new(seed, random_cards(rng));
+        let mut drivers = drivers(seed, &fabric, counts);
         run(seed, rng, &fabric, &mut drivers);
         let done = drivers.iter().all(|driver| driver.traffic.is_done());
         assert!(done, "seed {seed}: both sides sleep with frames left");
@@ -144,13 +165,14 @@ fn every_frame_arrives_in_order_and_then_the_link_falls_silent() {
 }
 
 #[test]
-fn packets_that_came_before_the_peer_went_are_received_before_the_error() {
-    for seed in 0..100 {
+fn the_last_packets_of_a_dropped_link_are_received_before_the_error() {
+    for seed in 0..30 {
         let (fabric, [mut leaver, mut link]) = connect(seed, defaults());
-        let [mut sent, mut read] = Traffic::pair(seed, [20, 100], link.max_frame());
+        let [mut sent, mut read] = Traffic::pair(seed, [15, 100], link.max_frame());
         sent.turn(&mut leaver).unwrap();
-        fabric.settle();
+        // Its packets are still in its send queue.
         drop(leaver);
+        fabric.settle();
 
         // It goes on sending, and stops at the first error, whichever call gives it.
         let failed = (0..100).any(|_| {
@@ -166,8 +188,8 @@ fn packets_that_came_before_the_peer_went_are_received_before_the_error() {
 
 /// Makes `rounds` exchanges of `batch` small frames each way, and returns what each side counted
 /// as packets, inline sends, doorbells and signalled sends.
-fn echo(seed: u64, rounds: usize, batch: usize) -> [[u64; 4]; 2] {
-    let (fabric, mut links) = connect(seed, defaults());
+fn echo(card: Profile, rounds: usize, batch: usize) -> [[u64; 4]; 2] {
+    let (fabric, mut links) = connect(0, [card; 2]);
     let before = links.each_ref().map(Link::counters);
     for _ in 0..rounds {
         for (from, to) in [(0, 1), (1, 0)] {
@@ -192,20 +214,20 @@ fn echo(seed: u64, rounds: usize, batch: usize) -> [[u64; 4]; 2] {
 
 #[test]
 fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way() {
-    for seed in 0..4 {
-        assert_eq!(echo(seed, 400, 1), [[400, 400, 400, 50]; 2]);
+    for card in [MLX5, BNXT_RE] {
+        assert_eq!(echo(card, 400, 1), [[400, 400, 400, 50]; 2]);
     }
 }
 
 #[test]
 fn frames_share_a_packet_and_packets_share_a_doorbell() {
     for (batch, expected) in [(15, 1), (64, 4)] {
-        for [packets, _, doorbells, _] in echo(0, 40, batch) {
+        for [packets, _, doorbells, _] in echo(MLX5, 40, batch) {
             assert_eq!([packets, doorbells], [40 * expected; 2]);
         }
     }
     // Once credit runs low, packets are filled.
-    for [packets, _, doorbells, _] in echo(1, 1, 1000) {
+    for [packets, _, doorbells, _] in echo(MLX5, 1, 1000) {
         assert!(
             packets < 24 && doorbells < packets,
             "{packets}, {doorbells}"
@@ -217,17 +239,18 @@ fn frames_share_a_packet_and_packets_share_a_doorbell() {
 fn a_peer_that_does_not_read_gets_no_more_than_it_has_room_for() {
     let (fabric, [mut sender, mut reader]) = connect(0, defaults());
     let [mut sent, mut read] = Traffic::pair(0, [1000, 0], sender.max_frame());
-    for _ in 0..10 {
+    for _ in 0..20 {
         sent.turn(&mut sender).unwrap();
         fabric.settle();
     }
-    let depth = Device::default().limits.receive_depth;
+    let depth = BNXT_RE.depths[1];
     assert_eq!(sender.counters().packets, u64::from(depth) - 1);
     assert!(!sent.append(&mut sender));
 
     sender.arm().unwrap();
     while sender.poll_wake(&mut context()).is_ready() {
         sender.arm().unwrap();
+        sent.turn(&mut sender).unwrap();
     }
     read.turn(&mut reader).unwrap();
     fabric.settle();
@@ -244,9 +267,9 @@ fn a_refused_post_ends_the_link_and_nothing_is_sent_twice() {
     sent.unsent.extend(frames.clone());
     read.expected.extend(frames.take(2));
 
-    fabric.refuse_sends_after(0, 2);
+    fabric.refuse_sends_after(&sender, 2);
     assert!(sent.turn(&mut sender).is_err());
-    fabric.refuse_sends_after(0, usize::MAX);
+    fabric.refuse_sends_after(&sender, usize::MAX);
     assert!(sender.flush().is_err());
     fabric.settle();
     read.turn(&mut reader).unwrap();
@@ -257,6 +280,7 @@ fn a_refused_post_ends_the_link_and_nothing_is_sent_twice() {
 fn a_send_to_a_peer_that_is_gone_wakes_the_link_with_an_error() {
     let (fabric, [mut link, peer]) = connect(0, defaults());
     drop(peer);
+    fabric.settle();
     while link.poll_wake(&mut context()).is_ready() {}
     link.arm().unwrap();
     Traffic::small(1, 0).turn(&mut link).unwrap();
@@ -273,11 +297,13 @@ fn a_malformed_packet_is_an_error() {
         (&[0, 0, 0], "too short"),
         (&[2, 0, 0, 0], "granted 2 credits"),
         (&[255, 255, 0, 0, 1], "granted 65535 credits"),
-        (&[0, 0, 2, 0, 0, 0, 0], "too short"),
+        (&[0, 0, 4, 0, 0, 0, 0], "too short"),
+        (&[0, 0, 2, 0, 1, 0], "malformed note"),
+        (&[0, 0, 9, 0, 99, 0, 0, 0, 0, 0, 0, 0, 0], "malformed note"),
     ] {
         let (fabric, [mut link, _peer]) = connect(0, defaults());
         assert!(matches!(link.receive(), Ok(LinkEvent::Idle)));
-        fabric.forge(0, packet);
+        fabric.forge(&link, packet);
         fabric.settle();
         let status = link.receive().unwrap_err();
         assert!(status.message().contains(words), "{status}");

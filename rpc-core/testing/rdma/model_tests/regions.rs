@@ -61,13 +61,7 @@ impl Rig {
             calls: 4,
             buffered: LEN,
         };
-        let (fabric, links) = connect(
-            seed,
-            [Device {
-                atomics,
-                ..Device::default()
-            }; 2],
-        );
+        let (fabric, links) = connect(seed, [Profile { atomics, ..MLX5 }; 2]);
         let mut sides = [Side::Client, Side::Server].into_iter();
         let [user, mut owner] = links.map(|mut link| {
             prepare(&mut link);
@@ -98,7 +92,9 @@ impl Rig {
         loop {
             self.owner.turn();
             self.user.turn();
-            if !self.fabric.step() {
+            let woken =
+                [&mut self.owner, &mut self.user].map(|end| end.link.poll_wake(&mut context()));
+            if !self.fabric.step() && woken.iter().all(Poll::is_pending) {
                 return;
             }
             between(&self.memory);
@@ -151,7 +147,12 @@ fn lost_updates(mut rig: Rig) -> u64 {
 
 #[test]
 fn no_update_is_lost_between_the_owners_cpu_and_any_nic() {
-    for atomics in [Atomics::None, Atomics::Device, Atomics::Global] {
+    for atomics in [
+        Atomics::None,
+        Atomics::Device,
+        Atomics::Global,
+        Atomics::Broken,
+    ] {
         for access in [ALL_RIGHTS, Access::ATOMIC] {
             assert_eq!(lost_updates(Rig::new(0, atomics, access, |_| {})), 0);
         }

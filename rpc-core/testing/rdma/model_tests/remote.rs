@@ -3,43 +3,46 @@
 use std::sync::Arc;
 
 use bytes::Bytes;
+use zerocopy::IntoBytes;
 
 use super::*;
-use crate::memory::{Access, Pool};
-use crate::protocol::{Action, Lend, OneSided, Ticket, Work};
-use crate::transport::rdma::data_path::memory_windows::MAX_LOANS;
+use crate::memory::{Access, Exposed, Pool};
+use crate::protocol::{Action, Lend, OneSided, RemoteKey, Ticket, Work};
+use crate::transport::rdma::data_path::loans::MAX_LOANS;
+use crate::transport::rdma::data_path::packet::{Kind, Note};
 use crate::transport::rdma::traffic::{ALL_RIGHTS, pattern, pooled, zeroed_region};
 
-const MIB: usize = 1 << 20;
+const LARGE: usize = 64 << 10;
 
 fn users_pool() -> Pool {
     Pool::new(256 * MIB)
 }
 
-fn with(change: impl Fn(&mut Device)) -> (Fabric, [ModelLink; 2]) {
-    let mut devices = defaults();
-    devices.iter_mut().for_each(change);
-    connect(0, devices)
-}
-
-fn lent(link: &mut ModelLink, bytes: &Bytes) -> Ticket {
-    match link.lend(bytes) {
-        Lend::Lent(ticket) => ticket,
+/// Waits for the registration, if the bytes need one.
+fn lent(fabric: &Fabric, link: &mut ModelLink, bytes: &Bytes) -> Ticket {
+    let tickets = (0..2).map(|_| {
+        let lend = link.lend(bytes);
+        fabric.settle();
+        lend
+    });
+    match tickets
+        .into_iter()
+        .find(|lend| !matches!(lend, Lend::Later))
+    {
+        Some(Lend::Lent(ticket)) => ticket,
         other => panic!("the link said {other:?}"),
     }
 }
 
-/// Moves both sides until nothing more happens.
-fn finish(fabric: &Fabric, links: &mut [ModelLink; 2], traffic: &mut [Traffic; 2]) {
-    loop {
-        for (link, traffic) in links.iter_mut().zip(&mut *traffic) {
-            traffic.turn(link).unwrap();
-        }
-        if !fabric.step() {
-            return assert!(traffic.iter().all(Traffic::is_done));
-        }
-        fabric.settle();
-    }
+fn copied(links: &[ModelLink; 2]) -> [usize; 2] {
+    links
+        .each_ref()
+        .map(|link| link.counters().bytes_copied as usize)
+}
+
+fn forge_note(fabric: &Fabric, to: &ModelLink, note: Note, slice: &[u8]) {
+    let len = (size_of::<Note>() + slice.len()) as u16;
+    fabric.forge(to, &[[0, len].as_bytes(), note.as_bytes(), slice].concat());
 }
 
 /// Lends each buffer from the first side to the second, which keeps them all.
@@ -49,22 +52,14 @@ fn hand_over(fabric: &Fabric, links: &mut [ModelLink; 2], buffers: &[Bytes]) -> 
     traffic
 }
 
-/// Moves one side until it fails, and says why it did.
-fn failure(fabric: &Fabric, link: &mut ModelLink) -> String {
-    let failed = (0..10).find_map(|_| {
-        fabric.settle();
-        Traffic::default().turn(link).err()
-    });
-    failed.expect("it should have failed").message().into()
-}
-
 #[test]
 fn loans_and_work_on_regions_end_well_on_any_device_and_leave_every_pool_whole() {
     let (mut kept, mut refused) = (0, 0);
-    for seed in 0..150 {
+    for seed in 0..100 {
         let rng = &mut Rng::with_seed(seed);
         let counts = [(); 2].map(|()| rng.choice([0, 40]).unwrap());
-        let (fabric, mut drivers) = drivers(seed, rng, counts);
+        let fabric = Fabric::new(seed, random_cards(rng));
+        let mut drivers = drivers(seed, &fabric, counts);
         let pool = users_pool();
         for side in [[0, 1], [1, 0]] {
             let [this, peer] = drivers.get_disjoint_mut(side).unwrap();
@@ -77,6 +72,7 @@ fn loans_and_work_on_regions_end_well_on_any_device_and_leave_every_pool_whole()
             }
         }
         run(seed, rng, &fabric, &mut drivers);
+        let mut pools = Vec::new();
         for Driver {
             mut link, traffic, ..
         } in drivers
@@ -88,187 +84,258 @@ fn loans_and_work_on_regions_end_well_on_any_device_and_leave_every_pool_whole()
             kept += traffic.bulk.kept.len();
             refused += traffic.bulk.refused;
             drop(traffic);
-            assert_eq!(link.pool().unwrap().in_use(), 0, "seed {seed}");
+            pools.push((link.pool().unwrap(), link));
         }
-        assert_eq!(pool.in_use(), 0, "seed {seed}");
+        let pools = Vec::from_iter(pools.into_iter().map(|(pool, _link)| pool));
+        fabric.settle();
+        assert!(pools.iter().chain([&pool]).all(|pool| pool.in_use() == 0));
+        drop((pools, pool));
+        assert_eq!(
+            [fabric.pinned(0), fabric.pinned(1), fabric.queue_pairs()],
+            [0; 3]
+        );
     }
     assert!(kept > 1000 && refused > 1000, "{kept} and {refused}");
 }
 
 #[test]
-fn pooled_bytes_are_not_copied_and_heap_bytes_are_copied_once() {
-    let (fabric, mut links) = with(|_| {});
-    let heap = pattern(&mut Rng::with_seed(0), 3 * MIB);
-    let own = pooled(&links[0].pool().unwrap(), &heap);
-    for (bytes, copied) in [(own, 0), (pooled(&users_pool(), &heap), 0), (heap, 3 * MIB)] {
-        let [_, fetcher] = hand_over(&fabric, &mut links, &[bytes]);
+fn on_every_card_pooled_bytes_are_not_copied_and_heap_bytes_are_copied_once() {
+    for card in CARDS {
+        let (fabric, mut links) = connect(0, [card; 2]);
+        let heap = pattern(&mut Rng::with_seed(0), 3 * MIB);
+        let own = pooled(&links[0].pool().unwrap(), &heap);
+        let users = pooled(&users_pool(), &heap);
+        for (bytes, sum) in [(own, 0), (users, 0), (heap, 3 * MIB)] {
+            let [_, fetcher] = hand_over(&fabric, &mut links, &[bytes]);
+            assert_eq!(fetcher.bulk.kept.len(), 1);
+            assert_eq!(copied(&links), [sum, 0], "{}", card.name);
+        }
+        assert!(fabric.open_keys(0).is_empty());
+        assert!(fabric.open_keys(1).is_empty());
+    }
+}
+
+#[test]
+fn on_every_card_a_pooled_page_goes_in_the_packet_of_its_ticket_and_is_not_copied_by_the_sender() {
+    for card in CARDS {
+        let (fabric, mut links) = connect(0, [card; 2]);
+        let page = pooled(&users_pool(), &[7; 4096]);
+        let before = links[0].counters().packets;
+        let [_, fetcher] = hand_over(&fabric, &mut links, &[page]);
         assert_eq!(fetcher.bulk.kept.len(), 1);
-        let counted = links.each_ref().map(|link| link.counters().bytes_copied);
-        assert_eq!(counted, [copied as u64, 0]);
+        assert_eq!(copied(&links), [0, 4096]);
+        assert_eq!(links[0].counters().packets, before + 1, "{}", card.name);
+        assert_eq!(fabric.queue_pairs(), 2);
     }
 }
 
 #[test]
 fn an_application_that_keeps_every_buffer_holds_only_half_of_the_pool() {
-    let mut devices = defaults();
-    devices[1].lockable = 4 * MIB;
-    let (fabric, mut links) = connect(0, devices);
-    let buffers = vec![pattern(&mut Rng::with_seed(0), MIB / 4); 100];
+    let mut cards = defaults();
+    cards[1].memlock = Some(8 * MIB);
+    let (fabric, mut links) = connect(0, cards);
+    let buffers = vec![pattern(&mut Rng::with_seed(0), MIB / 4); 20];
     let [_, fetcher] = hand_over(&fabric, &mut links, &buffers);
-    assert_eq!(fetcher.bulk.kept.len(), 100);
+    assert_eq!(fetcher.bulk.kept.len(), 20);
     assert_eq!(links[1].pool().unwrap().in_use(), 2 * MIB);
-    assert_eq!(links[1].counters().bytes_copied, 23 << 20);
+    assert_eq!(copied(&links)[1], 3 * MIB);
 }
 
 #[test]
 fn a_side_that_can_register_nothing_refuses_to_lend_and_still_fetches() {
-    let mut devices = defaults();
-    devices[1].lockable = 0;
-    let (fabric, mut links) = connect(0, devices);
+    let mut cards = defaults();
+    cards[1].memlock = Some(MIB);
+    let (fabric, mut links) = connect(0, cards);
     let heap = pattern(&mut Rng::with_seed(0), MIB);
     for bytes in [&heap, &pooled(&users_pool(), &heap)] {
         assert!(matches!(links[1].lend(bytes), Lend::Refused));
     }
+    assert_eq!(
+        links[1].expose(&zeroed_region(&users_pool(), MIB), Access::READ),
+        None
+    );
     let [_, fetcher] = hand_over(&fabric, &mut links, &[heap]);
     assert_eq!(fetcher.bulk.kept.len(), 1);
 }
 
 #[test]
-fn what_a_device_lacks_is_left_to_frames() {
-    let memory = zeroed_region(&users_pool(), 64);
-    let bytes = Bytes::from(vec![1; MIB]);
-    let lacks: [fn(&mut Device); 2] = [
-        |device| device.memory_windows = 0,
-        |device| device.reads = 0,
-    ];
-    for lack in lacks {
-        let (_fabric, [mut link, _]) = with(lack);
-        assert_eq!(link.lend_threshold(), usize::MAX);
-        assert!(matches!(link.lend(&bytes), Lend::Refused));
-        assert_eq!(link.expose(&memory, Access::READ), None);
-    }
-    let (_fabric, [mut link, _]) =
-        with(|device| (device.atomics, device.memory_windows) = (Atomics::None, 1));
-    assert_eq!(link.expose(&memory, ALL_RIGHTS), None);
-    assert!(link.expose(&memory, Access::READ | Access::WRITE).is_some());
-    assert!(matches!(link.lend(&bytes), Lend::Refused));
+fn memory_that_the_device_refuses_leaves_a_message_to_frames() {
+    let (fabric, mut links) = connect(0, defaults());
+    fabric.refuse_regions();
+    let bytes = pooled(&users_pool(), &[1; LARGE]);
+    let [lender, _] = hand_over(&fabric, &mut links, &[bytes]);
+    assert_eq!(lender.bulk.refused, 1);
 }
 
 #[test]
-fn a_lent_buffer_is_held_until_its_invalidation_has_completed_or_the_link_is_gone() {
-    let (fabric, [mut lender, mut peer]) = with(|_| {});
-    let pool = users_pool();
-    let [first, _second] = [(); 2].map(|()| lent(&mut lender, &pooled(&pool, &[1; 4000])));
-    lender.flush().unwrap();
-    peer.fetch(first, 4000, None).unwrap();
-    peer.flush().unwrap();
-    fabric.settle();
+fn without_further_lanes_loans_go_in_slices_and_work_on_regions_fails_alone() {
+    for turned in [false, true] {
+        let (fabric, mut links) = connect(0, defaults());
+        fabric.refuse_lanes();
+        if turned {
+            links.reverse();
+        }
+        let bytes = pooled(&users_pool(), &[1; LARGE]);
+        let [_, fetcher] = hand_over(&fabric, &mut links, &[bytes]);
+        assert_eq!((fetcher.bulk.kept.len(), copied(&links)), (1, [0, LARGE]));
 
-    Traffic::default().turn(&mut lender).unwrap();
-    assert_eq!(pool.in_use(), 8192);
+        let (memory, key) = exposed(&fabric, &mut links, ALL_RIGHTS);
+        links[1].submit(write_one(key, 0));
+        links[1].flush().unwrap();
+        assert!(matches!(
+            links[1].receive(),
+            Ok(LinkEvent::Completed(0, Err(_)))
+        ));
+        assert_eq!(links[0].expose(&memory, ALL_RIGHTS), None);
+    }
+}
+
+#[test]
+fn a_lent_buffer_is_held_until_it_is_declined_or_the_link_is_gone() {
+    let (fabric, mut links) = connect(0, defaults());
+    let pool = users_pool();
+    let block = || pool.alloc(LARGE).unwrap().freeze();
+    let [first, _second] = [(); 2].map(|()| lent(&fabric, &mut links[0], &block()));
+    assert_eq!(pool.in_use(), 2 * LARGE);
+    links[1].fetch(first, LARGE, None).unwrap();
+    finish(&fabric, &mut links, &mut Default::default());
+    assert_eq!(pool.in_use(), LARGE);
+    drop(links);
     fabric.settle();
-    Traffic::default().turn(&mut lender).unwrap();
-    assert_eq!(pool.in_use(), 4096);
-    drop(lender);
     assert_eq!(pool.in_use(), 0);
 }
 
 #[test]
-fn a_false_or_stale_ticket_ends_the_link() {
-    let falsify: [fn(&mut Ticket, &mut usize); 5] = [
-        |_, len| *len += 1,
-        |ticket, _| ticket[0] -= 1,
-        |ticket, _| ticket[0] = u64::MAX,
-        |ticket, _| ticket[1] ^= 1,
-        |ticket, _| *ticket = [u64::MAX; 3],
-    ];
-    let bytes = Bytes::from(vec![1; MIB]);
-    for falsify in falsify {
-        let (fabric, [mut lender, mut peer]) = with(|_| {});
-        let (mut ticket, mut len) = (lent(&mut lender, &bytes), bytes.len());
-        lender.flush().unwrap();
+fn a_loan_of_another_length_than_its_ticket_says_ends_the_link_and_gives_no_bytes() {
+    let (fabric, mut links) = connect(0, defaults());
+    let ticket = lent(&fabric, &mut links[0], &vec![1; LARGE].into());
+    links[1].fetch(ticket, LARGE + 1, Some(1)).unwrap();
+    let failed = (0..20).find_map(|turn| {
         fabric.settle();
-        falsify(&mut ticket, &mut len);
-        peer.fetch(ticket, len, Some(1)).unwrap();
-        assert!(failure(&fabric, &mut peer).contains("access"));
-    }
-
-    let (fabric, mut links) = with(|_| {});
-    let stale = lent(&mut links[0], &bytes);
-    links[1].fetch(stale, MIB, None).unwrap();
-    finish(&fabric, &mut links, &mut Default::default());
-    // The same memory window now shows the same address.
-    assert_eq!(lent(&mut links[0], &bytes)[0], stale[0]);
-    finish(&fabric, &mut links, &mut Default::default());
-    links[1].fetch(stale, MIB, Some(1)).unwrap();
-    assert!(failure(&fabric, &mut links[1]).contains("access"));
+        Traffic::default().turn(&mut links[turn % 2]).err()
+    });
+    assert!(failed.unwrap().message().contains("more than was lent"));
 }
 
 #[test]
-fn a_release_of_what_is_not_on_loan_ends_the_link_and_frees_nothing() {
-    // Memory window 0 is a region, and 1 a loan.
-    for numbers in [&[0][..], &[2], &[u16::MAX], &[1, 1]] {
-        let (fabric, [mut link, _peer]) = with(|_| {});
-        let pool = users_pool();
-        link.expose(&zeroed_region(&pool, 4096), ALL_RIGHTS)
-            .unwrap();
-        lent(&mut link, &pooled(&pool, &[1; 4000]));
-        let words = [&[0, numbers.len() as u16], numbers].concat();
-        fabric.forge(
-            0,
-            &Vec::from_iter(words.iter().flat_map(|word| word.to_le_bytes())),
-        );
-        assert!(failure(&fabric, &mut link).contains("not lent"));
-        assert_eq!(pool.in_use(), 8192);
+fn a_note_that_makes_no_sense_ends_the_link() {
+    // Loan 1 is on offer.
+    for (kind, number, value, slice, words) in [
+        (Kind::Pull, 2, 1, &[][..], "not lent"),
+        (Kind::Decline, 0, 0, &[], "not lent"),
+        (Kind::Pull, 1, 0, &[], "more than was lent"),
+        (Kind::Pull, 1, u32::MAX, &[], "more than was lent"),
+        (Kind::Slice, 1, 0, &[1], "not asked for"),
+        (Kind::Slice, 1, u32::MAX, &[1], "false length"),
+        (Kind::Slice, 1, 1, &[1, 2], "more than it had lent"),
+        (Kind::NoLane, 0, 0, &[], "named a lane"),
+        (Kind::NoLane, 4, 0, &[], "named a lane"),
+    ] {
+        let (fabric, [mut link, _peer]) = connect(0, defaults());
+        lent(&fabric, &mut link, &vec![1; LARGE].into());
+        forge_note(&fabric, &link, Note::new(kind, number, value), slice);
+        let message = failure(&fabric, &mut link);
+        assert!(message.contains(words), "{kind:?}: {message}");
     }
 }
 
 #[test]
 fn loans_are_limited_on_both_sides() {
-    let (_fabric, [mut lender, mut peer]) = with(|_| {});
-    let bytes = Bytes::from(vec![1; 2000]);
-    for token in 0..MAX_LOANS as u64 {
-        let wanted = Some(token).filter(|token| token % 2 == 0);
-        peer.fetch(lent(&mut lender, &bytes), 2000, wanted).unwrap();
-    }
+    let (fabric, [mut lender, mut peer]) = connect(0, defaults());
+    let bytes = pooled(&users_pool(), &[1; LARGE]);
+    (0..MAX_LOANS).for_each(|_| _ = lent(&fabric, &mut lender, &bytes));
     assert!(matches!(lender.lend(&bytes), Lend::Later));
-    let status = peer.fetch([0; 3], 2000, None).unwrap_err();
-    assert!(status.message().contains("more buffers"), "{status}");
+    let refused = (0..1000).find_map(|number| peer.fetch([number; 3], LARGE, Some(number)).err());
+    assert!(refused.unwrap().message().contains("more buffers"));
 
-    lent(&mut peer, &vec![1; 8 * MIB].into());
+    lent(&fabric, &mut peer, &vec![1; 8 * MIB].into());
     assert!(matches!(peer.lend(&bytes), Lend::Later));
 }
 
-#[test]
-fn a_batch_is_one_doorbell_and_an_unexposed_region_is_out_of_reach() {
-    let (fabric, mut links) = with(|_| {});
+/// A region of the first side's, which the second has the key to.
+fn exposed(
+    fabric: &Fabric,
+    links: &mut [ModelLink; 2],
+    access: Access,
+) -> (Arc<Exposed>, RemoteKey) {
     let memory = zeroed_region(&users_pool(), 64);
-    let key = links[0].expose(&memory, ALL_RIGHTS).unwrap();
-    finish(&fabric, &mut links, &mut Default::default());
-    let write = |token| Work {
-        token,
+    let key = links[0].expose(&memory, access).unwrap();
+    finish(fabric, links, &mut Default::default());
+    (memory, key)
+}
+
+fn write_one(key: RemoteKey, offset: usize) -> Work {
+    Work {
+        token: offset as u64,
         key,
-        offset: token as usize % 64,
+        offset,
         action: Action::Write {
             data: vec![1].into(),
             immediate: None,
         },
-    };
+    }
+}
+
+fn contents(memory: &Exposed) -> [u8; 64] {
+    let mut bytes = [0; 64];
+    memory.read(0, &mut bytes).unwrap();
+    bytes
+}
+
+#[test]
+fn on_every_card_a_write_has_landed_when_it_completes_and_needs_no_cpu_of_the_owners() {
+    for (seed, card) in (0..).zip(CARDS.repeat(4)) {
+        let (fabric, mut links) = connect(seed, [card; 2]);
+        let (memory, key) = exposed(&fabric, &mut links, Access::WRITE);
+        links[1].submit(write_one(key, 0));
+        links[1].flush().unwrap();
+        while !matches!(links[1].receive().unwrap(), LinkEvent::Completed(_, Ok(_))) {
+            fabric.step();
+        }
+        assert_eq!(contents(&memory)[0], 1, "{}", card.name);
+    }
+}
+
+#[test]
+fn a_peer_reaches_neither_another_peers_region_nor_beyond_its_own_nor_with_other_rights() {
+    for card in CARDS {
+        let (fabric, mut theirs) = connect(0, [card; 2]);
+        let (private, [address, _]) = exposed(&fabric, &mut theirs, Access::WRITE);
+        let stolen = *fabric.open_keys(0).last().unwrap();
+        for (access, offset, steals) in [
+            (Access::WRITE, 0, true),
+            (Access::WRITE, 64, false),
+            (Access::READ, 0, false),
+        ] {
+            let mut links = connect_again(&fabric);
+            let (memory, mut key) = exposed(&fabric, &mut links, access);
+            if steals {
+                forge_note(&fabric, &links[1], Note::new(Kind::Key, 9, stolen), &[]);
+                key = [address, 9];
+            }
+            links[1].submit(write_one(key, offset));
+            assert!(failure(&fabric, &mut links[1]).contains("access"));
+            assert_eq!([contents(&memory), contents(&private)], [[0; 64]; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_batch_is_one_doorbell_and_an_unexposed_region_is_out_of_reach() {
+    let (fabric, mut links) = connect(0, defaults());
+    let (memory, key) = exposed(&fabric, &mut links, ALL_RIGHTS);
     let before = links[1].counters().doorbells;
-    (0..64).for_each(|token| links[1].submit(write(token)));
+    (0..64).for_each(|offset| links[1].submit(write_one(key, offset)));
     links[1].flush().unwrap();
     fabric.settle();
     while !matches!(links[1].receive().unwrap(), LinkEvent::Idle) {}
     assert_eq!(links[1].counters().doorbells, before + 1);
-    let mut bytes = [0; 64];
-    memory.read(0, &mut bytes).unwrap();
-    assert_eq!(bytes, [1; 64]);
+    assert_eq!(contents(&memory), [1; 64]);
 
     links[0].unexpose(key);
-    links[0].flush().unwrap();
     assert_eq!(Arc::strong_count(&memory), 2);
-    finish(&fabric, &mut links, &mut Default::default());
+    fabric.settle();
     assert_eq!(Arc::strong_count(&memory), 1);
-    links[1].submit(write(64));
+    links[1].submit(write_one(key, 0));
     assert!(failure(&fabric, &mut links[1]).contains("access"));
 }

@@ -1,342 +1,121 @@
-//! Packets over SEND and RECV, and the link that joins them with remote memory access.
+//! One end of an RDMA connection, as the rest of ringcall sees it.
 
-use std::collections::VecDeque;
-use std::slice;
+use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
+use std::time::Duration;
 
 use bytes::Bytes;
-use zerocopy::little_endian::U16;
 
-use super::nic::{Agreement, Limits, Nic, PACKET, Receive, WorkCompletion};
-use super::remote::RemoteMemory;
-use super::ring::{self, Cursor, HEADER, Header, MAX_FRAME};
-use super::send_queue::SendQueue;
+use super::buffers::PACKET;
+use super::group::Event;
+use super::lane::{LaneKind, LinkHandle};
+use super::loans::{LEND_THRESHOLD, PULL_THRESHOLD};
+use super::nic::{Agreement, Nic};
+use super::packet::MAX_FRAME;
+use super::packets::Packets;
+use super::remote::Path;
 use crate::memory::{Access, Exposed, Pool};
 use crate::protocol::{Lend, OneSided, RemoteKey, Ticket, Wire, Work};
-use crate::transport::bulk::credits::Credits;
-use crate::transport::{Link, LinkEvent};
+use crate::sys::fork::Generation;
+use crate::transport::{Link, LinkEvent, Sign};
 use crate::types::{Counters, Status};
 
-/// The id of every receive. No work on the send queue counts so high.
-const RECEIVE: u64 = u64::MAX;
+/// A dropped link looks whether its last packets have gone after the first of these times, and then
+/// after twice as long, up to the second.
+const FIRST_LINGER: Duration = Duration::from_micros(500);
+const LAST_LINGER: Duration = Duration::from_millis(128);
 
-/// A packet with this many frames goes without waiting for a flush, so that the peer works on them
-/// while this side writes the next.
-const EARLY_FRAMES: u32 = 16;
-
-/// One end of an RDMA connection.
-pub(crate) struct RdmaLink<N> {
-    /// It is dropped first, because it may touch what `remote` holds until then.
-    nic: N,
-    remote: RemoteMemory,
-    limits: Limits,
-    credits: Credits,
-    send_queue: SendQueue,
-    /// The buffer of the open packet, or of the next one. It is free whenever the send queue has
-    /// room, because the ring is as long as the queue.
-    writing: Cursor,
-    /// The bytes of frames in the open packet. A packet is opened only if a credit and a place in
-    /// the send queue are there for it, and nothing else takes them before it is sealed.
-    written: usize,
-    frames: u32,
-    /// The receives that have completed, from `reading` on.
-    arrived: VecDeque<WorkCompletion>,
-    reading: Cursor,
-    /// How many buffers, from `reposting` on, have been read and wait to be posted again.
-    spent: u32,
-    reposting: Cursor,
-    armed: bool,
-    /// The last poll found completions and took them all, so the next may be skipped.
-    drained: bool,
-    /// Something has happened since the last flush, which may thus have work to do.
-    changed: bool,
-    /// The first error. Once there is one, nothing more is posted.
-    fault: Option<Status>,
-    counters: Counters,
-}
+/// Dropping it is quick: another thread waits for its last packets, and then takes it apart.
+pub(crate) struct RdmaLink<N: Nic>(ManuallyDrop<Packets<N>>, Generation);
 
 impl<N: Nic> RdmaLink<N> {
-    /// Posts every receive, which must happen before the queue pair is connected.
-    pub(crate) fn new(nic: N) -> Result<Self, Status> {
-        let (limits, memory) = (nic.limits(), nic.memory());
-        let mut link = Self {
-            remote: RemoteMemory::new(&nic),
-            nic,
-            limits,
-            credits: Credits::new(limits.receive_depth),
-            send_queue: SendQueue::new(limits),
-            writing: Cursor::new(memory, limits.receive_depth, limits.send_depth),
-            written: 0,
-            frames: 0,
-            arrived: VecDeque::with_capacity(limits.receive_depth as usize),
-            reading: Cursor::new(memory, 0, limits.receive_depth),
-            spent: 0,
-            reposting: Cursor::new(memory, 0, limits.receive_depth),
-            armed: false,
-            drained: false,
-            changed: false,
-            fault: None,
-            counters: Counters {
-                pinned_bytes: memory.len.into(),
-                ..Counters::default()
-            },
-        };
-        link.post_receives(limits.receive_depth)?;
-        Ok(link)
+    /// Makes the lane for packets, which the caller then connects.
+    pub(crate) fn new(handle: Arc<LinkHandle<N>>, endpoint: &N::Endpoint) -> Result<Self, Status> {
+        let lane = handle.create(LaneKind::Packets, endpoint)?;
+        let packets = ManuallyDrop::new(Packets::new(handle, lane));
+        let link = Self(packets, Generation::current());
+        link.0.fault.clone().map_or(Ok(link), Err)
     }
 
-    pub(crate) fn nic(&self) -> &N {
-        &self.nic
+    pub(crate) fn handle(&self) -> &Arc<LinkHandle<N>> {
+        &self.0.remote.handle
+    }
+
+    pub(crate) fn shares_receives(&self) -> bool {
+        self.0.inbox.seat.group.shares_receives()
+    }
+
+    /// The most credits that this side grants, and those that the peer starts with.
+    pub(crate) fn credits(&self) -> [u32; 2] {
+        let most = self.0.inbox.seat.group.depths.receive;
+        match self.shares_receives() {
+            true => [most, most],
+            false => [most, self.0.receives.window],
+        }
     }
 
     /// Opens the link for sending.
-    pub(crate) fn start(&mut self, agreement: Agreement) {
-        self.credits.start(agreement.peer_depth);
-        self.remote.start(agreement);
+    pub(crate) fn start(&mut self, agreement: Agreement, path: Box<dyn Path>) {
+        self.0.credits.start(agreement.peer_depth);
+        self.0.credits.hold_only(agreement.credits);
+        self.0.remote.start(agreement, path);
+    }
+
+    #[cfg(test)]
+    pub(crate) fn queue_pair(&self) -> &N::QueuePair {
+        self.0.lane.queue_pair()
     }
 
     /// Uses the device's atomics, even if they are atomic only against each other.
     #[cfg(test)]
     pub(crate) fn force_atomics(&mut self) {
-        self.remote.agreement.atomics = true;
+        self.0.remote.agreement.atomics = true;
     }
 
     /// Sends the empty packet that proves the path. The client does this, first of all.
     pub(crate) fn probe(&mut self) {
-        self.seal();
-        self.send_queue.signal_last();
-        self.post();
+        self.0.send_marker();
     }
 
     /// Ready once the probe has been acknowledged or, on the server, has arrived.
     pub(crate) fn poll_proven(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>> {
         loop {
             self.arm()?;
-            while self.reap() {}
-            let acknowledged = self.counters.packets > 0 && self.send_queue.is_empty();
-            if acknowledged || !self.arrived.is_empty() {
+            self.0.poll();
+            if (self.0.inbox.events.iter()).any(|event| !matches!(event, Event::Failed(_))) {
                 return Poll::Ready(Ok(()));
             }
-            self.check()?;
+            while self.0.has_events() || self.0.fault.is_some() {
+                self.0.take()?;
+            }
             ready!(self.poll_wake(cx));
         }
     }
+}
 
-    #[inline]
-    fn can_open(&self) -> bool {
-        self.credits.can_send()
-            && self.send_queue.has_room()
-            && !self.remote.memory_windows.has_unbound()
+impl<N: Nic> Drop for RdmaLink<N> {
+    fn drop(&mut self) {
+        if self.1.is_inherited() {
+            return;
+        }
+        // SAFETY: the field is not used again.
+        let mut packets = Box::new(unsafe { ManuallyDrop::take(&mut self.0) });
+        packets.inbox.seat.bell.forget_waker();
+        if !packets.outbox.queue.ends_signalled() {
+            packets.send_marker();
+        }
+        linger(packets, Duration::ZERO);
     }
+}
 
-    #[inline]
-    fn has_events(&self) -> bool {
-        !self.arrived.is_empty() || !self.remote.finished.is_empty()
-    }
-
-    /// Closes the open packet, or makes a bare one, and adds it to the backlog.
-    #[inline(never)]
-    fn seal(&mut self) {
-        let releases = match self.remote.releases.is_empty() {
-            true => 0,
-            false => self.write_releases(),
-        };
-        let header = Header {
-            credits: (self.credits.spend() as u16).into(),
-            releases: releases.into(),
-        };
-        let len = HEADER + std::mem::take(&mut self.written);
-        self.frames = 0;
-        let data = self.writing.advance().part(0, len);
-        // SAFETY: the send queue has room, so the NIC is done with this buffer.
-        unsafe { data.start.cast::<Header>().write(header) };
-        let inline = data.len <= self.limits.max_inline;
-        (self.send_queue).push_packet(data, inline, &mut self.counters);
-    }
-
-    /// Ends the open packet with as many releases as fit, and returns their number.
-    #[cold]
-    fn write_releases(&mut self) -> u16 {
-        let room = (PACKET - HEADER - self.written) / size_of::<U16>();
-        let count = room.min(self.remote.releases.len());
-        for number in self.remote.releases.drain(..count) {
-            let place = self.writing.buffer().part(HEADER + self.written, 0);
-            // SAFETY: the send queue has room, so the NIC is done with this buffer. The number
-            // ends within it, and needs no alignment.
-            unsafe { place.start.cast::<U16>().write(number.into()) };
-            self.written += size_of::<U16>();
-        }
-        count as u16
-    }
-
-    /// Sees to it that a new memory window is bound before any later frame is sent. If the bind has
-    /// to wait for a place, so do those frames.
-    fn bind(&mut self) {
-        self.changed = true;
-        self.remote.memory_windows.push_binds(&mut self.send_queue);
-        if self.remote.memory_windows.has_unbound() && self.written > 0 {
-            self.seal();
-        }
-    }
-
-    #[inline]
-    fn post(&mut self) {
-        // SAFETY: the work names buffers of the NIC's own memory, and `writing` comes back to one
-        // only after a completion has made room in the send queue. Any other memory is held by
-        // `remote` until the completion that ends its use.
-        let posted = unsafe { self.send_queue.post(&mut self.nic, &mut self.counters) };
-        self.keep(posted);
-    }
-
-    fn post_receives(&mut self, count: u32) -> Result<(), Status> {
-        let receives = (0..count).map(|_| Receive {
-            id: RECEIVE,
-            buffer: self.reposting.advance(),
-        });
-        // SAFETY: these buffers of the NIC's own memory are new or have been read, and `&mut self`
-        // shows that no packet is still borrowed. `reading` returns to one after its completion.
-        unsafe { self.nic.post_receives(receives) }
-    }
-
-    #[inline(never)]
-    fn repost(&mut self) {
-        let count = std::mem::take(&mut self.spent);
-        match self.post_receives(count) {
-            Ok(()) => self.credits.owe(count),
-            failed => self.keep(failed),
-        }
-    }
-
-    /// Takes one batch of completions, and says whether there were any.
-    #[inline]
-    fn reap(&mut self) -> bool {
-        let mut any = false;
-        let emptied = self.nic.poll(|completion| match completion {
-            Ok(completion) => {
-                any = true;
-                match completion.id {
-                    RECEIVE => self.arrived.push_back(completion),
-                    id => (self.send_queue).complete(id, |rma| self.remote.on_completed(rma)),
-                }
-            }
-            Err(status) => {
-                // The first failure may hide packets behind it in the completion queue.
-                any |= self.fault.is_none();
-                self.fault.get_or_insert(status);
-            }
-        });
-        self.drained = any && emptied && self.fault.is_none();
-        self.changed |= any;
-        if any && self.remote.memory_windows.has_unbound() {
-            self.remote.memory_windows.push_binds(&mut self.send_queue);
-        }
-        any
-    }
-
-    #[inline]
-    fn keep(&mut self, result: Result<(), Status>) {
-        if let Err(status) = result {
-            self.fault.get_or_insert(status);
-            (self.drained, self.changed) = (false, true);
-        }
-    }
-
-    #[inline]
-    fn check(&self) -> Result<(), Status> {
-        self.fault.clone().map_or(Ok(()), Err)
-    }
-
-    /// The work of a flush.
-    #[inline(never)]
-    fn send(&mut self) -> Result<(), Status> {
-        if self.fault.is_some() {
-            return self.wind_up();
-        }
-        self.changed = false;
-        // Reposting waits until the doorbell has rung, unless the peer is short of credit.
-        if self.spent > 0 && self.credits.is_overdue_with(self.spent) {
-            self.repost();
-        }
-        if self.written > 0 || (self.credits.must_grant() && self.send_queue.has_room()) {
-            self.seal();
-        }
-        if self.is_behind() {
-            self.catch_up();
-        }
-        self.post();
-        if self.spent >= self.limits.receive_depth / 4 {
-            self.repost();
-        }
-        match self.fault {
-            None => Ok(()),
-            Some(_) => self.wind_up(),
-        }
-    }
-
-    /// Adds releases, and work on remote memory, to the backlog. No packet may be open.
-    #[inline(never)]
-    fn catch_up(&mut self) {
-        if !self.remote.releases.is_empty() && self.can_open() {
-            self.seal();
-        }
-        let pushed = (self.remote).push(&self.nic, &mut self.send_queue, &mut self.credits);
-        self.keep(pushed);
-    }
-
-    /// Reports the fault, unless what the peer sent before it is still to be received.
-    #[cold]
-    fn wind_up(&mut self) -> Result<(), Status> {
-        while self.reap() {}
-        match self.has_events() {
-            true => Ok(()),
-            false => self.check(),
-        }
-    }
-
-    /// Sends the open packet without waiting for a flush.
-    #[inline(never)]
-    fn send_early(&mut self) {
-        if self.fault.is_none() {
-            self.seal();
-            self.post();
-        }
-    }
-
-    /// The work of a receive.
-    #[inline(never)]
-    fn take(&mut self) -> Result<LinkEvent<'_>, Status> {
-        if !self.has_events() && !self.reap() {
-            return self.check().map(|()| LinkEvent::Idle);
-        }
-        self.changed = true;
-        if let Some(event) = self.remote.finished.pop_front() {
-            return Ok(event);
-        }
-        while let Some(WorkCompletion { len, immediate, .. }) = self.arrived.pop_front() {
-            let buffer = self.reading.advance();
-            self.spent += 1;
-            if let Some(value) = immediate {
-                return Ok(LinkEvent::Notified(value));
-            }
-            // SAFETY: the buffer's receive has completed, and it is posted again only by a later
-            // call, which ends this borrow.
-            let packet = unsafe { slice::from_raw_parts(buffer.start, PACKET.min(len as usize)) };
-            let Some((grant, frames, releases)) = ring::parse(packet) else {
-                return Err(Status::internal(
-                    "the RDMA peer sent a packet too short for its header",
-                ));
-            };
-            self.credits.gain(grant)?;
-            for number in releases {
-                self.remote.memory_windows.release(number.get())?;
-            }
-            if !frames.is_empty() {
-                return Ok(LinkEvent::Packet(frames));
-            }
-        }
-        Ok(LinkEvent::Busy)
-    }
+fn linger<N: Nic>(mut packets: Box<Packets<N>>, delay: Duration) {
+    let device = packets.inbox.seat.group.device.clone();
+    let look = move || match packets.is_settled() || delay >= LAST_LINGER {
+        true => packets.close(),
+        false => linger(packets, FIRST_LINGER.max(2 * delay)),
+    };
+    device.nic.defer(delay, Box::new(look));
 }
 
 impl<N: Nic> Wire for RdmaLink<N> {
@@ -345,120 +124,108 @@ impl<N: Nic> Wire for RdmaLink<N> {
     }
 
     fn append(&mut self, header: &[u8], body: &[u8]) -> bool {
-        let len = header.len() + body.len();
-        assert!(len <= MAX_FRAME, "a frame must fit in a packet");
-        if self.written + len > MAX_FRAME {
-            self.seal();
-        }
-        if self.written == 0 && !self.can_open() {
-            return false;
-        }
-        // SAFETY: the send queue has room, so the NIC is done with this buffer, and the frame ends
-        // within it.
-        let frame = unsafe {
-            slice::from_raw_parts_mut(self.writing.buffer().start.add(HEADER + self.written), len)
-        };
-        let (front, back) = frame.split_at_mut(header.len());
-        front.copy_from_slice(header);
-        back.copy_from_slice(body);
-        self.written += len;
-        self.counters.bytes_copied += body.len() as u64;
-        self.frames += 1;
-        self.changed = true;
-        if self.frames == EARLY_FRAMES && self.credits.are_plenty() {
-            self.send_early();
-        }
-        true
+        self.0.append(header, body)
     }
 
     fn append_alone(&mut self, header: &[u8], body: &[u8]) -> bool {
-        let appended = self.append(header, body);
-        if appended && self.written > 0 {
-            self.send_early();
+        let appended = self.0.append(header, body);
+        if appended && self.0.outbox.is_open() {
+            self.0.send_early();
         }
         appended
     }
 
     fn lend_threshold(&self) -> usize {
-        self.remote.lend_threshold()
+        LEND_THRESHOLD
     }
 
     fn lend(&mut self, buffer: &Bytes) -> Lend {
-        let lend = self.remote.lend(&mut self.nic, buffer);
-        self.bind();
+        let remote = self.0.remote();
+        let lend = remote.loans.lend(&remote.handle.seat, buffer);
+        if buffer.len() >= PULL_THRESHOLD && !matches!(lend, Lend::Refused) {
+            remote.open(LaneKind::Bulk);
+        }
         lend
     }
 }
 
 impl<N: Nic> OneSided for RdmaLink<N> {
     fn has_atomics(&self) -> bool {
-        self.remote.agreement.atomics
+        self.0.remote.agreement.atomics
     }
 
     fn expose(&mut self, memory: &Arc<Exposed>, access: Access) -> Option<RemoteKey> {
-        let key = self.remote.expose(&mut self.nic, memory, access);
-        self.bind();
-        key
+        self.0.remote().expose(memory, access)
     }
 
     fn unexpose(&mut self, key: RemoteKey) {
-        self.changed = true;
-        self.remote.unexpose(key);
+        self.0.remote().unexpose(key);
     }
 
     fn submit(&mut self, work: Work) {
-        self.changed = true;
-        self.remote.submit(work);
+        self.0.remote().submit(work);
     }
 }
 
 impl<N: Nic> Link for RdmaLink<N> {
     fn flush(&mut self) -> Result<(), Status> {
-        if self.changed { self.send() } else { Ok(()) }
+        match self.0.changed {
+            true => self.0.send(),
+            false => Ok(()),
+        }
     }
 
     fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
-        if !self.has_events() && std::mem::take(&mut self.drained) {
+        if !self.0.has_events() && std::mem::take(&mut self.0.drained) {
             return Ok(LinkEvent::Idle);
         }
-        self.take()
+        self.0.take()
+    }
+
+    fn sign(&self, sign: &mut Sign) {
+        // A link that has its group to itself polls that more quickly than a sign would.
+        let is_one_of_many = self.0.inbox.seat.group.members() > 1;
+        match (is_one_of_many && !self.0.has_events(), &*sign) {
+            (true, Sign::Shared(_)) | (false, Sign::None) => {}
+            (true, _) => *sign = Sign::Shared(Box::new(self.0.inbox.sign())),
+            (false, _) => *sign = Sign::None,
+        }
     }
 
     fn arm(&mut self) -> Result<(), Status> {
-        self.drained = false;
-        // An earlier request either still stands, or has left a wake-up that is yet to be taken.
-        if !self.armed {
-            self.nic.arm()?;
-            self.armed = true;
-        }
+        self.0.drained = false;
+        self.0.inbox.arm();
         Ok(())
     }
 
+    fn disarm(&mut self) {
+        self.0.inbox.disarm();
+    }
+
     fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
-        let woken = ready!(self.nic.poll_wake(cx));
-        self.armed = false;
-        self.keep(woken);
+        // A flush can leave something to report, of which no completion will tell.
+        if self.0.inbox.seat.bell.poll(cx).is_pending() && !self.0.has_events() {
+            return Poll::Pending;
+        }
+        self.0.drained = false;
         Poll::Ready(())
     }
 
     fn refresh(&mut self) {
-        self.drained = false;
-        let alive = self.nic.refresh();
-        self.keep(alive);
+        (self.0.drained, self.0.afresh) = (false, true);
     }
 
     #[inline]
     fn is_behind(&self) -> bool {
-        !self.remote.releases.is_empty() || self.remote.has_unpushed()
+        self.0.has_remote && self.0.remote.is_behind()
     }
 
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
-        self.changed = true;
-        self.remote.fetch(ticket, len, token)
+        self.0.remote().fetch(ticket, len, token)
     }
 
     fn pool(&mut self) -> Option<Pool> {
-        Some(self.nic.pool().clone())
+        Some(self.0.inbox.seat.group.pool.pool.clone())
     }
 
     fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
@@ -466,24 +233,30 @@ impl<N: Nic> Link for RdmaLink<N> {
     }
 
     fn details(&self) -> Vec<(&'static str, String)> {
-        let (limits, agreed) = (self.limits, self.remote.agreement);
+        let (group, agreed) = (&self.0.inbox.seat.group, self.0.remote.agreement);
         let word = |used| if used { "yes" } else { "no" }.to_owned();
-        let mut rows = self.nic.details();
+        let mut rows = vec![("device", group.device.nic.attributes().name.clone())];
+        rows.extend(self.0.remote.path.details());
         rows.extend([
-            ("inline size", limits.max_inline.to_string()),
-            ("send queue depth", limits.send_depth.to_string()),
-            ("receive queue depth", limits.receive_depth.to_string()),
+            ("inline size", self.0.lane.inline.to_string()),
+            ("send queue depth", group.depths.send.to_string()),
+            ("receive queue depth", group.depths.receive.to_string()),
+            ("shared receive queue", word(group.shares_receives())),
             ("reads in flight", agreed.reads.to_string()),
-            ("memory windows", word(agreed.memory_windows)),
+            ("one-sided regions", word(agreed.regions)),
             ("atomics", word(agreed.atomics)),
+            ("tried", self.handle().capabilities.to_string()),
         ]);
         rows
     }
 
     fn counters(&self) -> Counters {
+        let (counters, receives) = (self.0.counters, &self.0.receives);
+        let buffers = 1 + u64::from(receives.window + receives.unannounced);
         Counters {
-            bytes_copied: self.counters.bytes_copied + self.remote.bytes_copied(),
-            ..self.counters
+            bytes_copied: counters.bytes_copied + self.0.remote.bytes_copied(),
+            pinned_bytes: buffers * PACKET as u64 + self.0.remote.pinned_bytes(),
+            ..counters
         }
     }
 }

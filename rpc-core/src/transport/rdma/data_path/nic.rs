@@ -1,78 +1,81 @@
 //! What the data path needs from a NIC.
 
-use std::any::Any;
+use std::io;
+use std::sync::Arc;
 use std::task::{Context, Poll};
+use std::time::Duration;
 
-use crate::memory::{Access, Pool, Slab};
-use crate::transport::rdma::RdmaOptions;
+use super::memory::Memlock;
+use crate::memory::Access;
 use crate::types::Status;
 
-/// The size of a packet buffer. The odd cache line leaves room for headers beside 8 KiB of data,
-/// and spreads the buffers' first lines over the sets of the CPU's cache.
-pub(crate) const PACKET: usize = 8192 + 64;
-
-/// The registered memory that each of a link's two RMA queues has to itself.
-pub(crate) const SCRATCH: usize = 32 << 10;
-
-/// The places in the send queue for work other than packets.
-const RMA_DEPTH: u32 = 96;
-
-/// What a queue pair can hold.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Limits {
-    /// The places in the send queue for packets.
-    pub(crate) send_depth: u32,
-    /// Its further places, for all other work.
-    pub(crate) rma_depth: u32,
-    pub(crate) receive_depth: u32,
-    /// The most bytes that fit inside a work request.
-    pub(crate) max_inline: u32,
-    /// The most bytes that one WRITE may carry.
-    pub(crate) max_write: u32,
+/// What a device says of itself. What it can do is [tried](super::trial).
+#[derive(Clone, Debug)]
+pub(crate) struct Attributes {
+    pub(crate) name: String,
+    pub(crate) numa_node: Option<u32>,
+    /// On iWARP a SEND that finds no receive is fatal, and a WRITE completes before it has landed.
+    pub(crate) is_iwarp: bool,
+    pub(crate) max_depth: u32,
+    pub(crate) max_completions: u32,
+    pub(crate) max_shared_receives: u32,
+    pub(crate) reads: Reads,
+    /// It has atomics that are atomic against the CPU, and not only against each other.
+    pub(crate) has_global_atomics: bool,
 }
 
-impl RdmaOptions {
-    /// The depths that these ask for, cut to what a device allows.
-    pub(crate) fn limits(&self, max_depth: u32) -> Limits {
-        let rma_depth = RMA_DEPTH.min(max_depth / 2);
-        Limits {
-            send_depth: self.send_depth.min(max_depth - rma_depth),
-            rma_depth,
-            receive_depth: self.receive_depth.min(max_depth),
-            max_inline: 0,
-            max_write: u32::MAX,
+/// How many READs and atomics may be in flight, as seen from this side.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Reads {
+    pub(crate) outgoing: u8,
+    pub(crate) incoming: u8,
+}
+
+impl Reads {
+    pub(crate) fn min(self, other: Self) -> Self {
+        Self {
+            outgoing: self.outgoing.min(other.outgoing),
+            incoming: self.incoming.min(other.incoming),
         }
     }
 }
 
-impl Limits {
-    /// The places in both queues. When a queue pair fails, each yields a completion.
-    pub(crate) fn places(&self) -> u32 {
-        self.send_depth + self.rma_depth + self.receive_depth
-    }
+/// What to ask of a new queue pair.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Shape {
+    pub(crate) sends: u32,
+    pub(crate) receives: u32,
+    /// The pieces of memory that one send may gather.
+    pub(crate) sges: u32,
+    pub(crate) inline: u32,
+}
 
-    /// Every place for a packet, in either queue, has a buffer.
-    pub(crate) fn packet_memory(&self) -> usize {
-        (self.send_depth + self.receive_depth) as usize * PACKET
-    }
-
-    /// The packet buffers, and then the scratch memory.
-    pub(crate) fn memory(&self) -> usize {
-        self.packet_memory() + 2 * SCRATCH
-    }
+/// What a new queue pair turned out to be.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Granted {
+    pub(crate) number: u32,
+    pub(crate) inline: u32,
 }
 
 /// What the two ends settled when they connected.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Agreement {
-    /// The receives that the peer has posted.
+    /// The most credits that the peer grants, and those that this side starts with.
     pub(crate) peer_depth: u32,
+    pub(crate) credits: u32,
     /// How many READs and atomics this side may have in flight.
     pub(crate) reads: u8,
-    /// This side has memory windows, and the peer can read through them.
-    pub(crate) memory_windows: bool,
-    /// Both devices have atomics, which are atomic against their hosts' CPUs too.
+    /// Both devices can read and write each other's memory.
+    pub(crate) regions: bool,
+    /// Both have atomics, which are atomic against their hosts' CPUs too.
     pub(crate) atomics: bool,
+}
+
+/// The keys of a memory region.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Keys {
+    pub(crate) local: u32,
+    pub(crate) remote: u32,
 }
 
 /// A scatter/gather element (SGE): a range of registered memory.
@@ -86,87 +89,28 @@ pub(crate) struct Sge {
 
 // SAFETY: an SGE only names memory, which belongs to no thread. Every access to it is unsafe.
 unsafe impl Send for Sge {}
+// SAFETY: as above.
+unsafe impl Sync for Sge {}
 
 impl Sge {
-    /// The start of memory that will go inline, and so needs no key.
-    pub(crate) fn unregistered(start: *mut u8) -> Self {
-        Self {
-            start,
-            len: 0,
-            key: 0,
-        }
+    /// It stands for no SGE at all.
+    pub(crate) const NONE: Self = Self::new(std::ptr::null_mut(), 0, 0);
+
+    pub(crate) const fn new(start: *mut u8, len: usize, key: u32) -> Self {
+        let len = len as u32;
+        Self { start, len, key }
+    }
+
+    #[inline]
+    pub(crate) fn is_none(&self) -> bool {
+        self.start.is_null()
     }
 
     /// The `len` bytes of the same region that are `offset` from its start.
     #[inline]
     pub(crate) fn part(self, offset: usize, len: usize) -> Self {
-        Self {
-            start: self.start.wrapping_add(offset),
-            len: len as u32,
-            key: self.key,
-        }
+        Self::new(self.start.wrapping_add(offset), len, self.key)
     }
-}
-
-/// The memory region of a slab, which lives as long as the slab does.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Registration {
-    /// The NIC's own name for it.
-    pub(crate) handle: usize,
-    pub(crate) key: u32,
-}
-
-impl Registration {
-    /// An empty SGE, to take [parts](Sge::part) from.
-    pub(crate) fn at(self, start: *mut u8) -> Sge {
-        Sge {
-            key: self.key,
-            ..Sge::unregistered(start)
-        }
-    }
-}
-
-/// The memory region that a memory window is bound to.
-pub(crate) struct Backing {
-    pub(crate) registration: Registration,
-    /// What keeps it, if it was made for this memory window alone.
-    pub(crate) _held: Option<Box<dyn Any + Send>>,
-}
-
-impl From<Registration> for Backing {
-    fn from(registration: Registration) -> Self {
-        Self {
-            registration,
-            _held: None,
-        }
-    }
-}
-
-/// A type 2 memory window, which opens memory to the peer of one queue pair.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct MemoryWindow {
-    /// The NIC's own name for it.
-    pub(crate) handle: usize,
-    pub(crate) key: u32,
-}
-
-impl MemoryWindow {
-    /// The key that it has after its next bind. Only the low byte is the user's to choose.
-    pub(crate) fn next_key(self) -> u32 {
-        self.key & !0xff | self.key.wrapping_add(1) & 0xff
-    }
-}
-
-/// What a memory window is to show.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct BindInfo {
-    pub(crate) window: MemoryWindow,
-    /// The key that it then has.
-    pub(crate) key: u32,
-    pub(crate) registration: Registration,
-    pub(crate) address: u64,
-    pub(crate) len: u32,
-    pub(crate) access: Access,
 }
 
 /// A place in the peer's memory.
@@ -176,73 +120,22 @@ pub(crate) struct RemoteAddr {
     pub(crate) key: u32,
 }
 
-impl RemoteAddr {
-    /// The address is the peer's word, so it may wrap. The peer's NIC then refuses it.
-    pub(crate) fn offset(self, offset: usize) -> Self {
-        let address = self.address.wrapping_add(offset as u64);
-        Self { address, ..self }
-    }
-}
-
-/// What a work request does. Inline data is copied while it is posted.
+/// What a work request does with its local memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) enum Opcode {
-    /// Sends a packet.
-    Send {
-        data: Sge,
-        inline: bool,
-    },
-    Read {
-        into: Sge,
-        remote: RemoteAddr,
-    },
-    /// With an immediate value it takes one of the peer's receives.
-    Write {
-        data: Sge,
-        inline: bool,
-        remote: RemoteAddr,
-        immediate: Option<u32>,
-    },
+    /// Sends it, and then this.
+    Send(Sge),
+    Read(RemoteAddr),
+    Write(RemoteAddr),
     CompareSwap {
-        into: Sge,
         remote: RemoteAddr,
         expected: u64,
         new: u64,
     },
     FetchAdd {
-        into: Sge,
         remote: RemoteAddr,
         amount: u64,
     },
-    Bind(BindInfo),
-    /// Closes the memory window that has this key.
-    Invalidate {
-        key: u32,
-    },
-}
-
-impl Opcode {
-    /// The local memory that it reads or writes, unless that is none. Some devices take a length
-    /// of zero for 2 GiB, so an empty SGE must not be posted.
-    #[inline]
-    pub(crate) fn local(&self) -> Option<Sge> {
-        match *self {
-            Self::Send { data, .. } | Self::Write { data, .. } => Some(data),
-            Self::Read { into, .. }
-            | Self::CompareSwap { into, .. }
-            | Self::FetchAdd { into, .. } => Some(into),
-            Self::Bind(_) | Self::Invalidate { .. } => None,
-        }
-        .filter(|sge| sge.len > 0)
-    }
-
-    #[inline]
-    pub(crate) fn is_inline(&self) -> bool {
-        matches!(
-            self,
-            Self::Send { inline: true, .. } | Self::Write { inline: true, .. }
-        )
-    }
 }
 
 /// A request for the send queue.
@@ -251,100 +144,143 @@ pub(crate) struct WorkRequest {
     pub(crate) id: u64,
     /// Whether it yields a completion when it succeeds.
     pub(crate) signalled: bool,
+    /// The driver may copy the data while it is posted. Some do not, so this is only a hint.
+    pub(crate) inline: bool,
+    /// Some devices take a length of zero for 2 GiB, so only a READ on iWARP has an empty SGE.
+    pub(crate) local: Sge,
     pub(crate) operation: Opcode,
 }
 
-/// A request for the receive queue.
+impl WorkRequest {
+    pub(crate) fn signalled(id: u64, local: Sge, operation: Opcode) -> Self {
+        Self {
+            id,
+            signalled: true,
+            inline: false,
+            local,
+            operation,
+        }
+    }
+}
+
+/// This bit is in the id of every receive, since a failed completion does not say what it was.
+pub(super) const RECEIVE: u64 = 1 << 63;
+
+/// A request for a receive queue.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Receive {
     pub(crate) id: u64,
     pub(crate) buffer: Sge,
 }
 
-/// A request that has succeeded.
+/// A request that has ended.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkCompletion {
     pub(crate) id: u64,
-    /// For a receive, how many bytes came.
-    pub(crate) len: u32,
-    /// The value of the peer's write, if that took the receive instead of a packet.
-    pub(crate) immediate: Option<u32>,
+    pub(crate) queue_pair: u32,
+    /// Zero for success.
+    pub(crate) status: u32,
+    /// How many bytes a receive took in, or for a failure the vendor's code.
+    pub(crate) detail: u32,
 }
 
-/// A reliably connected queue pair, its one completion queue and its packet memory.
+/// Work that is too slow for a connection's lock or a poller.
+pub(crate) type Job = Box<dyn FnOnce() + Send>;
+
+/// A device, as verbs show it. Each resource keeps those that it was made from.
 ///
-/// Each of the two queues completes in order. Nothing orders one against the other.
+/// Each queue completes in order. Nothing orders one against another.
 ///
 /// # Safety
 ///
-/// [`Nic::memory`] is initialised, at least [`Limits::memory`] long, aligned to 8, and valid until
-/// the NIC is dropped. The NIC touches only memory that posted requests name, and none after their
-/// completion or its own drop. A bind counts as such a request until its memory window is
-/// invalidated.
-pub(crate) unsafe trait Nic: Send {
-    fn limits(&self) -> Limits;
+/// The NIC touches only memory that posted requests name, and none after their completion or the
+/// drop of their queue. It lets a peer reach only the regions of its queue pair's domain, with
+/// their rights, and none that has been dropped.
+pub(crate) unsafe trait Nic: Send + Sync + Sized + 'static {
+    /// What connects one queue pair to its peer.
+    type Endpoint;
+    type Domain: Send + Sync;
+    type Region: Send + Sync;
+    type CompletionQueue: Send + Sync;
+    type SharedQueue: Send + Sync;
+    type QueuePair: Send;
 
-    /// The device and the path, for people to read.
-    fn details(&self) -> Vec<(&'static str, String)> {
-        Vec::new()
-    }
+    fn attributes(&self) -> &Attributes;
 
-    /// All that is registered for this queue pair alone.
-    fn memory(&self) -> Sge;
+    fn memlock(&self) -> &Arc<Memlock>;
 
-    /// The device's pool, whose slabs are all registered.
-    fn pool(&self) -> &Pool;
+    /// Runs `job` on another thread, after `delay`.
+    fn defer(&self, delay: Duration, job: Job);
 
-    /// The most that the pool can hope to hold.
-    fn pool_capacity(&self) -> usize;
+    fn create_domain(&self) -> io::Result<Self::Domain>;
 
-    /// Registers a slab of any pool, closed to remote access, unless that has been done.
-    fn register(&self, slab: &Slab) -> Result<Registration, Status>;
-
-    /// What to bind a memory window onto `bytes` to, so that it shows no others. They lie in
-    /// `slab`.
+    /// Registers memory, on which the peers of the domain then have the rights in `remote`.
     ///
     /// # Safety
     ///
-    /// The bytes stay mapped until the result is dropped.
-    unsafe fn back(&self, _bytes: *const [u8], slab: Registration) -> Option<Backing> {
-        Some(slab.into())
-    }
+    /// It stays mapped until the region is dropped.
+    unsafe fn register(
+        &self,
+        domain: &Self::Domain,
+        bytes: *mut [u8],
+        remote: Access,
+    ) -> io::Result<(Self::Region, Keys)>;
 
-    /// An unbound memory window that lives as long as the NIC, if the device has another.
-    fn create_memory_window(&mut self) -> Option<MemoryWindow>;
+    /// Its events go to the current runtime.
+    fn create_completion_queue(&self, depth: u32) -> io::Result<Self::CompletionQueue>;
+
+    fn create_shared_queue(
+        &self,
+        domain: &Self::Domain,
+        depth: u32,
+    ) -> io::Result<Self::SharedQueue>;
+
+    /// Makes a reliably connected queue pair.
+    fn create_queue_pair(
+        &self,
+        endpoint: &Self::Endpoint,
+        domain: &Self::Domain,
+        completions: &Self::CompletionQueue,
+        receives: Option<&Self::SharedQueue>,
+        shape: Shape,
+    ) -> io::Result<(Self::QueuePair, Granted)>;
+
+    /// Fails the queue pair's work, and tells its peer.
+    fn disconnect(queue_pair: &mut Self::QueuePair);
 
     /// Posts the work under one doorbell. After an error any part of it may have been accepted.
     ///
     /// # Safety
     ///
     /// The memory that a request names stays valid, until that request or a later one has
-    /// completed, or the NIC is dropped; for a bind, until its invalidation has. Meanwhile what the
-    /// NIC reads is not written, and what it writes is not touched, except as atomic words.
-    unsafe fn post(&mut self, work: &[WorkRequest]) -> Result<(), Status>;
+    /// completed, or the queue pair is dropped. Meanwhile what the NIC reads is not written, and
+    /// what it writes is not touched.
+    unsafe fn post(queue_pair: &mut Self::QueuePair, work: &[WorkRequest]) -> io::Result<()>;
 
-    /// Posts buffers for the peer's packets.
+    /// # Safety
+    ///
+    /// Each buffer stays valid and untouched until it has completed, or the queue pair is dropped.
+    unsafe fn post_receives(
+        queue_pair: &mut Self::QueuePair,
+        receives: &[Receive],
+    ) -> io::Result<()>;
+
+    /// Returns how many, from the front, were accepted.
     ///
     /// # Safety
     ///
-    /// Each buffer stays valid and untouched until it has completed, or the NIC is dropped.
-    unsafe fn post_receives(
-        &mut self,
-        receives: impl Iterator<Item = Receive>,
-    ) -> Result<(), Status>;
+    /// Each of those stays valid and untouched until it has completed, or the queue is dropped.
+    unsafe fn post_shared(queue: &Self::SharedQueue, receives: &[Receive]) -> usize;
 
-    /// Hands over a batch of completions, or of the errors that took their place, and says whether
-    /// that emptied the queue.
-    fn poll(&mut self, each: impl FnMut(Result<WorkCompletion, Status>)) -> bool;
+    /// Hands over a batch of completions, and says whether that emptied the queue.
+    fn poll(queue: &Self::CompletionQueue, each: impl FnMut(WorkCompletion)) -> io::Result<bool>;
 
-    /// Asks for one wake-up, at the next completion that joins the queue.
-    fn arm(&mut self) -> Result<(), Status>;
+    /// Asks for one event, at the next completion that joins the queue.
+    fn arm(queue: &Self::CompletionQueue) -> io::Result<()>;
 
-    /// Ready with that wake-up, or with the reason why the connection has ended.
-    fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Status>>;
+    /// Takes that event.
+    fn poll_event(queue: &Self::CompletionQueue, cx: &mut Context<'_>) -> Poll<io::Result<()>>;
 
-    /// Looks for the connection's end now, without waiting for the runtime to notice it.
-    fn refresh(&mut self) -> Result<(), Status> {
-        Ok(())
-    }
+    /// Says why a request failed.
+    fn explain(failed: WorkCompletion) -> Status;
 }

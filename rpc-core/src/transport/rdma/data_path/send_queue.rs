@@ -1,34 +1,22 @@
-//! The ledger of the send queue: what waits for the doorbell, and what the NIC still holds.
+//! The ledger of a send queue: what waits for the doorbell, and what the NIC still holds.
 
 use std::collections::VecDeque;
 use std::iter;
 
-use super::nic::{Limits, Nic, Opcode, Sge, WorkRequest};
+use super::lane::Lane;
+use super::nic::{Nic, Opcode, Sge, WorkRequest};
 use crate::types::{Counters, Status};
 
-/// The purpose of a request for remote memory access (RMA), which is any but a packet.
-#[derive(Clone, Copy, Debug)]
-pub(super) enum Rma {
-    Bind,
-    /// It has the number of the memory window.
-    Invalidate(u16),
-    Fetch,
-    Region,
-}
-
-/// Work is numbered in order. A completion frees its own place and all those before it.
+/// Work is numbered in order. A completion frees its own place and all those before it, and what
+/// they held, which is of type `T`.
 ///
-/// Packets and RMA work have separate places, so neither can crowd the other out. If either has no
-/// room, a completion is sure to come once the backlog is posted.
-#[derive(Debug)]
-pub(super) struct SendQueue {
-    packet_depth: u64,
-    rma_depth: usize,
+/// If there is no room, a completion is sure to come once the backlog is posted.
+pub(super) struct SendQueue<T> {
+    depth: u64,
     backlog: Vec<WorkRequest>,
-    /// The RMA requests that hold a place, with their numbers.
-    rmas: VecDeque<(u64, Rma)>,
+    held: VecDeque<(u64, T)>,
     /// The number of the next request.
-    next: u64,
+    pub(super) next: u64,
     /// Every request below this number has completed.
     completed: u64,
     /// How many requests have been pushed since the last signalled one, and how many may be.
@@ -36,53 +24,49 @@ pub(super) struct SendQueue {
     signal_interval: u32,
 }
 
-impl SendQueue {
-    pub(super) fn new(limits: Limits) -> Self {
+/// How a request is posted.
+#[derive(Clone, Copy)]
+pub(super) struct Flags {
+    pub(super) inline: bool,
+    /// Anything that holds memory must be signalled soon, and from a page up at once: Soft-iWARP
+    /// goes on reading that much of an unsignalled request after a later one has completed.
+    pub(super) signalled: bool,
+}
+
+impl<T> SendQueue<T> {
+    /// One request in every `signal_interval` is signalled.
+    pub(super) fn new(depth: u32, signal_interval: u32) -> Self {
         Self {
-            packet_depth: limits.send_depth.into(),
-            rma_depth: limits.rma_depth as usize,
-            backlog: Vec::with_capacity(limits.send_depth as usize),
-            rmas: VecDeque::new(),
+            depth: depth.into(),
+            backlog: Vec::new(),
+            held: VecDeque::new(),
             next: 0,
             completed: 0,
             unsignalled: 0,
-            signal_interval: (limits.send_depth / 4).min(limits.rma_depth),
+            signal_interval,
         }
     }
 
     #[inline]
+    pub(super) fn len(&self) -> u64 {
+        self.next - self.completed
+    }
+
+    #[inline]
     pub(super) fn has_room(&self) -> bool {
-        self.next - self.completed < self.packet_depth + self.rmas.len() as u64
+        self.len() < self.depth
     }
 
-    pub(super) fn has_room_for_rma(&self) -> bool {
-        self.rmas.len() < self.rma_depth
+    /// Whether a completion will tell when all that has been pushed is done.
+    pub(super) fn ends_signalled(&self) -> bool {
+        self.unsignalled == 0
     }
 
-    pub(super) fn is_empty(&self) -> bool {
-        self.next == self.completed
-    }
-
+    /// Adds to the backlog, and says whether the request is signalled.
     #[inline]
-    pub(super) fn push_packet(&mut self, data: Sge, inline: bool, counters: &mut Counters) {
+    pub(super) fn push(&mut self, local: Sge, operation: Opcode, flags: Flags) -> bool {
         debug_assert!(self.has_room());
-        let signalled = self.push(Opcode::Send { data, inline });
-        counters.packets += 1;
-        counters.inline_sends += u64::from(inline);
-        counters.signalled_sends += u64::from(signalled);
-    }
-
-    pub(super) fn push_rma(&mut self, operation: Opcode, rma: Rma) {
-        debug_assert!(self.has_room_for_rma());
-        self.rmas.push_back((self.next, rma));
-        self.push(operation);
-    }
-
-    /// Adds to the backlog, and says whether the request is signalled, as one is in every quarter
-    /// of the packets' places.
-    #[inline]
-    fn push(&mut self, operation: Opcode) -> bool {
-        let signalled = self.unsignalled + 1 >= self.signal_interval;
+        let signalled = flags.signalled || self.unsignalled + 1 >= self.signal_interval;
         self.unsignalled = if signalled { 0 } else { self.unsignalled + 1 };
         let id = self.next;
         self.next += 1;
@@ -90,13 +74,19 @@ impl SendQueue {
         self.backlog.extend(iter::once_with(|| WorkRequest {
             id,
             signalled,
+            inline: flags.inline,
+            local,
             operation,
         }));
         signalled
     }
 
+    /// Keeps `held` until the request that was just pushed has completed.
+    pub(super) fn hold(&mut self, held: T) {
+        self.held.push_back((self.next - 1, held));
+    }
+
     /// Asks for a completion of the request that was just pushed.
-    #[inline]
     pub(super) fn signal_last(&mut self) {
         if let Some(work) = self.backlog.last_mut() {
             work.signalled = true;
@@ -110,30 +100,37 @@ impl SendQueue {
     ///
     /// That of [`Nic::post`], for everything that was pushed.
     #[inline]
-    pub(super) unsafe fn post(
+    pub(super) unsafe fn post<N: Nic>(
         &mut self,
-        nic: &mut impl Nic,
+        lane: &mut Lane<N>,
         counters: &mut Counters,
     ) -> Result<(), Status> {
         if self.backlog.is_empty() {
             return Ok(());
         }
         // SAFETY: the caller's promise.
-        let posted = unsafe { nic.post(&self.backlog) };
+        let posted = unsafe { lane.post(&self.backlog) };
         counters.doorbells += 1;
         self.backlog.clear();
         posted
     }
 
-    /// Frees the places up to `id`, and hands over the RMA requests among them.
+    /// Frees the places up to `id`. What they held is then to be [taken](Self::take_completed).
     #[inline]
-    pub(super) fn complete(&mut self, id: u64, mut each: impl FnMut(Rma)) {
+    pub(super) fn complete(&mut self, id: u64) {
         self.completed = id + 1;
-        while let Some(&(number, rma)) = self.rmas.front()
-            && number <= id
-        {
-            self.rmas.pop_front();
-            each(rma);
-        }
+    }
+
+    #[inline]
+    pub(super) fn take_completed(&mut self) -> Option<T> {
+        let is_done = self.held.front()?.0 < self.completed;
+        is_done
+            .then(|| self.held.pop_front())?
+            .map(|(_, held)| held)
+    }
+
+    /// All that is held, for when the queue pair is gone.
+    pub(super) fn abandon(&mut self) -> impl Iterator<Item = T> {
+        self.held.drain(..).map(|(_, held)| held)
     }
 }

@@ -1,25 +1,27 @@
-//! rdma_cm: its event channel, ids and events.
+//! rdma_cm's ids.
 
-use std::future::poll_fn;
 use std::net::SocketAddr;
 use std::sync::Arc;
-use std::task::{Context, Poll};
-use std::{io, mem, ptr, slice};
+use std::{io, mem, ptr};
 
 use libc::c_int;
-use socket2::SockAddr;
+use socket2::{SockAddr, SockAddrStorage};
+use tokio::sync::mpsc::{self, UnboundedReceiver};
 
-use super::descriptor::Descriptor;
-use super::device::protect_from_fork;
-use super::sys::{self, Handle, created, rdma_cm_event_type as kind, returned};
-use super::{RdmaOptions, cannot};
-use crate::types::Status;
+use super::channel::{Attachment, Channel, Watcher};
+use super::sys::{self, Handle, created, returned};
+use super::{RdmaOptions, Reads, cannot};
+use crate::sys::lock;
+use crate::types::{Code, Status};
 
-/// How often a packet is sent again before the link fails. Soft-RoCE takes 7 to mean for ever.
+/// How often a packet is sent again before the link fails.
 const RETRIES: u8 = 6;
 
-/// Credits see to it that a receive is always posted, so finding none is a fault, not a wait.
-const RNR_RETRIES: u8 = 0;
+/// The most retries. For a peer that has no receive posted, and on Soft-RoCE, it means for ever.
+const MAX_RETRIES: u8 = 7;
+
+/// A sender that finds no receive waits 0.32 ms. rdma_cm would have it wait 655 ms.
+const RNR_TIMER: u8 = 10;
 
 /// One try at resolving an address. It is short because the kernel can miss an ARP reply that
 /// comes very quickly, and then looks again only when the time is up.
@@ -29,30 +31,23 @@ const ADDRESS_MILLIS: c_int = 50;
 const ROUTE_MILLIS: c_int = 2000;
 
 /// Connection requests that may wait at a listener.
-const BACKLOG: c_int = 16;
+const BACKLOG: c_int = 1024;
+
+/// What InfiniBand lets a rejection say.
+const MAX_REJECTION: usize = 148;
 
 /// What one side says when it connects or accepts.
-#[derive(Debug)]
+#[derive(Clone, Debug, Default)]
 pub(crate) struct ConnParam {
     /// It arrives padded with zeros.
     pub(crate) private_data: Vec<u8>,
     pub(crate) reads: Reads,
-}
-
-/// How many READs and atomics may be in flight, as seen from this side.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Reads {
-    pub(crate) outgoing: u8,
-    pub(crate) incoming: u8,
-}
-
-impl Reads {
-    pub(crate) fn min(self, other: Self) -> Self {
-        Self {
-            outgoing: self.outgoing.min(other.outgoing),
-            incoming: self.incoming.min(other.incoming),
-        }
-    }
+    /// This side may be out of receives for a moment, so the peer is to wait for one. Otherwise
+    /// that is a fault.
+    pub(crate) shares_receives: bool,
+    /// The queue pair carries long messages, and another tells when the path is dead. Soft-RoCE
+    /// gets its retries back only every 66 packets of those, and so can use them up at 1% loss.
+    pub(crate) is_patient: bool,
 }
 
 pub(crate) enum Event {
@@ -67,75 +62,61 @@ pub(crate) enum Event {
     Notice,
 }
 
-pub(super) struct RawChannel(Handle<sys::rdma_event_channel>);
-
-impl RawChannel {
-    /// This is the first call into the libraries.
-    pub(super) fn open() -> io::Result<Self> {
-        protect_from_fork();
-        // SAFETY: the call has no preconditions.
-        created(unsafe { sys::rdma_create_event_channel() }).map(Self)
-    }
-
-    /// Says why [`RawChannel::open`] failed.
-    pub(super) fn explain(error: io::Error) -> Status {
-        if sys::libraries_are_missing(&error) {
-            return Status::unavailable(
-                "cannot load librdmacm.so.1 and libibverbs.so.1; install the rdma-core libraries",
-            );
-        }
-        match error.raw_os_error() {
-            Some(libc::ENODEV | libc::ENOENT | libc::ENOSYS) => Status::unavailable(
-                "this host has no usable RDMA device; `ibv_devices` should list one, and \
-                 /dev/infiniband/rdma_cm should exist",
-            ),
-            _ => cannot("open /dev/infiniband/rdma_cm")(error),
-        }
-    }
-}
-
-impl Drop for RawChannel {
-    fn drop(&mut self) {
-        let Some(raw) = self.0.own() else { return };
-        // SAFETY: every id holds the channel, so none is left.
-        unsafe { sys::rdma_destroy_event_channel(raw) };
-    }
-}
-
-/// The events of one connection, and of its listener before it.
-struct Channel {
-    descriptor: Descriptor,
-    raw: RawChannel,
-}
-
-impl Channel {
-    fn open() -> Result<Self, Status> {
-        let raw = RawChannel::open().map_err(RawChannel::explain)?;
-        // SAFETY: the channel is open, and the order of the fields closes it last.
-        let descriptor = unsafe { Descriptor::watch((*raw.0.get()).fd) };
-        let descriptor = descriptor.map_err(cannot("watch for RDMA connection events"))?;
-        Ok(Self { descriptor, raw })
-    }
-}
-
 /// rdma_cm's counterpart of a socket.
 pub(crate) struct Id {
     raw: Handle<sys::rdma_cm_id>,
+    events: tokio::sync::Mutex<UnboundedReceiver<Result<Event, Status>>>,
     channel: Arc<Channel>,
 }
 
 impl Id {
-    /// Makes an id with an event channel of its own, on the current runtime.
     pub(crate) fn new() -> Result<Self, Status> {
-        let channel = Arc::new(Channel::open()?);
+        let channel = Channel::of_process()?;
         let mut raw = ptr::null_mut();
         let space = sys::rdma_port_space::RDMA_PS_TCP;
         // SAFETY: the channel is open, and the id will hold it.
-        let code =
-            unsafe { sys::rdma_create_id(channel.raw.0.get(), &mut raw, ptr::null_mut(), space) };
+        let code = unsafe { sys::rdma_create_id(channel.raw(), &mut raw, ptr::null_mut(), space) };
         let raw = returned(code).and_then(|()| created(raw));
         let raw = raw.map_err(cannot("create an RDMA connection"))?;
-        Ok(Self { raw, channel })
+        Ok(Self::adopt(raw, channel))
+    }
+
+    /// Takes over an id of the channel, which has had no event yet.
+    pub(super) fn adopt(raw: Handle<sys::rdma_cm_id>, channel: Arc<Channel>) -> Self {
+        let (sender, events) = mpsc::unbounded_channel();
+        let watcher = Watcher {
+            events: sender,
+            attachment: None,
+            on_end: None,
+            end: None,
+        };
+        lock(&channel.watchers).insert(raw.get().addr(), watcher);
+        Self {
+            raw,
+            events: events.into(),
+            channel,
+        }
+    }
+
+    pub(super) fn channel(&self) -> &Arc<Channel> {
+        &self.channel
+    }
+
+    fn watcher<T>(&self, change: impl FnOnce(&mut Watcher) -> T) -> T {
+        let mut watchers = lock(&self.channel.watchers);
+        change(watchers.get_mut(&self.raw().addr()).expect("an id has one"))
+    }
+
+    /// Has `on_end` called when the connection ends, or now if it has.
+    pub(crate) fn on_end(&self, on_end: impl FnOnce(Status) + Send + 'static) {
+        let now = self.watcher(|watcher| {
+            watcher.on_end = Some(Box::new(on_end));
+            watcher
+                .end
+                .clone()
+                .and_then(|end| Some((watcher.on_end.take()?, end)))
+        });
+        now.into_iter().for_each(|(on_end, end)| on_end(end));
     }
 
     pub(super) fn raw(&self) -> *mut sys::rdma_cm_id {
@@ -149,28 +130,67 @@ impl Id {
         context.map_or(ptr::null_mut(), |context| context.device)
     }
 
+    /// The address of this end, with port 0. The id is bound, or has a route.
+    pub(crate) fn source(&self) -> Option<SocketAddr> {
+        let mut storage = SockAddrStorage::zeroed();
+        let len = storage.size_of();
+        // SAFETY: the id is live, and holds a whole `sockaddr_storage`.
+        let address = unsafe {
+            let own = &raw const (*self.raw()).route.addr.src_addr_union;
+            *storage.view_as() = own.cast::<libc::sockaddr_storage>().read();
+            SockAddr::new(storage, len)
+        };
+        let mut address = address.as_socket()?;
+        address.set_port(0);
+        Some(address)
+    }
+
     /// Gives the id a queue pair, in the context of the domain that `attributes` name.
     ///
     /// # Safety
     ///
-    /// The domain and the completion queue are live, of one context, and on the id's device.
+    /// What they name is live, of one context, and on the id's device. The queue pair is
+    /// [detached](Self::detach_queue_pair) before it is destroyed.
     pub(super) unsafe fn create_queue_pair(
         &self,
         attributes: &mut sys::ibv_qp_init_attr_ex,
-    ) -> io::Result<()> {
+    ) -> io::Result<Handle<sys::ibv_qp>> {
+        let reading = lock(&self.channel.reading);
         // SAFETY: the caller's promise. librdmacm makes the queue pair in the context that it finds
         // in the id, and afterwards reaches it only through `qp`, as the kernel does by its number.
-        unsafe {
+        let (made, port) = unsafe {
             let shared = ptr::replace(&raw mut (*self.raw()).verbs, (*attributes.pd).context);
-            let created = returned(sys::rdma_create_qp_ex(self.raw(), attributes));
+            let made = returned(sys::rdma_create_qp_ex(self.raw(), attributes));
             (*self.raw()).verbs = shared;
-            created
-        }
+            made?;
+            (created((*self.raw()).qp)?, (*self.raw()).port_num)
+        };
+        drop(reading);
+        let attachment = Attachment {
+            device: self.device().addr(),
+            port,
+            queues: [
+                made.get().addr(),
+                attributes.send_cq.addr(),
+                attributes.srq.addr(),
+            ],
+        };
+        self.watcher(|watcher| watcher.attachment = Some(attachment));
+        Ok(made)
     }
 
-    /// The id, unless this is a forked child.
-    pub(super) fn own(&self) -> Option<*mut sys::rdma_cm_id> {
-        self.raw.own()
+    pub(super) fn detach_queue_pair(&self) {
+        self.watcher(|watcher| watcher.attachment = None);
+        let _reading = lock(&self.channel.reading);
+        // SAFETY: the id is live, and no event of it is being read.
+        unsafe { (*self.raw()).qp = ptr::null_mut() };
+    }
+
+    /// Puts the queue pair in the error state, and tells the peer.
+    pub(super) fn disconnect(&self) {
+        let Some(raw) = self.raw.own() else { return };
+        // SAFETY: the id is live. The call only fails if it never connected.
+        unsafe { sys::rdma_disconnect(raw) };
     }
 
     /// Applies the options. This must come before the route is resolved.
@@ -205,7 +225,7 @@ impl Id {
             _ => {
                 return Err(Status::unavailable(format!(
                     "no RDMA device has the address {}; use the address of an interface that \
-                     `rdma link` lists, or name it in `RdmaOptions::local_address`",
+                     `rdma link` lists",
                     address.ip()
                 )));
             }
@@ -262,8 +282,8 @@ impl Id {
         returned(unsafe { sys::rdma_connect(self.raw(), &mut parameters(param)) })
             .map_err(cannot("connect over RDMA"))?;
         loop {
-            if let Event::Established(param) = self.event().await? {
-                return Ok(param);
+            if let Event::Established(accepted) = self.event().await? {
+                return self.finish(param).map(|()| accepted);
             }
         }
     }
@@ -271,94 +291,71 @@ impl Id {
     pub(crate) fn accept(&self, param: &ConnParam) -> Result<(), Status> {
         // SAFETY: the id is live, and the private data is copied during the call.
         returned(unsafe { sys::rdma_accept(self.raw(), &mut parameters(param)) })
-            .map_err(cannot("accept an RDMA connection"))
+            .map_err(cannot("accept an RDMA connection"))?;
+        self.finish(param)
     }
 
-    pub(crate) fn reject(self) {
-        // SAFETY: the id is live. If the call fails, destroying the id rejects the request too.
-        unsafe { sys::rdma_reject(self.raw(), ptr::null(), 0) };
+    fn finish(&self, param: &ConnParam) -> Result<(), Status> {
+        let _reading = lock(&self.channel.reading);
+        // SAFETY: the id is live, and so is its queue pair while that lock is held. The attributes
+        // are integers.
+        let code = unsafe {
+            let queue_pair = (*self.raw()).qp;
+            if !param.shares_receives || queue_pair.is_null() {
+                return Ok(());
+            }
+            let mut attributes: sys::ibv_qp_attr = mem::zeroed();
+            attributes.min_rnr_timer = RNR_TIMER;
+            let mask = sys::ibv_qp_attr_mask::IBV_QP_MIN_RNR_TIMER;
+            sys::ibv_modify_qp(queue_pair, &mut attributes, mask.0 as _)
+        };
+        returned(code).map_err(cannot("set the RDMA queue pair's RNR timer"))
     }
 
-    pub(crate) async fn event(&self) -> Result<Event, Status> {
-        poll_fn(|cx| self.poll_event(cx)).await
-    }
-
-    /// The next event on the id's channel. One that ends the connection is an error.
-    pub(super) fn poll_event(&self, cx: &mut Context<'_>) -> Poll<Result<Event, Status>> {
-        let event = self.channel.descriptor.poll_read(cx, || self.read_event());
-        event.map(|event| event.map_err(cannot("read RDMA connection events"))?)
-    }
-
-    /// The same without waiting. The outer error is `WouldBlock` if there is none.
-    pub(super) fn read_event(&self) -> io::Result<Result<Event, Status>> {
-        let mut event = ptr::null_mut();
-        // SAFETY: the channel is open. The event is valid until it is acknowledged.
-        unsafe {
-            returned(sys::rdma_get_cm_event(self.channel.raw.0.get(), &mut event))?;
-            let meaning = self.interpret(&*event);
-            sys::rdma_ack_cm_event(event);
-            Ok(meaning)
+    /// Refuses a request, with as much of the reason as fits.
+    pub(crate) fn reject(&self, reason: Option<&Status>) {
+        let mut data = Vec::new();
+        if let Some(reason) = reason {
+            let mut text = reason.message();
+            while text.len() >= MAX_REJECTION {
+                text = text
+                    .rsplit_once([',', ';', ':'])
+                    .map_or("", |(front, _)| front);
+            }
+            data.push(1 + u8::from(reason.code() == Code::ResourceExhausted));
+            data.extend(text.bytes());
         }
+        // SAFETY: the id is live, and the data is copied during the call. If that fails, destroying
+        // the id rejects the request too.
+        unsafe { sys::rdma_reject(self.raw(), data.as_ptr().cast(), data.len() as u8) };
     }
 
-    /// # Safety
-    ///
-    /// The event came from this id's channel, and has not been acknowledged.
-    unsafe fn interpret(&self, event: &sys::rdma_cm_event) -> Result<Event, Status> {
-        let param = || {
-            // SAFETY: a reliable connection's events hold `conn`, whose data lives as they do.
-            unsafe {
-                let conn = &event.param.conn;
-                let (data, len) = (conn.private_data.cast::<u8>(), conn.private_data_len.into());
-                ConnParam {
-                    private_data: match data.is_null() {
-                        true => Vec::new(),
-                        false => slice::from_raw_parts(data, len).to_vec(),
-                    },
-                    reads: Reads {
-                        outgoing: conn.initiator_depth,
-                        incoming: conn.responder_resources,
-                    },
-                }
-            }
-        };
-        let cause = match event.event {
-            kind::RDMA_CM_EVENT_ADDR_RESOLVED | kind::RDMA_CM_EVENT_ROUTE_RESOLVED => {
-                return Ok(Event::Resolved);
-            }
-            kind::RDMA_CM_EVENT_ADDR_ERROR | kind::RDMA_CM_EVENT_ROUTE_ERROR
-                if event.status == -libc::ETIMEDOUT =>
-            {
-                return Ok(Event::Unanswered);
-            }
-            kind::RDMA_CM_EVENT_CONNECT_REQUEST => {
-                let id = Self {
-                    raw: created(event.id)?,
-                    channel: self.channel.clone(),
-                };
-                return Ok(Event::Request(id, param()));
-            }
-            kind::RDMA_CM_EVENT_ESTABLISHED => return Ok(Event::Established(param())),
-            kind::RDMA_CM_EVENT_ADDR_ERROR => "the address did not resolve",
-            kind::RDMA_CM_EVENT_ROUTE_ERROR => "no path was found",
-            kind::RDMA_CM_EVENT_CONNECT_ERROR => "the RDMA connection could not be made",
-            kind::RDMA_CM_EVENT_UNREACHABLE => "the peer cannot be reached over RDMA",
-            kind::RDMA_CM_EVENT_REJECTED => "the peer rejected the RDMA connection",
-            kind::RDMA_CM_EVENT_DISCONNECTED => "the peer closed the RDMA connection",
-            kind::RDMA_CM_EVENT_DEVICE_REMOVAL => "the RDMA device was removed",
-            _ => return Ok(Event::Notice),
-        };
-        Err(Status::unavailable(match event.status {
-            0 => cause.to_owned(),
-            errno @ ..0 => format!("{cause}: {}", io::Error::from_raw_os_error(-errno)),
-            reason => format!("{cause} (reason {reason})"),
-        }))
+    /// The id's next event. One that ends the connection is an error.
+    pub(crate) async fn event(&self) -> Result<Event, Status> {
+        let event = self.events.lock().await.recv().await;
+        event.expect("its watcher holds the sender")
+    }
+}
+
+/// Reads what [`Id::reject`] wrote.
+pub(super) fn rejection(data: &[u8]) -> Status {
+    let Some((&kind @ (1 | 2), text)) = data.split_first() else {
+        return Status::unavailable("the peer rejected the RDMA connection");
+    };
+    let printable = text.iter().take_while(|byte| matches!(byte, b' '..=b'~'));
+    let reason = String::from_iter(printable.map(|byte| char::from(*byte)));
+    let message = format!("the server rejected the RDMA connection: {reason}");
+    match kind {
+        2 => Status::resource_exhausted(message),
+        _ => Status::unavailable(message),
     }
 }
 
 impl Drop for Id {
     fn drop(&mut self) {
         let Some(raw) = self.raw.own() else { return };
+        let watcher = lock(&self.channel.watchers).remove(&raw.addr());
+        drop(watcher);
         // SAFETY: a queue pair holds its id, so it is gone. The call would wait for events that
         // are not acknowledged, but each is as soon as it is read.
         unsafe { sys::rdma_destroy_id(raw) };
@@ -372,8 +369,16 @@ fn parameters(param: &ConnParam) -> sys::rdma_conn_param {
         private_data_len: param.private_data.len() as u8,
         responder_resources: param.reads.incoming,
         initiator_depth: param.reads.outgoing,
-        retry_count: RETRIES,
-        rnr_retry_count: RNR_RETRIES,
+        retry_count: if param.is_patient {
+            MAX_RETRIES
+        } else {
+            RETRIES
+        },
+        rnr_retry_count: if param.shares_receives {
+            MAX_RETRIES
+        } else {
+            0
+        },
         // SAFETY: the other fields are integers.
         ..unsafe { mem::zeroed() }
     }

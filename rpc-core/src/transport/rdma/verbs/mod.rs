@@ -1,29 +1,31 @@
 //! Owned wrappers of libibverbs and librdmacm. Each resource holds those that it was made from, so
 //! they are freed in the right order. A forked child frees none, since they are still its parent's.
 
-mod barrier;
+mod card;
+mod channel;
 mod cm;
 mod completion_queue;
+mod context;
 mod descriptor;
-mod device;
-mod memory;
 mod path;
-mod pool;
-mod poster;
+pub(super) mod poster;
 mod queue_pair;
+pub(super) mod service;
 mod survey;
-mod sys;
+pub(super) mod sys;
 mod sysfs;
 
 use std::io;
 
+pub(super) use card::Card;
 pub(super) use cm::{ConnParam, Event, Id};
-pub(super) use queue_pair::{QueuePair, Reservation};
+pub(super) use completion_queue::is_unanswered;
+pub(super) use path::describe;
 pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Backing, BindInfo, Limits, MemoryWindow, Nic, Opcode, Receive, Registration, RemoteAddr, Sge,
+    Attributes, Granted, Job, Keys, Memlock, Nic, Opcode, Reads, Receive, RemoteAddr, Sge, Shape,
     WorkCompletion, WorkRequest,
 };
 use crate::types::Status;

@@ -2,8 +2,8 @@
 
 use std::net::Ipv6Addr;
 
+use super::card::Card;
 use super::cm::Id;
-use super::device::Device;
 use super::sys;
 
 /// The values of `ibv_rate` from 2 on, in Gb/s. rdma-mummy-sys lacks `ibv_rate_to_mbps`.
@@ -12,12 +12,13 @@ const RATES: [&str; 23] = [
     "200", "300", "28", "50", "400", "600", "800", "1200",
 ];
 
-/// The port, and then the path record. iWARP has no record.
-pub(super) fn describe(device: &Device, id: &Id) -> Vec<(&'static str, String)> {
+/// The port and its address, and then the path record. iWARP has no record.
+pub(crate) fn describe(card: &Card, id: &Id) -> Vec<(&'static str, String)> {
     // SAFETY: the id is live. Its route is null or a record that lives as long as it does, and
     // changes only while one of its events is read.
     let (port, path) = unsafe { ((*id.raw()).port_num, (*id.raw()).route.path_rec.as_ref()) };
-    let mut rows = vec![("port", port.to_string())];
+    let address = id.source().map(|it| ("local address", it.ip().to_string()));
+    let mut rows = Vec::from_iter([("port", port.to_string())].into_iter().chain(address));
     let Some(path) = path else {
         return rows;
     };
@@ -32,7 +33,7 @@ pub(super) fn describe(device: &Device, id: &Id) -> Vec<(&'static str, String)> 
     ]);
     // On Ethernet the kernel leaves rubbish in the LIDs.
     // SAFETY: the context is open.
-    let attributes = unsafe { sys::query_port(device.context(), port) };
+    let attributes = unsafe { sys::query_port(card.context.raw(), port) };
     if attributes.is_ok_and(|port| port.link_layer != sys::LINK_LAYER_ETHERNET) {
         rows.push(("local LID", u16::from_be(path.slid).to_string()));
         rows.push(("remote LID", u16::from_be(path.dlid).to_string()));

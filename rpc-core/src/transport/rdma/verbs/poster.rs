@@ -1,53 +1,23 @@
-//! Turns lists of work into calls to the driver.
+//! Turns lists of work into calls to the driver, and its completions back.
 //!
 //! Sends go through `ibv_post_send`, which every driver has. Few have `ibv_wr_*`, and there
 //! Broadcom's builds only one request of a batch right.
 
+use std::mem::MaybeUninit;
 use std::{io, mem, ptr};
 
-use super::sys::{self, ibv_access_flags as rights, ibv_send_flags as flags, returned};
-use super::{BindInfo, Opcode, Receive, RemoteAddr, Sge, WorkRequest};
-use crate::memory::Access;
+use libc::c_int;
 
-fn send_flags(work: &WorkRequest) -> u32 {
-    let flag = |on: bool, flag: flags| if on { flag.0 } else { 0 };
-    flag(work.signalled, flags::IBV_SEND_SIGNALED)
-        | flag(work.operation.is_inline(), flags::IBV_SEND_INLINE)
-}
+use super::sys::{self, ibv_send_flags as flags, returned};
+use super::{Opcode, Receive, RemoteAddr, Sge, WorkCompletion, WorkRequest};
 
-/// Drivers read a memory window's present key from its structure, and leave it to the user to keep
-/// that up to date for a type 2 memory window. So this does.
-///
-/// # Safety
-///
-/// The memory window is live.
-unsafe fn prepare_bind(binding: BindInfo) -> sys::bind_mw_t {
-    let window: *mut sys::ibv_mw = ptr::with_exposed_provenance_mut(binding.window.handle);
-    // SAFETY: the caller's promise. Only its queue pair's owner uses a memory window.
-    unsafe { (*window).rkey = binding.window.key };
-    let right = |access, right: rights| {
-        if binding.access.contains(access) {
-            right.0
-        } else {
-            0
-        }
-    };
-    sys::bind_mw_t {
-        mw: window,
-        rkey: binding.key,
-        bind_info: sys::ibv_mw_bind_info {
-            mr: ptr::with_exposed_provenance_mut(binding.registration.handle),
-            addr: binding.address,
-            length: binding.len.into(),
-            mw_access_flags: right(Access::READ, rights::IBV_ACCESS_REMOTE_READ)
-                | right(Access::WRITE, rights::IBV_ACCESS_REMOTE_WRITE)
-                | right(Access::ATOMIC, rights::IBV_ACCESS_REMOTE_ATOMIC),
-        },
-    }
-}
+/// The most receives in one call. MANA rings no doorbell for a chain of 256.
+const RECEIVES: usize = 32;
 
-fn piece(sge: Option<Sge>) -> sys::ibv_sge {
-    let sge = sge.unwrap_or(Sge::unregistered(ptr::null_mut()));
+/// The most completions that one poll takes.
+const COMPLETIONS: usize = 32;
+
+fn piece(sge: Sge) -> sys::ibv_sge {
     sys::ibv_sge {
         addr: sge.start as u64,
         length: sge.len,
@@ -55,17 +25,15 @@ fn piece(sge: Option<Sge>) -> sys::ibv_sge {
     }
 }
 
-/// The request for `ibv_post_send`, but for its memory and its successor.
-///
-/// # Safety
-///
-/// The memory window of a bind is live.
-unsafe fn request(work: &WorkRequest) -> sys::ibv_send_wr {
+/// The request for `ibv_post_send`, but for its links, and its memory.
+#[inline]
+fn request(work: &WorkRequest) -> (sys::ibv_send_wr, [sys::ibv_sge; 2]) {
     use sys::ibv_wr_opcode as opcode;
+    let flag = |on: bool, flag: flags| u32::from(on) * flag.0;
     let mut request = sys::ibv_send_wr {
         wr_id: work.id,
-        num_sge: work.operation.local().is_some().into(),
-        send_flags: send_flags(work),
+        send_flags: flag(work.signalled, flags::IBV_SEND_SIGNALED)
+            | flag(work.inline, flags::IBV_SEND_INLINE),
         // SAFETY: the other fields are integers and pointers.
         ..unsafe { mem::zeroed() }
     };
@@ -79,188 +47,147 @@ unsafe fn request(work: &WorkRequest) -> sys::ibv_send_wr {
         swap,
         rkey: remote.key,
     };
+    let mut second = Sge::NONE;
     request.opcode = match work.operation {
-        Opcode::Send { .. } => opcode::IBV_WR_SEND,
-        Opcode::Read { remote, .. } => {
+        Opcode::Send(tail) => {
+            second = tail;
+            opcode::IBV_WR_SEND
+        }
+        Opcode::Read(remote) => {
             request.wr.rdma = rdma(remote);
             opcode::IBV_WR_RDMA_READ
         }
-        Opcode::Write {
-            remote, immediate, ..
-        } => {
+        Opcode::Write(remote) => {
             request.wr.rdma = rdma(remote);
-            request.imm_data_invalidated_rkey_union.imm_data = immediate.unwrap_or(0).to_be();
-            immediate.map_or(opcode::IBV_WR_RDMA_WRITE, |_| {
-                opcode::IBV_WR_RDMA_WRITE_WITH_IMM
-            })
+            opcode::IBV_WR_RDMA_WRITE
         }
         Opcode::CompareSwap {
             remote,
             expected,
             new,
-            ..
         } => {
             request.wr.atomic = atomic(remote, expected, new);
             opcode::IBV_WR_ATOMIC_CMP_AND_SWP
         }
-        Opcode::FetchAdd { remote, amount, .. } => {
+        Opcode::FetchAdd { remote, amount } => {
             request.wr.atomic = atomic(remote, amount, 0);
             opcode::IBV_WR_ATOMIC_FETCH_AND_ADD
         }
-        Opcode::Bind(binding) => {
-            // SAFETY: the caller's promise.
-            request.bind_mw_tso_union.bind_mw = unsafe { prepare_bind(binding) };
-            opcode::IBV_WR_BIND_MW
-        }
-        Opcode::Invalidate { key } => {
-            request.imm_data_invalidated_rkey_union.invalidated_rkey = key;
-            opcode::IBV_WR_LOCAL_INV
-        }
     };
-    request
+    request.num_sge = 1 + c_int::from(!second.is_none());
+    (request, [piece(work.local), piece(second)])
 }
 
-/// Room for a linked list of requests, each with at most one piece of memory.
-pub(super) struct Chain<R>(Vec<(R, sys::ibv_sge)>);
+/// Room for a linked list of requests.
+#[derive(Default)]
+pub(crate) struct Sends(Vec<(sys::ibv_send_wr, [sys::ibv_sge; 2])>);
 
 // SAFETY: the pointers in the requests mean nothing between one post and the next.
-unsafe impl<R> Send for Chain<R> {}
-// SAFETY: a shared chain has no methods.
-unsafe impl<R> Sync for Chain<R> {}
+unsafe impl Send for Sends {}
 
-impl<R> Chain<R> {
-    pub(super) fn new() -> Self {
-        Self(Vec::new())
-    }
-
-    /// Stores the requests, lets `link` point each at its memory and the next, and returns the
-    /// first.
-    fn build(
-        &mut self,
-        requests: impl Iterator<Item = (R, Option<Sge>)>,
-        link: impl Fn(&mut R, *mut sys::ibv_sge, *mut R),
-    ) -> *mut R {
-        self.0.clear();
-        (self.0).extend(requests.map(|(request, sge)| (request, piece(sge))));
-        let mut next = ptr::null_mut();
-        for (request, piece) in self.0.iter_mut().rev() {
-            link(request, piece, next);
-            next = request;
-        }
-        next
-    }
-}
-
-impl Chain<sys::ibv_send_wr> {
+impl Sends {
     /// # Safety
     ///
     /// That of `Nic::post`. The queue pair is live.
-    pub(super) unsafe fn post(
+    #[inline]
+    pub(crate) unsafe fn post(
         &mut self,
         qp: *mut sys::ibv_qp,
         work: &[WorkRequest],
     ) -> io::Result<()> {
-        // SAFETY: the caller's promise.
-        let requests = (work.iter()).map(|work| (unsafe { request(work) }, work.operation.local()));
-        let first = self.build(requests, |request, piece, next| {
-            (request.sg_list, request.next) = (piece, next);
-        });
+        self.0.clear();
+        self.0.extend(work.iter().map(request));
+        let mut next = ptr::null_mut();
+        for (request, pieces) in self.0.iter_mut().rev() {
+            (request.sg_list, request.next) = (pieces.as_mut_ptr(), next);
+            next = request;
+        }
         // SAFETY: the caller's promise. The list is read only during the call.
-        returned(unsafe { sys::ibv_post_send(qp, first, &mut ptr::null_mut()) })
+        returned(unsafe { sys::ibv_post_send(qp, next, &mut ptr::null_mut()) })
     }
 }
 
-impl Chain<sys::ibv_recv_wr> {
-    /// # Safety
-    ///
-    /// That of `Nic::post_receives`. The queue pair is live.
-    pub(super) unsafe fn post(
-        &mut self,
-        qp: *mut sys::ibv_qp,
-        receives: impl Iterator<Item = Receive>,
-    ) -> io::Result<()> {
-        let requests = receives.map(|receive| {
+/// Has `post` take the receives as linked lists. An error comes with the number that it took.
+fn post_chains(
+    receives: &[Receive],
+    post: impl Fn(*mut sys::ibv_recv_wr, &mut *mut sys::ibv_recv_wr) -> c_int,
+) -> Result<(), (usize, io::Error)> {
+    type Entry = (sys::ibv_recv_wr, sys::ibv_sge);
+    let mut room = [const { MaybeUninit::<Entry>::uninit() }; RECEIVES];
+    for (index, batch) in receives.chunks(RECEIVES).enumerate() {
+        let mut next = ptr::null_mut();
+        for (receive, place) in batch.iter().zip(&mut room).rev() {
             let request = sys::ibv_recv_wr {
                 wr_id: receive.id,
-                next: ptr::null_mut(),
+                next,
                 sg_list: ptr::null_mut(),
                 num_sge: 1,
             };
-            (request, Some(receive.buffer))
-        });
-        let first = self.build(requests, |request, piece, next| {
-            (request.sg_list, request.next) = (piece, next);
-        });
-        // SAFETY: the caller's promise. The list is read only during the call.
-        returned(unsafe { sys::ibv_post_recv(qp, first, &mut ptr::null_mut()) })
+            let (request, piece) = place.write((request, piece(receive.buffer)));
+            request.sg_list = piece;
+            next = request;
+        }
+        let mut refused = next;
+        returned(post(next, &mut refused)).map_err(|error| {
+            let taken = refused.addr().saturating_sub(next.addr()) / size_of::<Entry>();
+            (index * RECEIVES + taken, error)
+        })?;
     }
+    Ok(())
 }
 
-#[cfg(test)]
-mod tests {
-    use super::*;
+/// # Safety
+///
+/// That of `Nic::post_receives`. The queue pair is live.
+pub(crate) unsafe fn post_receives(qp: *mut sys::ibv_qp, receives: &[Receive]) -> io::Result<()> {
+    // SAFETY: the caller's promise. The list is read only during the call.
+    let posted = post_chains(receives, |first, bad| unsafe {
+        sys::ibv_post_recv(qp, first, bad)
+    });
+    posted.map_err(|(_, error)| error)
+}
 
-    /// What a request asks for: its id, opcode and flags, and the length of its memory.
-    type Seen = Vec<(u64, sys::ibv_wr_opcode::Type, u32, Option<u32>)>;
+/// # Safety
+///
+/// That of `Nic::post_shared`. The queue is live.
+pub(crate) unsafe fn post_shared(queue: *mut sys::ibv_srq, receives: &[Receive]) -> usize {
+    // SAFETY: the caller's promise. The list is read only during the call.
+    let post = |first, bad: &mut _| unsafe { sys::ibv_post_srq_recv(queue, first, bad) };
+    post_chains(receives, post).map_or_else(|(taken, _)| taken, |()| receives.len())
+}
 
-    /// A driver's `post_send`, which notes each request in the queue pair's context.
-    unsafe extern "C" fn note(
-        qp: *mut sys::ibv_qp,
-        mut next: *mut sys::ibv_send_wr,
-        _bad: *mut *mut sys::ibv_send_wr,
-    ) -> libc::c_int {
-        // SAFETY: the context is the test's list, and the chain is valid during the call.
-        unsafe {
-            let seen = &mut *(*qp).qp_context.cast::<Seen>();
-            while let Some(request) = next.as_ref() {
-                let len = (request.num_sge == 1).then(|| (*request.sg_list).length);
-                seen.push((request.wr_id, request.opcode, request.send_flags, len));
-                next = request.next;
+/// Hands over a batch of completions, and says whether that emptied the queue.
+///
+/// # Safety
+///
+/// The queue is live.
+#[inline]
+pub(crate) unsafe fn poll(
+    queue: *mut sys::ibv_cq,
+    mut each: impl FnMut(WorkCompletion),
+) -> io::Result<bool> {
+    let mut batch = [const { MaybeUninit::<sys::ibv_wc>::uninit() }; COMPLETIONS];
+    // SAFETY: the caller's promise, and the batch has room.
+    let count = unsafe { sys::ibv_poll_cq(queue, COMPLETIONS as _, batch.as_mut_ptr().cast()) };
+    let count = usize::try_from(count).map_err(|_| io::ErrorKind::Other)?;
+    for entry in &batch[..count] {
+        let entry = entry.as_ptr();
+        // SAFETY: the driver has filled in the fields that are read: the id, the queue pair and
+        // the status always, the vendor's code on failure, and else the opcode and a receive's length.
+        each(unsafe {
+            WorkCompletion {
+                id: (*entry).wr_id,
+                queue_pair: (*entry).qp_num,
+                status: (*entry).status,
+                detail: match (*entry).status {
+                    sys::ibv_wc_status::IBV_WC_SUCCESS => match (*entry).opcode {
+                        sys::ibv_wc_opcode::IBV_WC_RECV => (*entry).byte_len,
+                        _ => 0,
+                    },
+                    _ => (*entry).vendor_err,
+                },
             }
-        }
-        0
-    }
-
-    #[test]
-    fn a_batch_reaches_a_driver_that_has_only_ibv_post_send_whole_and_in_order() {
-        use sys::ibv_wr_opcode::{IBV_WR_RDMA_READ, IBV_WR_RDMA_WRITE_WITH_IMM, IBV_WR_SEND};
-        let sge = |len| Sge::unregistered(ptr::null_mut()).part(0, len);
-        let remote = RemoteAddr { address: 8, key: 9 };
-        let operations = [
-            Opcode::Send {
-                data: sge(40),
-                inline: true,
-            },
-            Opcode::Write {
-                data: sge(0),
-                inline: false,
-                remote,
-                immediate: Some(1),
-            },
-            Opcode::Read {
-                into: sge(5000),
-                remote,
-            },
-        ];
-        let work = (0..).zip(operations).map(|(id, operation)| WorkRequest {
-            id,
-            signalled: id == 2,
-            operation,
         });
-        let mut seen = Seen::new();
-        // SAFETY: both structures are integers and pointers, and the driver touches no data.
-        unsafe {
-            let (mut context, mut qp): (sys::ibv_context, sys::ibv_qp) = mem::zeroed();
-            context.ops.post_send = Some(note);
-            (qp.context, qp.qp_context) = (&raw mut context, (&raw mut seen).cast());
-            let mut chain = Chain::<sys::ibv_send_wr>::new();
-            chain.post(&raw mut qp, &Vec::from_iter(work)).unwrap();
-        }
-        let expected = [
-            (0, IBV_WR_SEND, flags::IBV_SEND_INLINE.0, Some(40)),
-            (1, IBV_WR_RDMA_WRITE_WITH_IMM, 0, None),
-            (2, IBV_WR_RDMA_READ, flags::IBV_SEND_SIGNALED.0, Some(5000)),
-        ];
-        assert_eq!(seen, expected);
     }
+    Ok(count < COMPLETIONS)
 }

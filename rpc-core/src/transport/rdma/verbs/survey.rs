@@ -5,12 +5,11 @@ use std::{io, ptr};
 
 use libc::c_int;
 
-use super::cm::RawChannel;
-use super::device::Features;
-use super::memory::{cannot_pin, memlock_limit};
-use super::queue_pair::{initial_attributes, with_most_inline};
+use super::card::memlock;
+use super::channel::RawChannel;
+use super::queue_pair::initial_attributes;
 use super::sys::{self, Handle, created};
-use super::{RdmaOptions, cannot, sysfs};
+use super::{Shape, cannot, sysfs};
 use crate::transport::rdma::survey::{RdmaAttributes, RdmaDevice, RdmaGid, RdmaPort, RdmaSurvey};
 use crate::types::Status;
 
@@ -31,6 +30,7 @@ const SEND_OPERATIONS: [&str; 10] = [
 /// The bits of `ibv_odp_transport_cap_bits`, from the lowest.
 const PAGED_OPERATIONS: [&str; 5] = ["send", "receive", "write", "read", "atomic"];
 
+/// All that can be known without connecting.
 pub(crate) fn survey() -> Result<RdmaSurvey, Status> {
     let problem = match RawChannel::open() {
         Ok(_) => None,
@@ -46,12 +46,11 @@ pub(crate) fn survey() -> Result<RdmaSurvey, Status> {
         device.problem = examine(&mut device).err().map(|e| e.message().to_owned());
         device
     });
-    let memory = RdmaOptions::new().limits(u32::MAX).memory();
     Ok(RdmaSurvey {
         problem,
         devices: devices.collect(),
-        connection_pinned_bytes: memory.next_multiple_of(rustix::param::page_size()) as u64,
-        memlock_limit: memlock_limit(),
+        connection_pinned_bytes: 0,
+        memlock_limit: memlock().limit().map(|limit| limit as u64),
     })
 }
 
@@ -105,34 +104,37 @@ fn open(name: &str) -> Result<Owned<sys::ibv_context>, Status> {
 fn examine(device: &mut RdmaDevice) -> Result<(), Status> {
     let context = open(&device.name)?;
     // SAFETY: the context is open.
-    let (features, attributes) = unsafe { Features::query(context.get()) }?;
-    device.attributes = Some(describe(&features, &attributes));
+    let attributes = unsafe { sys::query_device(context.get()) };
+    let attributes = attributes.map_err(cannot("query the device"))?;
+    device.attributes = Some(describe(&attributes));
     for number in 1..=attributes.orig_attr.phys_port_cnt {
         device.ports.push(port(&context, &device.name, number)?);
     }
 
-    let mut limits = RdmaOptions::new().limits(features.max_depth);
+    let shape = Shape {
+        sends: 4,
+        receives: 4,
+        sges: 1,
+        inline: 0,
+    };
     // SAFETY: the context is open.
     let domain = unsafe { sys::ibv_alloc_pd(context.get()) };
     let domain = Owned::new(domain, sys::ibv_dealloc_pd);
     let domain = domain.map_err(cannot("make a protection domain"))?;
-    let (places, none) = (limits.places() as c_int, ptr::null_mut());
+    let (places, none) = (8, ptr::null_mut());
     // SAFETY: as above.
     let queue = unsafe { sys::ibv_create_cq(context.get(), places, none, none.cast(), 0) };
     let queue = Owned::new(queue, sys::ibv_destroy_cq);
-    let queue = queue.map_err(|error| cannot_pin("create an RDMA completion queue", error))?;
-    let create = |limits, operations| {
-        let mut wanted = initial_attributes(domain.get(), queue.get(), limits, operations);
+    let queue = queue.map_err(|error| memlock().explain("create a completion queue", error))?;
+    let create = |operations| {
+        let mut wanted =
+            initial_attributes(domain.get(), queue.get(), none.cast(), shape, operations);
         // SAFETY: the domain and the completion queue are live, and of this context.
         let made = unsafe { sys::create_queue_pair(context.get(), &mut wanted) };
-        Owned::new(made, sys::ibv_destroy_qp).map(|_| wanted.cap.max_inline_data)
+        Owned::new(made, sys::ibv_destroy_qp)
     };
-    device.send_operations = named(&SEND_OPERATIONS, |bit| create(limits, Some(bit)).is_ok());
-    let granted = with_most_inline(|size| {
-        limits.max_inline = size;
-        create(limits, None)
-    });
-    device.max_inline = Some(granted.map_err(|error| cannot_pin("create a queue pair", error))?);
+    device.send_operations = named(&SEND_OPERATIONS, |bit| create(Some(bit)).is_ok());
+    create(None).map_err(|error| memlock().explain("create a queue pair", error))?;
     Ok(())
 }
 
@@ -142,11 +144,12 @@ fn named(names: &[&'static str], has: impl Fn(u64) -> bool) -> Vec<&'static str>
     found.map(|(name, _)| *name).collect()
 }
 
-fn describe(features: &Features, extended: &sys::ibv_device_attr_ex) -> RdmaAttributes {
+fn describe(extended: &sys::ibv_device_attr_ex) -> RdmaAttributes {
     let plain = &extended.orig_attr;
     let count = |most: c_int| most.max(0) as u32;
     let firmware = plain.fw_ver.iter().take_while(|letter| **letter != 0);
     let paged = u64::from(extended.odp_caps.per_transport_caps.rc_odp_caps);
+    let type_2b = sys::ibv_device_cap_flags::IBV_DEVICE_MEM_WINDOW_TYPE_2B.0;
     RdmaAttributes {
         firmware: firmware.map(|c| char::from(c.to_ne_bytes()[0])).collect(),
         vendor_id: plain.vendor_id,
@@ -159,7 +162,7 @@ fn describe(features: &Features, extended: &sys::ibv_device_attr_ex) -> RdmaAttr
         max_reads_outgoing: count(plain.max_qp_init_rd_atom),
         max_reads_incoming: count(plain.max_qp_rd_atom),
         atomics: plain.atomic_cap != sys::ibv_atomic_cap::IBV_ATOMIC_NONE,
-        windows: features.memory_windows,
+        windows: plain.device_cap_flags & type_2b != 0,
         on_demand_paging: named(&PAGED_OPERATIONS, |bit| paged & bit != 0),
         completion_timestamps: extended.completion_timestamp_mask != 0,
         device_memory_bytes: extended.max_dm_size,

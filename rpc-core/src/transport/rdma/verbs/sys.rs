@@ -7,9 +7,9 @@ use std::ptr::{self, NonNull};
 
 use libc::{c_char, c_int};
 #[cfg(feature = "rdma-dlopen")]
-pub(super) use rdma_mummy_sys::*;
+pub(crate) use rdma_mummy_sys::*;
 #[cfg(not(feature = "rdma-dlopen"))]
-pub(super) use rdma_sys::*;
+pub(crate) use rdma_sys::*;
 
 use crate::sys::fork::Generation;
 
@@ -18,8 +18,9 @@ pub(super) const OPTION_LEVEL_ID: c_int = 0;
 pub(super) const OPTION_TOS: c_int = 0;
 pub(super) const OPTION_ACK_TIMEOUT: c_int = 3;
 
-// From one in verbs.h.
+// From verbs.h.
 pub(super) const LINK_LAYER_ETHERNET: u8 = 2;
+pub(super) const ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
 /// The size that a value of `ibv_mtu` stands for.
 pub(super) fn mtu_bytes(mtu: ibv_mtu::Type) -> u32 {
@@ -29,19 +30,6 @@ pub(super) fn mtu_bytes(mtu: ibv_mtu::Type) -> u32 {
 /// Whether the first call into the libraries failed because they could not be loaded.
 pub(super) fn libraries_are_missing(error: &io::Error) -> bool {
     cfg!(feature = "rdma-dlopen") && error.raw_os_error() == Some(libc::EOPNOTSUPP)
-}
-
-/// `ibv_alloc_mw`, for a type 2 memory window. Only rdma-sys wraps its result in an `Option`.
-///
-/// # Safety
-///
-/// The domain is live.
-pub(super) unsafe fn alloc_memory_window(domain: *mut ibv_pd) -> io::Result<Handle<ibv_mw>> {
-    // SAFETY: the caller's promise.
-    let window = unsafe { ibv_alloc_mw(domain, ibv_mw_type::IBV_MW_TYPE_2) };
-    #[cfg(not(feature = "rdma-dlopen"))]
-    let window = window.unwrap_or(ptr::null_mut());
-    created(window)
 }
 
 /// One of a driver's extended calls, if it has it. On a 64-bit host rdma-sys never finds them.
