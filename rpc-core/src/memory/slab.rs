@@ -30,8 +30,6 @@ type Slabs = BTreeMap<usize, (usize, Weak<Slab>)>;
 pub(crate) struct Slab {
     /// These come first, so that they are dropped while the pages are still mapped.
     registrations: LeakInChild<Mutex<Vec<Registration>>>,
-    /// A registration is in use that cannot be taken back.
-    is_fixed: AtomicBool,
     pages: Pages,
     block: usize,
     generation: Generation,
@@ -87,7 +85,6 @@ impl Slab {
     ) -> Arc<Self> {
         let slab = Arc::new(Self {
             registrations: LeakInChild::new(Mutex::default()),
-            is_fixed: false.into(),
             writable: (0..pages.len() / block).map(|_| false.into()).collect(),
             pages,
             block,
@@ -189,18 +186,6 @@ impl Slab {
         Ok(made)
     }
 
-    /// The same, which the slab keeps until just before its pages are unmapped. It is then never
-    /// retired.
-    #[cfg_attr(not(feature = "ucx"), allow(dead_code))]
-    pub(crate) fn registration<T: Any + Send + Sync>(
-        &self,
-        key: usize,
-        make: impl FnOnce() -> Result<T, Status>,
-    ) -> Result<Arc<T>, Status> {
-        self.is_fixed.store(true, Relaxed);
-        self.lease(key, make)
-    }
-
     /// Whether it is the parent's in a forked child, which may not write to it.
     #[inline]
     pub(super) fn is_inherited(&self) -> bool {
@@ -284,7 +269,7 @@ impl Slab {
 
     fn can_retire(&self, state: &State) -> bool {
         let is_still = || state.loans == 0 && self.writable.iter().all(|one| !one.load(Acquire));
-        !self.is_fixed.load(Relaxed) && (!matches!(state.backing, Backing::Sealed) || is_still())
+        !matches!(state.backing, Backing::Sealed) || is_still()
     }
 
     /// Says that it is in no list of its pool, and so gives no more blocks.
@@ -326,11 +311,7 @@ impl Slab {
         let charge = state.charge.take();
         drop((state, charge));
         self.hide();
-        let mut registrations = lock(&self.registrations);
-        // A transport may have found it just before it was hidden.
-        if !self.is_fixed.load(Relaxed) {
-            registrations.clear();
-        }
+        lock(&self.registrations).clear();
         true
     }
 

@@ -106,13 +106,13 @@ fn unused_slabs_make_way_when_no_more_can_be_registered() {
             fits.then_some(guard)
                 .ok_or_else(|| Status::resource_exhausted("memlock"))
         };
-        slab.registration(1, pin).map(drop)
+        slab.lease(1, pin).map(drop)
     });
     let small = pool.alloc(MIB).unwrap();
     assert_eq!(pool.alloc(2 * MIB).unwrap_err().message(), "memlock");
     drop(small);
     let large = pool.alloc(2 * MIB).unwrap();
-    let found = large.place().0.registration::<Pinned>(1, || unreachable!());
+    let found = large.place().0.lease::<Pinned>(1, || unreachable!());
     assert_eq!(found.unwrap().1, 2 * MIB);
 }
 
