@@ -30,6 +30,13 @@ pub(super) fn named() -> Vec<Target> {
         target("idle-1000", "ringcall-shm", "resident_per_connection_bytes", AtMost(256.0 * KIB)),
         target("idle-1000", "ringcall-tcp", "resident_per_connection_bytes", AtMost(32.0 * KIB)),
 
+        target("nested", "ringcall-shm-view", "p50_ns", AtMost(1200.0)),
+        target("repeated", "ringcall-shm-view", "p50_ns", AtMost(0.25)).times(&["tarpc-unix"]),
+        target("nested", "floor-msgpack", "p50_ns", AtMost(1.5)).times(&["floor-bincode"]),
+        target("repeated", "floor-msgpack", "p50_ns", AtMost(1.5)).times(&["floor-bincode"]),
+        target("relay", "ringcall-shm-relay-view", "p50_ns", AtMost(1.2)).times(&["ringcall-shm-relay-bytes"]),
+        target("relay", "ringcall-shm-relay-bytes-view", "p50_ns", AtMost(1.2)).times(&["ringcall-shm-relay-bytes"]),
+
         target("lone", "ringcall-tcp", "p50_ns", AtMost(1.25)).times(&["floor-tcp"]),
         target("lone", "ringcall-tcp", "p50_ns", AtMost(0.25)).times(&["tarpc-tcp"]),
         target("many", "ringcall-tcp", "calls_per_s", AtLeast(5.0)).times(&["tarpc-tcp"]),
@@ -38,7 +45,7 @@ pub(super) fn named() -> Vec<Target> {
         target("many", "ringcall-rdma", "calls_per_s", AtLeast(3.0)).times(&["ib_send_bw"]),
         target("rdma-model", "ringcall-rdma-model", "own_time_ns", AtMost(400.0)),
         target("plain-main", "ringcall-rdma-trait", "p50_ns", AtMost(2.0)).times(&["ib_send_lat"]),
-        target("blocks", "ringcall-rdma-blocks", "calls_per_s", AtLeast(0.85)).times(&["ib_read_bw"]),
+        target("blocks", "ringcall-rdma-blocks", "calls_per_s", AtLeast(0.9)).times(&["ib_read_bw"]),
         target("region", "ringcall-rdma-region", "p50_ns", AtMost(1.3)).times(&["ib_read_lat"]),
 
         target("lone", "ringcall-ucx-shm", "p50_ns", AtMost(250.0)).above(&["ucp_am_lat-shm"]),

@@ -12,6 +12,13 @@ use crate::sys::deferred_drop;
 /// `Bytes` of this size or more are kept by reference. Below it a copy is cheaper than a part.
 const BY_REFERENCE: usize = 8 << 10;
 
+/// Whether `bytes` are kept. Pooled ones are from half that size, since a NIC sends them in place.
+#[inline]
+fn is_kept(bytes: &[u8]) -> bool {
+    let len = bytes.len();
+    len >= BY_REFERENCE / 2 && (len >= BY_REFERENCE || super::Slab::of(bytes).is_some())
+}
+
 /// Builds a [`Payload`]. Large `Bytes` given to `BufMut::put` are kept by reference.
 pub struct PayloadWriter {
     /// The bytes after the last part. They are taken out of `storage` so that their length, which
@@ -67,7 +74,7 @@ impl PayloadWriter {
     /// Appends `bytes`, by reference if they are large.
     #[inline]
     pub fn put_shared(&mut self, bytes: &Bytes) {
-        if bytes.len() < BY_REFERENCE {
+        if !is_kept(bytes) {
             return self.put_slice(bytes);
         }
         self.put_reference(bytes.clone());
@@ -162,7 +169,7 @@ impl PayloadWriter {
     fn put_chunks(&mut self, mut source: impl Buf) {
         while source.has_remaining() {
             let len = source.chunk().len();
-            if len >= BY_REFERENCE {
+            if is_kept(source.chunk()) {
                 self.put_reference(source.copy_to_bytes(len));
             } else {
                 self.put_slice(source.chunk());
@@ -215,7 +222,7 @@ unsafe impl BufMut for PayloadWriter {
     #[inline]
     fn put<B: Buf>(&mut self, source: B) {
         match source.chunk() {
-            all if all.len() == source.remaining() && all.len() < BY_REFERENCE => {
+            all if all.len() == source.remaining() && !is_kept(all) => {
                 self.put_slice(all);
             }
             _ => self.put_chunks(source),

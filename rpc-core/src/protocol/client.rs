@@ -159,7 +159,7 @@ impl Protocol {
         let known = client.methods.len().max(method.index() + 1);
         client.methods.resize(known, None);
         client.methods[method.index()] = Some(number);
-        let frame = Header::new(Kind::Bind, 0, 0).with_body(&binding);
+        let frame = Header::new(Kind::Bind, 0, 0).to_payload(&binding);
         self.control.push_back(frame);
         Ok(number)
     }
@@ -297,7 +297,7 @@ impl Protocol {
         };
         self.call_ids[id as usize].call = None;
         if opened {
-            let frame = Header::new(Kind::Cancel, 0, id).with_body(&[]);
+            let frame = Header::new(Kind::Cancel, 0, id).to_payload(&[]);
             self.control.push_back(frame);
         } else {
             self.free_id(id);

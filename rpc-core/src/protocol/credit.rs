@@ -168,7 +168,7 @@ impl Protocol {
     }
 
     fn send_credit(&mut self, bytes: usize) {
-        let frame = Header::new(Kind::Credit, 0, 0).with_body(&frame::length(bytes));
+        let frame = Header::new(Kind::Credit, 0, 0).to_payload(&frame::length(bytes));
         self.control.push_back(frame);
     }
 }

@@ -2,10 +2,12 @@
 
 use std::time::{Duration, Instant};
 
+use bytes::BufMut;
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, TryFromBytes, Unaligned};
 
 use super::Ticket;
+use crate::memory::{Payload, PayloadWriter};
 use crate::sys::clock;
 use crate::types::Status;
 
@@ -146,9 +148,12 @@ impl Header {
         write(&prefix[..end])
     }
 
-    /// The whole frame.
-    pub(super) fn with_body(self, body: &[u8]) -> Vec<u8> {
-        self.prefix(body.len(), |prefix| [prefix, body].concat())
+    /// The whole frame, in one piece of reused memory.
+    pub(super) fn to_payload(self, body: &[u8]) -> Payload {
+        let mut writer = PayloadWriter::new();
+        self.prefix(body.len(), |prefix| writer.put_slice(prefix));
+        writer.put_slice(body);
+        writer.finish()
     }
 }
 

@@ -243,7 +243,11 @@ mod tests {
     #[test]
     fn a_bad_definition_or_index_is_a_violation() {
         let mut decoder = Decoder::default();
-        let frame = |index, body: &[u8]| Header::new(Kind::Define, 0, index).with_body(body);
+        let frame = |index, body: &[u8]| {
+            Header::new(Kind::Define, 0, index)
+                .to_payload(body)
+                .into_bytes()
+        };
         for bad in [
             frame(PLACES as u32, b"\x01kv"),
             frame(0, b""),

@@ -43,6 +43,7 @@ pub(crate) use triage::{Queued, Triage};
 pub(crate) use waiting::ReplySize;
 pub(crate) use wire::{Lend, MIN_FRAME, Ticket, Wire};
 
+use crate::memory::Payload;
 use crate::memory::budget::{Account, Place};
 use crate::types::{Status, deadline_passed};
 
@@ -114,7 +115,7 @@ pub(crate) struct Protocol {
     draining: bool,
 
     /// Frames that go before anything in an outbox.
-    control: VecDeque<Vec<u8>>,
+    control: VecDeque<Payload>,
     /// Calls with something in their outbox, which take turns.
     sending: VecDeque<Key>,
     sent_metadata: metadata_table::Encoder,

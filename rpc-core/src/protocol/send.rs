@@ -152,7 +152,7 @@ impl Protocol {
             && !std::mem::replace(&mut queues.is_asking, true)
         {
             let wanted = frame::length(expected + OVERHEAD);
-            (self.control).push_back(Header::new(Kind::Ask, 0, id).with_body(&wanted));
+            (self.control).push_back(Header::new(Kind::Ask, 0, id).to_payload(&wanted));
         }
         let is_small = |item: &Item| item.kind == Kind::Batch || item.cost <= UNCHARGED;
         let small_waits = queues.outbox.back().is_some_and(is_small);
@@ -348,7 +348,7 @@ impl Protocol {
         let (mut written, mut put_off) = (0, 0);
         loop {
             while let Some(frame) = self.control.front() {
-                if !wire.append(frame, &[]) {
+                if !wire.append(frame.pieces().0, &[]) {
                     return written > 0;
                 }
                 written += frame.len();
@@ -427,7 +427,7 @@ impl Queues {
         state: &mut State,
         id: u32,
         timeout: Option<Duration>,
-        control: &mut VecDeque<Vec<u8>>,
+        control: &mut VecDeque<Payload>,
     ) -> Step {
         let item = &mut self.outbox[0];
         if item.window > self.send_window {
@@ -561,7 +561,7 @@ impl Item {
         state: &mut State,
         id: u32,
         timeout: Option<Duration>,
-        control: &mut VecDeque<Vec<u8>>,
+        control: &mut VecDeque<Payload>,
     ) -> Step {
         let (parts, run) = match &mut self.content {
             Content::Split { parts, run } => (parts, run),
@@ -610,7 +610,7 @@ impl Item {
                 Some(Lend::Lent(ticket)) => {
                     // A ticket must reach the peer even if the call is cancelled first.
                     let loan = Loan::new(part.len(), ticket);
-                    control.push_back(header(Kind::Loan, part.len()).with_body(loan.as_bytes()));
+                    control.push_back(header(Kind::Loan, part.len()).to_payload(loan.as_bytes()));
                     part.len()
                 }
                 Some(Lend::Refused) | None => {

@@ -269,14 +269,14 @@ impl Protocol {
 
     /// Asks the client to make its next calls elsewhere. Those that it has made still run.
     pub(crate) fn ask_to_leave(&mut self) {
-        let frame = Header::new(Kind::GoAway, 0, 0).with_body(&[]);
+        let frame = Header::new(Kind::GoAway, 0, 0).to_payload(&[]);
         self.control.push_back(frame);
     }
 
     /// Refuses new calls, and asks the client to close once it has its answers.
     pub(crate) fn go_away(&mut self) {
         if !std::mem::replace(&mut self.draining, true) {
-            let frame = Header::new(Kind::GoAway, LAST, 0).with_body(&[]);
+            let frame = Header::new(Kind::GoAway, LAST, 0).to_payload(&[]);
             self.control.push_back(frame);
         }
     }

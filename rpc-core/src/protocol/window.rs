@@ -1,12 +1,16 @@
-//! A stream's window, as its receiver keeps it. It starts small, and grows when the sender asks,
-//! for as long as there is spare memory.
+//! A stream's window, as its receiver keeps it. It starts small, and grows while its reader keeps
+//! up or its sender asks, for as long as there is spare memory.
 
 use super::frame::{self, Header, Kind};
 use super::{Key, Protocol, Side, wake};
-use crate::memory::budget::{Charge, Purpose};
+use crate::memory::budget::{Account, Charge, Purpose};
 
 /// How far a window grows, beyond the size of one message.
 pub(super) const MAX_WINDOW: usize = 2 << 20;
+
+/// How far it grows for a reader that keeps up, with no word from the sender. It is returned less
+/// often then.
+const UNASKED: usize = 512 << 10;
 
 /// The window of a stream that is not being read grows only while its connection has less spare
 /// memory than this.
@@ -51,6 +55,20 @@ impl Window {
         repaid > 0 && self.debt == 0
     }
 
+    /// Says whether `size` is larger, and there was spare memory for that. The rest is then owed.
+    fn grow(&mut self, size: usize, account: &Account) -> bool {
+        let growth = size.checked_sub(self.size).filter(|growth| *growth > 0);
+        let Some(mut charge) = growth.and_then(|growth| account.try_charge_spare(growth)) else {
+            return false;
+        };
+        self.owed += charge.bytes();
+        if let Some(old) = self.growth.take() {
+            charge.absorb(old);
+        }
+        (self.size, self.growth) = (size, Some(charge));
+        true
+    }
+
     /// Whether [`Protocol::open_window`] may have something to do.
     #[inline]
     pub(super) fn is_due(&self) -> bool {
@@ -76,17 +94,9 @@ impl Protocol {
         }
         window.wanted = wanted;
         let size = (window.size.max(wanted).saturating_mul(4)).min(MAX_WINDOW + wanted);
-        let growth = size.saturating_sub(window.size);
         let keeps_up = call.state.is_being_read && (is_read || window.owed > 0);
-        if growth > 0
-            && (keeps_up || self.account.spare() + growth <= UNREAD)
-            && let Some(mut charge) = self.account.try_charge_spare(growth)
-        {
-            if let Some(old) = window.growth.take() {
-                charge.absorb(old);
-            }
-            (window.size, window.growth) = (size, Some(charge));
-            window.owed += growth;
+        let may_grow = keeps_up || self.account.spare() + size <= UNREAD + window.size;
+        if may_grow && window.grow(size, &self.account) {
             return self.lend_window(key, 0, None);
         }
         wake(&mut call.receiver, &mut self.woken);
@@ -114,6 +124,7 @@ impl Protocol {
             };
         }
         if window.owed >= window.size / 4 || (starved && window.wanted > 0 && window.owed > 0) {
+            window.grow(window.size.saturating_mul(4).min(UNASKED), &self.account);
             self.lend_window(key, 0, None);
         }
     }
@@ -136,7 +147,7 @@ impl Protocol {
     }
 
     pub(super) fn send_window(&mut self, id: Option<u32>, bytes: usize) {
-        let frame = |id| Header::new(Kind::Window, 0, id).with_body(&frame::length(bytes));
+        let frame = |id| Header::new(Kind::Window, 0, id).to_payload(&frame::length(bytes));
         self.control.extend(id.map(frame));
     }
 }

@@ -101,7 +101,9 @@ impl Regions {
         let answer = answer.filter(|_| !self.answered || !self.user.framer.has_backlog());
         let answering = answer.is_some();
         let written = match answer {
-            Some(frame) => wire.append(frame, &[]) && self.owner.answers.pop_front().is_some(),
+            Some(frame) => {
+                wire.append(frame.pieces().0, &[]) && self.owner.answers.pop_front().is_some()
+            }
             None => self.user.framer.transmit(wire),
         };
         if written {
@@ -133,7 +135,7 @@ impl Protocol {
     }
 
     fn tell(&mut self, kind: Kind, number: u16, body: &[u8]) {
-        let frame = Header::new(kind, 0, number.into()).with_body(body);
+        let frame = Header::new(kind, 0, number.into()).to_payload(body);
         self.control.push_back(frame);
     }
 }

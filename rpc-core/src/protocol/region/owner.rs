@@ -10,7 +10,7 @@ use zerocopy::{IntoBytes, TryFromBytes};
 use super::{
     Announcement, Command, MAX_NOTICES, MAX_PIECES, MAX_REGIONS, Opcode, PIECE, Piece, TAKEN, check,
 };
-use crate::memory::{Access, Exposed};
+use crate::memory::{Access, Exposed, Payload};
 use crate::protocol::frame::{Frame, Header, Kind, violation};
 use crate::protocol::{OneSided, Protocol, RemoteKey, register};
 use crate::types::Status;
@@ -57,7 +57,7 @@ pub(super) struct Owner {
     /// By number. A number is free again once the peer has agreed to its revocation.
     regions: Vec<Option<Local>>,
     exposed: usize,
-    pub(super) answers: VecDeque<Vec<u8>>,
+    pub(super) answers: VecDeque<Payload>,
     /// Once the connection has closed, what each region had not taken.
     left_over: Vec<Notices>,
 }
@@ -199,7 +199,7 @@ impl Protocol {
                 answer.copy_from_slice(&old.to_le_bytes());
             }
         }
-        let answer = Header::new(Kind::Completion, 0, number).with_body(answer);
+        let answer = Header::new(Kind::Completion, 0, number).to_payload(answer);
         owner.answers.push_back(answer);
         self.bytes_copied += len as u64;
         if piece.opcode == Opcode::WriteAndNotify {
