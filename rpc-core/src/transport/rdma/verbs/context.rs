@@ -123,9 +123,10 @@ impl DeviceContext {
         };
         let (device, own) = (&self.name, self.device().addr());
         let end = |problem: String, is_hit: &dyn Fn(&Attachment) -> bool| {
-            tracing::warn!(device, event = event.kind, "{problem}");
-            let status = Status::unavailable(problem);
+            // A log may be slow, and meanwhile another queue pair could get the same address.
+            let status = Status::unavailable(problem.clone());
             channel.end_where(|it| it.device == own && is_hit(it), &status);
+            tracing::warn!(device, event = event.kind, "{problem}");
         };
         if is(&[kind::IBV_EVENT_PORT_ERR]) {
             let problem = format!("port {port} of the RDMA device {device} went down");
