@@ -5,9 +5,9 @@ use std::task::Waker;
 use std::time::Instant;
 
 use super::Side;
-use super::receive::Assembly;
+use super::assembly::Assembly;
+use super::item::Item;
 use super::region::RegionBatch;
-use super::send::Item;
 use super::triage::{Queued, Triage};
 use super::window::{Window, first_window};
 use crate::memory::Payload;

@@ -4,7 +4,7 @@ use prost::Message;
 
 use super::call::{Ask, Call, Queue, State};
 use super::frame::{Header, Kind, MAX_PREFIX};
-use super::send::{Item, Whole};
+use super::item::{Item, Whole};
 use super::waiting::too_deep;
 use super::window::first_window;
 use super::{

@@ -4,12 +4,14 @@
 //! client picks the call's id, and reuses it only after the server's last frame, so a frame
 //! never reaches a call that it was not meant for.
 
+mod assembly;
 mod batch;
 mod call;
 mod client;
 mod credit;
 mod fields;
 mod frame;
+mod item;
 mod metadata_table;
 mod receive;
 mod region;
@@ -123,7 +125,7 @@ pub(crate) struct Protocol {
 
     /// Loans that the link has not been told of: the ticket, the length and the token.
     loans: VecDeque<(Ticket, usize, Option<u64>)>,
-    fetches: HashMap<u64, receive::Fetch>,
+    fetches: HashMap<u64, assembly::Fetch>,
     serial: u64,
     progress: Progress,
 

@@ -8,7 +8,7 @@ use prost::Message;
 
 use super::call::{KEPT, Queue, State};
 use super::frame::{Frame, Header, Kind, LAST, violation};
-use super::send::Item;
+use super::item::Item;
 use super::{
     Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, ReplySize, Wire, shutting_down,
 };
