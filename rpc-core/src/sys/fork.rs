@@ -5,9 +5,39 @@
 use std::marker::PhantomData;
 use std::ops::Deref;
 use std::sync::Once;
-use std::sync::atomic::{AtomicPtr, AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicPtr, AtomicU32, Ordering};
 
 static FORKS: AtomicU32 = AtomicU32::new(0);
+
+/// Shut during a fork, and during work that a fork must not cut in two.
+static GATE: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn shut() {
+    while GATE.swap(true, Ordering::Acquire) {
+        std::thread::yield_now();
+    }
+}
+
+extern "C" fn open() {
+    GATE.store(false, Ordering::Release);
+}
+
+/// Holds forks off, for a thread of ringcall's own that takes a lock which a child may need. No
+/// code of the user's may run meanwhile.
+pub(crate) struct NoFork(());
+
+impl NoFork {
+    pub(crate) fn begin() -> Self {
+        shut();
+        Self(())
+    }
+}
+
+impl Drop for NoFork {
+    fn drop(&mut self) {
+        open();
+    }
+}
 
 /// The process that made something. Comparing it takes no system call.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -17,11 +47,12 @@ impl Generation {
     pub(crate) fn current() -> Self {
         extern "C" fn in_child() {
             FORKS.fetch_add(1, Ordering::Relaxed);
+            open();
         }
         static COUNTING: Once = Once::new();
         COUNTING.call_once(|| {
-            // SAFETY: the handler only changes an atomic, which is allowed after any fork.
-            let error = unsafe { libc::pthread_atfork(None, None, Some(in_child)) };
+            // SAFETY: the handlers use only atomics, which is allowed around any fork.
+            let error = unsafe { libc::pthread_atfork(Some(shut), Some(open), Some(in_child)) };
             assert_eq!(error, 0, "no memory for a fork handler");
         });
         Self(FORKS.load(Ordering::Relaxed))

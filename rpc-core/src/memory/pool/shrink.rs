@@ -43,6 +43,7 @@ impl Pool {
             let (_, returned) = slab.occupancy();
             returned >= WORTH_RETIRING.max(slab.len() / 2) && slab.is_sparse()
         };
+        let _no_fork = crate::sys::fork::NoFork::begin();
         // Whoever finds the pool full waits for the room that this makes.
         let _growing = lock(&self.0.growing);
         let idle = self.unlist(|slab| slab.was_idle() && (slab.is_unused() || is_deserted(slab)));

@@ -103,8 +103,17 @@ impl<'c, 'a> Cursor<'c, 'a> {
     /// keeps the position out of memory.
     #[inline(always)]
     pub(super) fn by_value<T>(&mut self, read: impl FnOnce(Self) -> (T, Position)) -> T {
-        let value;
-        (value, Position(self.at)) = read(Self { ..*self });
+        /// After a panic the copy may be in another part, so this cursor moves to that part's end.
+        struct Reset<'r, 'c, 'a>(&'r mut Cursor<'c, 'a>);
+        impl Drop for Reset<'_, '_, '_> {
+            fn drop(&mut self) {
+                self.0.at = self.0.context.end.get();
+            }
+        }
+        let (copy, reset) = (Self { ..*self }, Reset(self));
+        let (value, Position(at)) = read(copy);
+        std::mem::forget(reset);
+        self.at = at;
         value
     }
 

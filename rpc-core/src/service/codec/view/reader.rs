@@ -11,6 +11,9 @@ use super::map::Map;
 use crate::memory::Payload;
 use crate::sys::stack;
 
+/// The most memory that the index of a peer's message takes before a field that is a message.
+const MAX_INDEX: usize = 1 << 30;
+
 // The wire types, which are the low three bits of a field's key.
 pub(super) const VARINT: u32 = 0;
 pub(super) const EIGHT_BYTES: u32 = 1;
@@ -72,7 +75,13 @@ impl<'a> Reader<'_, 'a> {
     ) -> Merged {
         let value = match value {
             Some(value) => value,
-            None => value.insert(Boxed::new(self.arena(), || K::EMPTY)),
+            None => {
+                // The arena frees nothing, and a oneof can change its mind every two bytes. Only a
+                // message that was built here is allowed more depth than prost's 100.
+                let is_own = self.0.context.depth.get() > 100;
+                require(is_own || self.arena().allocated_bytes() < MAX_INDEX)?;
+                value.insert(Boxed::new(self.arena(), || K::EMPTY))
+            }
         };
         self.plain::<K>(key, value)
     }
