@@ -151,6 +151,12 @@ impl Protocol {
         !self.server.accepted.is_empty() || self.server.has_reserved()
     }
 
+    /// Whether callers have lately given up while they waited.
+    #[inline]
+    pub(crate) fn is_overloaded(&self) -> bool {
+        self.triage.is_newest_first()
+    }
+
     /// About how many calls wait for their handlers to start.
     #[inline]
     pub(crate) fn accepted(&self) -> usize {

@@ -33,6 +33,10 @@ const UNHELD: u8 = 16;
 /// About the nanoseconds that a task costs by itself.
 const TASK: u64 = 1000;
 
+/// While no caller gives up, a poller hands tasks this many times more work at once, so that more
+/// replies share a packet.
+const AT_EASE: u64 = 32;
+
 type Found = Result<Arc<Route>, Status>;
 
 struct Bound {
@@ -75,6 +79,7 @@ pub(super) struct Dispatcher {
     /// A handler that waits, perhaps only for another task's turn. It is polled once more before it
     /// gets a task of its own.
     held: Option<Unfinished>,
+    is_overloaded: bool,
     /// Counts the batches.
     round: u64,
     copies: (Arc<InFlight>, Permit),
@@ -108,6 +113,7 @@ impl Dispatcher {
             common,
             methods: Vec::new(),
             held: None,
+            is_overloaded: false,
             round: 0,
             copies: (copies.clone(), copies.enter()),
         }
@@ -249,7 +255,8 @@ impl Dispatcher {
             };
             bound.unheld = left;
         }
-        batch.room = batch.room.saturating_sub(TASK + bound.route.cost());
+        let cost = (TASK + bound.route.cost()) / if self.is_overloaded { 1 } else { AT_EASE };
+        batch.room = batch.room.saturating_sub(cost);
         let permit = self.server.config.counts.running.enter();
         let running = Running::new(
             permit,
@@ -336,6 +343,7 @@ impl Dispatch for Dispatcher {
         cx: &mut Context<'_>,
     ) -> Dispatched {
         self.round += 1;
+        self.is_overloaded = state.protocol.is_overloaded();
         let mut dispatched = Dispatched::InPlace;
         if self.held.is_some()
             && let Some(call) = self.held.take()

@@ -298,8 +298,9 @@ async fn calls_run_once_while_their_connections_move_between_pollers(route: Rout
     noted.sort_unstable();
     assert!(noted.into_iter().eq(0..CLIENTS * ROUNDS * CALLS));
 
-    // The server, the actor, a task for each connection, the first poller, and UCX's watcher.
-    let most = 2 + clients.len() + 1 + usize::from(route == Route::Ucx);
+    // The server, the actor, a task for each connection, the first poller, and the task that
+    // watches the queue which the links share.
+    let most = 2 + clients.len() + 1 + usize::from(matches!(route, Route::Ucx | Route::Rdma));
     let tasks = || rig.runtime.metrics().num_alive_tasks();
     until(async || tasks() <= most).await;
     drop(clients);
