@@ -298,10 +298,19 @@ async fn calls_run_once_while_their_connections_move_between_pollers(route: Rout
     noted.sort_unstable();
     assert!(noted.into_iter().eq(0..CLIENTS * ROUNDS * CALLS));
 
-    // The server, the actor, a task for each connection, the first poller, and the task that
-    // watches the queue which the links share.
-    let most = 2 + clients.len() + 1 + usize::from(matches!(route, Route::Ucx | Route::Rdma));
+    // A task watches each queue that links share. RDMA has one of those for each worker.
+    let watchers = match route {
+        Route::Rdma => rig.runtime.metrics().num_workers(),
+        Route::Ucx => 1,
+        _ => 0,
+    };
+    // The server, the actor, a task for each connection, and the first poller.
+    let most = 2 + clients.len() + 1 + watchers;
     let tasks = || rig.runtime.metrics().num_alive_tasks();
+    println!(
+        "{} tasks after the calls, of which {most} may stay",
+        tasks()
+    );
     until(async || tasks() <= most).await;
     drop(clients);
     until(async || tasks() == 2).await;
