@@ -14,6 +14,9 @@ use crate::output::size;
 /// A limit that many hosts start with, and that holds little of a pool.
 const SMALL_MEMLOCK: u64 = 64 << 20;
 
+/// About what the first RDMA connection pins. Below it, a survey cannot make one to measure.
+const FIRST_CONNECTION: u64 = 1 << 20;
+
 const RAISE_MEMLOCK: &str =
     "for RDMA, raise it: `ulimit -l unlimited`, memlock in /etc/security/limits.conf,
 LimitMEMLOCK=infinity in a systemd unit, or `--ulimit memlock=-1` for a container";
@@ -84,6 +87,10 @@ impl Host {
         };
         let mut finding = size(limit);
         let each = survey.map(|survey| survey.connection_pinned_bytes);
+        let has_devices = survey.is_some_and(|survey| !survey.devices.is_empty());
+        if has_devices && each == Some(0) && limit < FIRST_CONNECTION {
+            finding += ", enough for 0 RDMA connections";
+        }
         if let Some(each) = each.filter(|each| *each > 0) {
             finding += &format!(
                 ", enough for up to {} RDMA connections of {}",
