@@ -128,6 +128,10 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(_: Route) {
 }
 
 async fn every_call_is_right_with_one_packet_in_a_hundred_lost(_: Route) {
+    // A process that has seen the pair's path fail would choose another of the server's devices.
+    if !crate::harness::isolated(&[]).await {
+        return;
+    }
     let (_server, client) = across_the_pair(Settings::default()).await;
     let _undo = lose("1%");
     for id in 0..100 {
