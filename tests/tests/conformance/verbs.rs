@@ -107,10 +107,13 @@ fn lose(share: &str) -> Undo {
 async fn across_the_pair(settings: Settings) -> (Local, Client) {
     let address = format!("rdma://{}:0", variable("RDMA_VM_ADDR_B"));
     let keepalive = settings.keepalive.unwrap();
-    let server = Local::bind(&address, |server| server.keepalive(keepalive)).await;
-    let from = variable("RDMA_VM_ADDR_A").parse().unwrap();
-    let options = RdmaOptions::default().local_address(from).unwrap();
-    let channel = settings.channel(&server.address).rdma(options).connect();
+    // Once the pair's path has failed, a client would choose any other device that it is offered.
+    let [near, far] = ["RDMA_VM_ADDR_A", "RDMA_VM_ADDR_B"].map(|name| {
+        let device = variable(name).parse().unwrap();
+        RdmaOptions::default().local_address(device).unwrap()
+    });
+    let server = Local::bind(&address, |server| server.keepalive(keepalive).rdma(far)).await;
+    let channel = settings.channel(&server.address).rdma(near).connect();
     (server, channel.await.unwrap().into())
 }
 
@@ -128,10 +131,6 @@ async fn a_dead_link_fails_pending_calls_and_the_client_recovers(_: Route) {
 }
 
 async fn every_call_is_right_with_one_packet_in_a_hundred_lost(_: Route) {
-    // A process that has seen the pair's path fail would choose another of the server's devices.
-    if !crate::harness::isolated(&[]).await {
-        return;
-    }
     let (_server, client) = across_the_pair(Settings::default()).await;
     let _undo = lose("1%");
     for id in 0..100 {
