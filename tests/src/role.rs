@@ -147,7 +147,9 @@ impl Role {
         let serve = async |builder: ServerBuilder| {
             let server = builder.bind(address).await?;
             if matches!(self, Self::SoakServer(_)) {
-                let channel = settings.channel(&server.local_addr().to_string()).lazy();
+                let channel = settings.channel(&server.local_addr().to_string());
+                // Pools are trimmed on a heartbeat.
+                let channel = channel.keepalive(soak::KEEPALIVE).lazy();
                 itself.get_or_init(|| channel.into());
             }
             println!("{}", server.local_addr());

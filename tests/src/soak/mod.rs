@@ -34,7 +34,7 @@ use crate::role::{Role, Settings};
 const PATIENCE: Duration = Duration::from_secs(120);
 
 /// That of the channels to the server that is never harmed.
-const KEEPALIVE: Duration = Duration::from_secs(20);
+pub(crate) const KEEPALIVE: Duration = Duration::from_secs(20);
 
 /// Time enough for closed connections to be cleared away.
 const SHORT_REST: Duration = Duration::from_secs(1);
@@ -203,11 +203,12 @@ impl Cast {
         let visitor = Settings::default().channel(&steady.greeting).connect();
         let visitor = visitor.await?;
         let large = Blob::new(0, 1 << 20);
-        MirrorClient::from(visitor.clone()).echo(large).await?;
+        let mirror = MirrorClient::from(visitor.clone());
+        mirror.echo(large.clone()).await?;
         // So does the server's connection to itself.
         let relay = LedgerClient::from(visitor);
-        relay.relay(1 << 62, 1, Default::default()).await?;
-        drop(relay);
+        relay.relay(1 << 62, 2, large.data).await?;
+        drop((mirror, relay));
         sleep(SHORT_REST).await;
         let unconnected = handles(&steady);
 
