@@ -28,7 +28,7 @@ use crate::sys::timer;
 use crate::types::Status;
 
 /// The buffers that a group always has for sending.
-pub(super) const SEND_RESERVE: u32 = 16;
+const SEND_RESERVE: u32 = 16;
 
 /// How often idle buffers are given back.
 pub(super) const UPKEEP: Duration = Duration::from_secs(2);
@@ -391,7 +391,7 @@ impl<N: Nic> State<N> {
 
     /// The buffers without which some link could be left waiting for ever.
     pub(super) fn needed(&self) -> u32 {
-        self.reserved + self.receives.depth + self.receives.lost() + SEND_RESERVE
+        self.reserved + self.receives.depth + SEND_RESERVE
     }
 
     pub(super) fn want_more(&mut self) {

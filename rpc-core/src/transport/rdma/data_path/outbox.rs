@@ -97,7 +97,7 @@ impl Outbox {
     /// Moves the packet from its cell, if it has begun, to a whole buffer.
     #[inline(never)]
     pub(super) fn enlarge<N: Nic>(&mut self, seat: &Seat<N>) -> bool {
-        let Some(slot) = seat.borrow(self.queue.holds_any()) else {
+        let Some(slot) = seat.borrow() else {
             return false;
         };
         if self.written > 0 {

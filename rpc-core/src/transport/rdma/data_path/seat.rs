@@ -103,15 +103,8 @@ impl<N: Nic> Seat<N> {
     }
 
     /// A buffer to send from. If there is none, the bell rings when there is.
-    ///
-    /// A link that `holds` some leaves the last ones to the others, since its peer may have stopped.
-    /// Its own next completion wakes it.
-    pub(super) fn borrow(&self, holds: bool) -> Option<Slot> {
+    pub(super) fn borrow(&self) -> Option<Slot> {
         self.group.with(|state| {
-            if holds && state.buffers.free <= super::group::SEND_RESERVE / 2 {
-                state.want_more();
-                return None;
-            }
             let slot = state.buffers.take();
             if slot.is_none() {
                 state.want_more();

@@ -81,10 +81,6 @@ impl<T> SendQueue<T> {
         signalled
     }
 
-    pub(super) fn holds_any(&self) -> bool {
-        !self.held.is_empty()
-    }
-
     /// Keeps `held` until the request that was just pushed has completed.
     pub(super) fn hold(&mut self, held: T) {
         self.held.push_back((self.next - 1, held));

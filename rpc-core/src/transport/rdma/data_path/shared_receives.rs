@@ -29,8 +29,6 @@ pub(super) struct SharedReceives {
     /// a queue pair, as they can be on mlx5.
     next: u32,
     posted: u32,
-    /// Those that have had no completion.
-    unreturned: u32,
     batch: Vec<Receive>,
 }
 
@@ -53,14 +51,7 @@ impl SharedReceives {
     pub(super) fn complete(&mut self, id: u64) -> u32 {
         let later = self.next.wrapping_sub((id >> 32) as u32).wrapping_sub(1) & NUMBERS;
         self.posted = self.posted.min(later);
-        self.unreturned = self.unreturned.saturating_sub(1);
         id as u32
-    }
-
-    /// The buffers that were taken and have not come back. One that a peer's death cut short never
-    /// does, and cannot be told from one that is still being filled.
-    pub(super) fn lost(&self) -> u32 {
-        self.unreturned.saturating_sub(self.posted)
     }
 
     #[inline]
@@ -100,7 +91,6 @@ impl SharedReceives {
         (self.batch[accepted..].iter()).for_each(|refused| buffers.put_back(refused.id as u32));
         self.next = self.next.wrapping_add(accepted as u32);
         self.posted += accepted as u32;
-        self.unreturned += accepted as u32;
         is_short || self.batch.len() < missing as usize
     }
 }
