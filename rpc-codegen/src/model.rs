@@ -1,10 +1,12 @@
 //! A service, as both front ends describe it to the generator.
 
+use proc_macro2::TokenStream;
+use quote::quote;
 use syn::ext::IdentExt;
 use syn::{Attribute, ExprPath, Generics, Ident, Meta, Path, Type, Visibility, WherePredicate};
 
 /// The setters of `ringcall::Method` that users can ask for, by these names.
-pub(crate) const FLAGS: [&str; 2] = ["run_to_completion", "always_spawn"];
+pub(crate) const FLAGS: [&str; 4] = ["run_to_completion", "always_spawn", "ordered", "one_way"];
 
 pub(crate) struct Service {
     /// The trait that handlers implement. The front end defines it.
@@ -21,6 +23,8 @@ pub(crate) struct Service {
     pub(crate) names_its_channel: bool,
     /// Whether `SERVICE_NAME` and `FILE_DESCRIPTOR_SET` stand beside the server.
     pub(crate) has_descriptors: bool,
+    /// Whether its state and handlers need not be `Send`.
+    pub(crate) is_local: bool,
     pub(crate) methods: Vec<Method>,
 }
 
@@ -28,6 +32,17 @@ impl Service {
     /// The service's name with a suffix, such as `StoreClient`.
     pub(crate) fn ident_with(&self, suffix: &str) -> Ident {
         quote::format_ident!("{}{suffix}", self.ident, span = self.ident.span())
+    }
+
+    /// What its trait requires of the handlers' state, and of their futures.
+    pub(crate) fn thread_bounds(&self) -> (TokenStream, TokenStream) {
+        match self.is_local {
+            true => (quote!('static), quote!()),
+            false => (
+                quote!(::core::marker::Send + ::core::marker::Sync + 'static),
+                quote!(+ ::core::marker::Send),
+            ),
+        }
     }
 
     pub(crate) fn has_method(&self, name: &str) -> bool {
@@ -46,6 +61,26 @@ pub(crate) struct Method {
     pub(crate) reply: Messages,
     /// The error type, unless it is `Status`.
     pub(crate) error: Option<Type>,
+}
+
+impl Method {
+    pub(crate) fn has_flag(&self, name: &str) -> bool {
+        self.flags.iter().any(|flag| flag == name)
+    }
+
+    /// The flag that does not suit its streams, and what to do about that.
+    pub(crate) fn unsuitable_flag(&self) -> Option<(&Ident, &'static str)> {
+        self.flags.iter().find_map(|flag| match &*flag.to_string() {
+            "ordered" if self.input.streamed() => Some((
+                flag,
+                "an `ordered` method cannot take a stream, whose messages are in order already",
+            )),
+            "one_way" if self.input.streamed() || self.reply.streamed => {
+                Some((flag, "a `one_way` method cannot take or return a stream"))
+            }
+            _ => None,
+        })
+    }
 }
 
 /// What one side of a call sends.

@@ -49,6 +49,7 @@
 //! | Choose a transport | [`Address`], [`Transport`], [`RdmaOptions`] |
 //! | Give a call a timeout or metadata | [`Call`], [`Request`], [`Response`], [`MetadataMap`] |
 //! | Learn, in a handler, who calls and until when | [`Context`], [`Peer`] |
+//! | Keep state for each client, and free it when that has gone | [`Connection`] |
 //! | Run code around every call | [`middleware`] |
 //! | Take a replica out of service | [`Health`] |
 //! | Compress over gRPC | [`CompressionEncoding`], [`Compression`], [`Compressed`] |
@@ -60,7 +61,8 @@
 //! |---|---|
 //! | Send bytes with no copy | [`Pool`], [`Buffer`], [`Bytes`] |
 //! | Let the peer read or write memory with no handler | [`Region`], [`Access`], [`RegionHandle`] |
-//! | Read or write the peer's memory | [`RemoteRegion`], [`Operation`], [`Completion`] |
+//! | Open the same memory to many peers | [`SharedBuffer`] |
+//! | Read or write the peer's memory | [`RemoteRegion`], [`Operation`], [`PendingOperation`], [`Completion`] |
 //!
 //! # Watching it run
 //!
@@ -145,13 +147,15 @@ pub use transport::rdma::RdmaOptions;
 #[cfg(feature = "tls")]
 pub use transport::tls::{Certificate, CertificateDer, ClientTlsConfig, Identity, ServerTlsConfig};
 pub use types::{
-    Address, Compressed, Compression, CompressionEncoding, Context, IntoRequest,
+    Address, Compressed, Compression, CompressionEncoding, Connection, Context, IntoRequest,
     IntoStreamingRequest, MetadataMap, Peer, Process, Request, Response, Transport, metadata,
 };
 
 // Moving large data.
-pub use connection::region::{Operation, Region, RegionHandle, RemoteRegion};
-pub use memory::{Access, Buffer, Pool};
+pub use connection::region::{
+    Exposable, Operation, PendingOperation, Region, RegionHandle, RemoteRegion,
+};
+pub use memory::{Access, Buffer, Pool, SharedBuffer};
 pub use protocol::Completion;
 
 // Watching it run.

@@ -23,6 +23,9 @@ use ringcall_codegen::macros;
 /// |---|---|
 /// | `#[service(name = "…")]`, `#[rpc(name = "…")]` | The name on the wire, if not the Rust name |
 /// | `#[service(codec = …)]` | `MessagePack` (the default), `Prost`, `Rkyv` or your own codec |
+/// | `#[service(local)]` | The state and the handlers need not be `Send`. Serve it on a current-thread runtime, on the thread that added it. |
+/// | `#[rpc(ordered)]` | A connection's calls of the service's ordered methods run one at a time, in the order of their first polls |
+/// | `#[rpc(one_way)]` | No reply is sent, and a call ends when the link has taken it. The server logs a failure. |
 /// | `#[rpc(run_to_completion)]` | The handler finishes even if its call is dropped or times out |
 /// | `#[rpc(always_spawn)]` | The handler never runs on a poller |
 /// | `#[rpc(retired = ["…"])]` | The server drops these arguments, which old clients still send |
@@ -67,8 +70,9 @@ pub fn fingerprint(item: TokenStream) -> TokenStream {
 ///
 /// With `generate_default_stubs = true`, a handler that is left out fails with `Unimplemented`.
 ///
-/// `run_to_completion = ["Service.Method"]` and `always_spawn = [".package.Service"]` do for those
-/// methods what `#[rpc(…)]` does in a trait.
+/// `run_to_completion`, `always_spawn`, `ordered` and `one_way` take a list such as
+/// `["Service.Method", ".package.Service"]`, and do for those methods what `#[rpc(…)]` does in a
+/// trait. `local = ["Service"]` does what `#[service(local)]` does.
 ///
 /// `views = ["Service.Method"]` makes those methods take and return `View`s, which are read in
 /// place. Naming a message gives it a view that a trait can use.

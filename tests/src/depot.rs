@@ -4,7 +4,7 @@ use std::sync::{Mutex, MutexGuard};
 
 use futures_util::{StreamExt, stream};
 use procfs::process::Process;
-use ringcall::{Bytes, Context, Pool, Status, Streaming};
+use ringcall::{Access, Bytes, Context, Pool, Region, RegionHandle, Status, Streaming};
 
 use crate::mirror::{Blob, MirrorClient};
 use crate::role::Settings;
@@ -115,6 +115,8 @@ pub trait Depot {
     async fn copied(&self, cx: &Context) -> Result<u64, Status>;
     /// The [`place`] of `data` in the server.
     async fn place(&self, data: Bytes) -> Result<(u64, u64), Status>;
+    /// Exposes a word of zero for as long as the connection lasts.
+    async fn expose(&self, cx: &Context) -> Result<RegionHandle, Status>;
 }
 
 /// Implements [`Depot`].
@@ -225,5 +227,17 @@ impl Depot for Yard {
 
     async fn place(&self, data: Bytes) -> Result<(u64, u64), Status> {
         Ok(place(&data))
+    }
+
+    async fn expose(&self, cx: &Context) -> Result<RegionHandle, Status> {
+        let region = cx.expose(cx.alloc(8)?, Access::READ | Access::ATOMIC)?;
+        let (handle, connection) = (region.handle(), cx.connection());
+        let kept = connection
+            .expect("it is a handler")
+            .state::<Mutex<Vec<Region>>>();
+        kept.lock()
+            .expect("nothing panics under the lock")
+            .push(region);
+        Ok(handle)
     }
 }

@@ -1,13 +1,14 @@
 //! A client that follows the leader.
 
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use ringcall::{Call, Code, Status};
+use ringcall::{Call, Code, RemoteRegion, Status};
+use tokio::time::Instant;
 
-use crate::{NotLeader, Put, ReplicaClient};
+use crate::{NotLeader, Put, ReplicaClient, table};
 
 /// How long one node may take to answer.
-const ATTEMPT: Duration = Duration::from_secs(5);
+pub(crate) const ATTEMPT: Duration = Duration::from_secs(5);
 /// The rest between attempts, since an election takes a while.
 const PAUSE: Duration = Duration::from_millis(20);
 /// How long to look for a leader.
@@ -17,6 +18,8 @@ const PATIENCE: Duration = Duration::from_secs(60);
 pub struct Client {
     nodes: Vec<ReplicaClient>,
     leader: usize,
+    /// The table of the node with this id.
+    table: Option<(usize, RemoteRegion)>,
     id: u64,
     serial: u64,
 }
@@ -28,6 +31,7 @@ impl Client {
         Ok(Self {
             nodes,
             leader: 0,
+            table: None,
             id: getrandom::u64()?,
             serial: 0,
         })
@@ -58,11 +62,32 @@ impl Client {
         self.ask_leader(|node| node.get(key)).await
     }
 
+    /// Reads a value straight from the memory of the node that served this client last. So it is no
+    /// older than what this client wrote or got before, but may lack other clients' later writes.
+    /// What that node's table lacks comes from [`get`](Self::get).
+    pub async fn read(&mut self, key: &str) -> Result<Option<String>, Status> {
+        match self.read_table(key).await {
+            Ok(Some(value)) => return Ok(Some(value)),
+            Ok(None) => {}
+            Err(_) => self.table = None,
+        }
+        self.get(key).await
+    }
+
+    async fn read_table(&mut self, key: &str) -> Result<Option<String>, Status> {
+        let node = &self.nodes[self.leader];
+        let table = match self.table.take().filter(|(id, _)| *id == self.leader) {
+            Some((_, table)) => table,
+            None => (node.as_ref()).remote_region(node.open_table().timeout(ATTEMPT).await?)?,
+        };
+        table::read(&self.table.insert((self.leader, table)).1, key).await
+    }
+
     async fn ask_leader<T>(
         &mut self,
         call: impl Fn(&ReplicaClient) -> Call<'_, Result<T, NotLeader>>,
     ) -> Result<T, Status> {
-        let began = Instant::now();
+        let (began, last) = (Instant::now(), self.leader);
         loop {
             let hint = match call(&self.nodes[self.leader]).timeout(ATTEMPT).await {
                 Ok(Ok(answer)) => return Ok(answer),
@@ -73,6 +98,7 @@ impl Client {
                 },
             };
             if began.elapsed() > PATIENCE {
+                self.leader = last;
                 let problem = format!("no leader in {PATIENCE:?}: are most of the nodes running?");
                 return Err(Status::unavailable(problem));
             }

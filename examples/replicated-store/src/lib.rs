@@ -6,11 +6,12 @@
 //! | `network.rs` | openraft's calls to the other nodes |
 //! | `client.rs` | Finding the leader, and repeating a write safely |
 //! | `log.rs`, `machine.rs` | Storage |
+//! | `table.rs` | The shared region that clients read |
 //! | `cluster.rs` | Three processes, for the demonstration and the tests |
 //!
-//! **Storage is in memory**, so a node that has died must never come back under its id: it would
-//! have forgotten its vote and the entries that it acknowledged. A real store has the vote and the
-//! log on disk before it answers, and a snapshot on disk before it purges the log.
+//! **Storage is in memory**, so a node that has died may come back under its id only with its
+//! [`Log`] and [`Machine`], as it does in the simulation test. A real store has the vote and the log
+//! on disk before it answers, and a snapshot on disk before it purges the log.
 
 mod client;
 mod cluster;
@@ -18,6 +19,7 @@ mod log;
 mod machine;
 mod network;
 mod service;
+mod table;
 
 use std::time::Duration;
 

@@ -11,6 +11,7 @@ use openraft::{EntryPayload, RaftSnapshotBuilder, StoredMembership};
 use serde::{Deserialize, Serialize};
 
 use crate::Types;
+use crate::table::Table;
 
 /// A write. It takes effect once, however often it is sent.
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -40,10 +41,11 @@ pub struct State {
 }
 
 impl State {
-    fn put(&mut self, put: Put) {
+    fn put(&mut self, put: Put, table: &Table) {
         let last = self.serials.entry(put.client).or_default();
         if put.serial > *last {
             *last = put.serial;
+            table.put(&put.key, &put.value);
             self.values.insert(put.key, put.value);
         }
     }
@@ -51,7 +53,10 @@ impl State {
 
 /// A node's state machine. Clones share it.
 #[derive(Clone, Default)]
-pub struct Machine(Arc<Mutex<Contents>>);
+pub struct Machine {
+    contents: Arc<Mutex<Contents>>,
+    pub(crate) table: Table,
+}
 
 #[derive(Default)]
 struct Contents {
@@ -67,7 +72,9 @@ impl Machine {
     }
 
     fn lock(&self) -> MutexGuard<'_, Contents> {
-        self.0.lock().expect("no holder of the machine panics")
+        self.contents
+            .lock()
+            .expect("no holder of the machine panics")
     }
 }
 
@@ -100,7 +107,7 @@ impl RaftStateMachine<Types> for Machine {
             machine.applied.last_log_id = id;
             match entry.payload {
                 EntryPayload::Blank => {}
-                EntryPayload::Normal(put) => machine.state.put(put),
+                EntryPayload::Normal(put) => machine.state.put(put, &self.table),
                 EntryPayload::Membership(members) => {
                     machine.applied.last_membership = StoredMembership::new(id, members);
                 }
@@ -122,6 +129,7 @@ impl RaftStateMachine<Types> for Machine {
         state: State,
     ) -> io::Result<()> {
         let mut machine = self.lock();
+        (state.values.iter()).for_each(|(key, value)| self.table.put(key, value));
         (machine.applied, machine.state) = (meta.clone(), state);
         machine.take_snapshot();
         Ok(())

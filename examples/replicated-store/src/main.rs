@@ -58,7 +58,7 @@ async fn demonstrate(address: &str) -> Result<()> {
     write(&mut client, &mut written).await?;
 
     for (key, value) in &written {
-        let found = client.get(key).await?;
+        let found = client.read(key).await?;
         ensure!(found.as_ref() == Some(value), "{key} holds {found:?}");
     }
     println!("all {} acknowledged writes are there", written.len());

@@ -2,6 +2,9 @@
 
 use std::collections::HashMap;
 
+use futures_util::future::{BoxFuture, ready};
+use futures_util::stream::BoxStream;
+use futures_util::{Stream, StreamExt};
 use openraft::errors::{
     NetworkError, RPCError, ReplicationClosed, StreamingError, Timeout, Unreachable,
 };
@@ -15,19 +18,33 @@ use ringcall::{Call, Channel, Code};
 
 use crate::{ReplicaClient, State, Types};
 
+/// The appends that may be on their way to one node.
+const PIPELINE: usize = 64;
+
+type Sent<T> = Result<T, RPCError<Types>>;
+
 /// One node's connections to the others.
 pub struct Network {
     id: u64,
     /// By address. Votes, heartbeats, entries and snapshots share a channel, which connects at its
     /// first call and again after a failure.
     channels: HashMap<String, Channel>,
+    connect: fn(&str) -> Channel,
 }
 
 impl Network {
     /// The network of the node with this id.
     pub fn new(id: u64) -> Self {
-        let channels = HashMap::new();
-        Self { id, channels }
+        Self::through(id, |address| Channel::lazy(address))
+    }
+
+    /// The same, with the channels that `connect` makes, such as over a simulator's streams.
+    pub fn through(id: u64, connect: fn(&str) -> Channel) -> Self {
+        Self {
+            id,
+            channels: HashMap::new(),
+            connect,
+        }
     }
 }
 
@@ -36,7 +53,7 @@ impl RaftNetworkFactory<Types> for Network {
 
     async fn new_client(&mut self, target: u64, node: &BasicNode) -> Link {
         let channel = self.channels.entry(node.addr.clone());
-        let channel = channel.or_insert_with(|| Channel::lazy(&node.addr));
+        let channel = channel.or_insert_with(|| (self.connect)(&node.addr));
         Link {
             id: self.id,
             target,
@@ -55,12 +72,7 @@ pub struct Link {
 impl Link {
     /// Gives a call openraft's time limit, and its failure openraft's meaning. openraft does the
     /// retrying, and backs off from a node that is unreachable.
-    async fn send<T>(
-        &self,
-        action: RPCTypes,
-        option: RPCOption,
-        call: Call<'_, T>,
-    ) -> Result<T, RPCError<Types>> {
+    async fn send<T>(&self, action: RPCTypes, option: RPCOption, call: Call<'_, T>) -> Sent<T> {
         let timeout = option.soft_ttl();
         let outcome = call.timeout(timeout).await;
         outcome.map_err(|status| match status.code() {
@@ -74,6 +86,16 @@ impl Link {
             _ => NetworkError::new(&status).into(),
         })
     }
+
+    async fn append(
+        &self,
+        request: AppendEntriesRequest<Types>,
+        option: RPCOption,
+    ) -> Sent<AppendResult<Types>> {
+        let call = self.stub.append(request);
+        let appended = self.send(RPCTypes::AppendEntries, option, call).await?;
+        Ok(appended.map_err(Into::into))
+    }
 }
 
 impl RaftNetworkV2<Types> for Link {
@@ -83,7 +105,7 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: VoteRequest<Types>,
         option: RPCOption,
-    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+    ) -> Sent<VoteResponse<Types>> {
         let call = self.stub.vote(request);
         self.send(RPCTypes::Vote, option, call).await
     }
@@ -92,10 +114,22 @@ impl RaftNetworkV2<Types> for Link {
         &mut self,
         request: AppendEntriesRequest<Types>,
         option: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        let call = self.stub.append(request);
-        let appended = self.send(RPCTypes::AppendEntries, option, call).await?;
-        Ok(appended.map_err(Into::into))
+    ) -> Sent<AppendResult<Types>> {
+        self.append(request, option).await
+    }
+
+    /// Sends each request as it comes, with no wait for the answers to those before it.
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        option: RPCOption,
+    ) -> BoxFuture<'s, Sent<BoxStream<'s, Sent<AppendResult<Types>>>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let link: &Self = self;
+        let calls = requests.map(move |request| link.append(request, option.clone()));
+        Box::pin(ready(Ok(calls.buffered(PIPELINE).boxed())))
     }
 
     async fn full_snapshot(

@@ -1,7 +1,7 @@
 //! The service that every node offers, to the other nodes and to clients.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use openraft::errors::{ClientWriteError, LinearizableReadError, RaftError};
 use openraft::network::NetSnapshot;
@@ -10,7 +10,7 @@ use openraft::raft::{
 };
 use openraft::type_config::alias::{SnapshotMetaOf, VoteOf};
 use openraft::{BasicNode, Config, Raft, RaftNetworkFactory, ReadPolicy, Snapshot};
-use ringcall::Status;
+use ringcall::{Access, Context, Region, RegionHandle, SharedBuffer, Status};
 use serde::{Deserialize, Serialize};
 
 use crate::{Log, Machine, Put, State, Types};
@@ -21,7 +21,9 @@ pub trait Replica {
     /// Asks for this node's vote.
     async fn vote(&self, request: VoteRequest<Types>) -> Result<VoteResponse<Types>, Status>;
 
-    /// Adds to this node's log. With no entries, it is a heartbeat.
+    /// Adds to this node's log. With no entries, it is a heartbeat. The leader sends the next
+    /// before it has the answer, so they must start in order.
+    #[rpc(ordered)]
     async fn append(
         &self,
         request: AppendEntriesRequest<Types>,
@@ -44,6 +46,9 @@ pub trait Replica {
 
     /// Reads a value that is no older than any write that was acknowledged before the call.
     async fn get(&self, key: &str) -> Result<Result<Option<String>, NotLeader>, Status>;
+
+    /// Lets the caller read this node's table of values, for as long as its connection lasts.
+    async fn open_table(&self, cx: &Context) -> Result<RegionHandle, Status>;
 }
 
 /// Only the leader serves clients. Another node answers with the leader's id, if it knows it.
@@ -65,8 +70,21 @@ impl Node {
     where
         N: RaftNetworkFactory<Types, Network: NetSnapshot<Types, SnapshotData = State>>,
     {
-        let (config, machine) = (Arc::new(config.validate()?), Machine::default());
-        let raft = Raft::new(id, config, network, Log::default(), machine.clone()).await?;
+        Self::resume(id, config, network, Default::default()).await
+    }
+
+    /// Starts a node from what it has stored.
+    pub async fn resume<N>(
+        id: u64,
+        config: Config,
+        network: N,
+        (log, machine): (Log, Machine),
+    ) -> anyhow::Result<Self>
+    where
+        N: RaftNetworkFactory<Types, Network: NetSnapshot<Types, SnapshotData = State>>,
+    {
+        let config = Arc::new(config.validate()?);
+        let raft = Raft::new(id, config, network, log, machine.clone()).await?;
         Ok(Self { raft, machine })
     }
 }
@@ -127,5 +145,12 @@ impl Replica for Node {
             }
             Err(error) => Err(unavailable(error)),
         }
+    }
+
+    async fn open_table(&self, cx: &Context) -> Result<RegionHandle, Status> {
+        let connection = cx.connection().expect("a handler has a connection");
+        let opened = connection.state::<OnceLock<Result<Region<SharedBuffer>, Status>>>();
+        let region = opened.get_or_init(|| cx.expose(self.machine.table.0.clone(), Access::READ));
+        region.as_ref().map(Region::handle).map_err(Status::clone)
     }
 }

@@ -110,7 +110,9 @@ fn stub(service: &Service, method: &Method) -> TokenStream {
 
     let reply = &method.reply.ty;
     let codec = codec_at(service, reply.span());
-    let (mut output, mut finish) = if method.reply.streamed {
+    let (mut output, mut finish) = if method.has_flag("one_way") {
+        (quote!(()), quote!(::ringcall::stub::sent))
+    } else if method.reply.streamed {
         let finish = quote!(::ringcall::stub::replies::<#codec, #reply>);
         (quote!(::ringcall::Streaming<#reply>), finish)
     } else {

@@ -38,23 +38,27 @@ pub(crate) fn server(service: &Service) -> TokenStream {
         |change| quote!(let mut __server = self; let (__options, _) = &mut __server.1; #change; __server),
     );
     let name = &service.wire_name;
+    let (pointer, from_pointer) = match service.is_local {
+        true => (quote!(::std::rc::Rc), quote!(from_rc)),
+        false => (quote!(::std::sync::Arc), quote!(from_arc)),
+    };
     let clone_and_debug = clone_and_debug(&ident, &generics, &ty);
     quote! {
         #[doc = #summary]
         #[doc = ""]
         #(#attributes)*
         #[allow(dead_code)]
-        #visibility struct #ident #generics (::std::sync::Arc<__Impl>, (::ringcall::middleware::Options, #phantom)) #own_bounds;
+        #visibility struct #ident #generics (#pointer<__Impl>, (::ringcall::middleware::Options, #phantom)) #own_bounds;
 
         #[allow(dead_code, deprecated, clippy::all, clippy::pedantic)]
         impl #parameters #ty #bounds {
             /// Serves these handlers.
             #visibility fn new(handlers: __Impl) -> Self {
-                Self::from_arc(::std::sync::Arc::new(handlers))
+                Self::#from_pointer(#pointer::new(handlers))
             }
 
             /// Serves handlers that other code shares.
-            #visibility fn from_arc(handlers: ::std::sync::Arc<__Impl>) -> Self {
+            #visibility fn #from_pointer(handlers: #pointer<__Impl>) -> Self {
                 Self(handlers, ::core::default::Default::default())
             }
 
@@ -136,11 +140,15 @@ fn route(service: &Service, method: &Method) -> TokenStream {
         quote!(respond)
     };
     let respond = quote!(::ringcall::stub::#respond::<#codec, #reply>);
+    let add = match service.is_local {
+        true => quote!(add_local),
+        false => quote!(add),
+    };
     quote! {
         #(#cfgs)*
         {
             #method_static
-            __routes.add(&__METHOD, &self.0, |__handlers, __request| async move {
+            __routes.#add(&__METHOD, &self.0, |__handlers, __request| async move {
                 #decode
                 #respond(#outcome)
             });

@@ -86,6 +86,8 @@ pub(super) struct Options {
     pub(super) boxed: Vec<String>,
     /// Paths of methods, each with the setter of `ringcall::Method` to apply.
     pub(super) flags: Vec<(String, &'static str)>,
+    /// Paths of the services whose handlers need not be `Send`.
+    pub(super) local: Vec<String>,
     /// Paths of the methods and messages that get views.
     pub(super) views: Vec<String>,
     /// Protobuf paths, each with its Rust path.
@@ -104,6 +106,7 @@ impl Default for Options {
             bytes: Vec::new(),
             boxed: Vec::new(),
             flags: Vec::new(),
+            local: Vec::new(),
             views: Vec::new(),
             externs: Vec::new(),
             compile_well_known_types: false,
@@ -131,6 +134,16 @@ macro_rules! prost_attributes {
         pub fn $name(mut self, path: impl AsRef<str>, attribute: impl AsRef<str>) -> Self {
             let attribute = self.checked_attribute(attribute.as_ref());
             self.config.$name(path, attribute);
+            self
+        }
+    )*};
+}
+
+macro_rules! method_flags {
+    ($($(#[$doc:meta])* $name:ident)*) => {$(
+        $(#[$doc])*
+        pub fn $name(mut self, path: impl AsRef<str>) -> Self {
+            self.options.flags.push((path.as_ref().into(), stringify!($name)));
             self
         }
     )*};
@@ -251,19 +264,20 @@ impl Builder {
         self
     }
 
-    /// Lets the handlers of the selected methods finish even if their calls are dropped.
-    pub fn run_to_completion(mut self, path: impl AsRef<str>) -> Self {
-        self.options
-            .flags
-            .push((path.as_ref().into(), "run_to_completion"));
-        self
+    method_flags! {
+        /// Lets the handlers of the selected methods finish even if their calls are dropped.
+        run_to_completion
+        /// Gives each call of the selected methods its own task, however quick the handler has been.
+        always_spawn
+        /// Runs a connection's calls of the selected methods of a service one at a time, in order.
+        ordered
+        /// Has calls of the selected methods end once they are sent, with `Response<()>`.
+        one_way
     }
 
-    /// Gives each call of the selected methods its own task, however quick the handler has been.
-    pub fn always_spawn(mut self, path: impl AsRef<str>) -> Self {
-        self.options
-            .flags
-            .push((path.as_ref().into(), "always_spawn"));
+    /// Lets the state and the handlers of the selected services be other than `Send`.
+    pub fn local(mut self, path: impl AsRef<str>) -> Self {
+        self.options.local.push(path.as_ref().into());
         self
     }
 

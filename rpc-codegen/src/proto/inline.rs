@@ -36,6 +36,8 @@ impl Parse for Input {
                 } else if key == "generate_default_stubs" {
                     tokens.parse::<Token![=]>()?;
                     input.options.default_stubs = tokens.parse::<syn::LitBool>()?.value;
+                } else if key == "local" {
+                    (input.options.local).extend(list(tokens)?.iter().map(LitStr::value));
                 } else if key == "views" {
                     (input.options.views).extend(list(tokens)?.iter().map(LitStr::value));
                 } else if let Some(flag) = FLAGS.into_iter().find(|flag| key == flag) {

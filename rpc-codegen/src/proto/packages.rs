@@ -115,7 +115,12 @@ fn check_flags(pool: &DescriptorPool, options: &Options) -> Result<(), Error> {
             )));
         }
     }
-    Ok(())
+    let is_stray = |path: &&String| !pool.services().any(|it| selects(path, it.full_name()));
+    options.local.iter().find(is_stray).map_or(Ok(()), |path| {
+        Err(Error(format!(
+            "`local` was given `{path}`, which selects no service; write `Service` or `.package.Service`"
+        )))
+    })
 }
 
 /// Takes the services from prost-build, which has worked out the Rust paths of their messages.

@@ -99,7 +99,7 @@ fn describe(source: &prost_build::Service, options: &Options) -> syn::Result<Ser
             .flags
             .iter()
             .filter(|(path, _)| selects(path, &name));
-        Ok(Method {
+        let method = Method {
             ident: syn::parse_str(&method.name)?,
             wire_name: method.proto_name.clone(),
             attributes: attributes(&method.comments, method.options.deprecated()),
@@ -112,7 +112,13 @@ fn describe(source: &prost_build::Service, options: &Options) -> syn::Result<Ser
                 viewed,
             )?,
             error: None,
-        })
+        };
+        match method.unsuitable_flag() {
+            Some((flag, problem)) => {
+                Err(syn::Error::new(flag.span(), format!("{name}: {problem}")))
+            }
+            None => Ok(method),
+        }
     });
     Ok(Service {
         ident: syn::parse_str(&source.name)?,
@@ -124,6 +130,7 @@ fn describe(source: &prost_build::Service, options: &Options) -> syn::Result<Ser
         codec: parse_quote!(::ringcall::codec::Prost),
         names_its_channel: true,
         has_descriptors: true,
+        is_local: options.local.iter().any(|path| selects(path, full_name)),
         methods: methods.collect::<syn::Result<_>>()?,
     })
 }
@@ -140,21 +147,19 @@ fn attributes(comments: &prost_build::Comments, deprecated: bool) -> Vec<Attribu
 
 fn handlers_trait(service: &Service, default_stubs: bool) -> TokenStream {
     let (attributes, ident) = (&service.attributes, &service.ident);
-    let methods = service
-        .methods
-        .iter()
-        .map(|method| handler(method, default_stubs));
+    let (state, future) = service.thread_bounds();
+    let methods = (service.methods.iter()).map(|method| handler(method, &future, default_stubs));
     quote! {
         /// The service's handlers. Implement each as an `async fn`.
         #[doc = ""]
         #(#attributes)*
-        pub trait #ident: ::core::marker::Send + ::core::marker::Sync + 'static {
+        pub trait #ident: #state {
             #(#methods)*
         }
     }
 }
 
-fn handler(method: &Method, has_default: bool) -> Option<TokenStream> {
+fn handler(method: &Method, future: &TokenStream, has_default: bool) -> Option<TokenStream> {
     let Input::Request(requests) = &method.input else {
         return None;
     };
@@ -195,6 +200,6 @@ fn handler(method: &Method, has_default: bool) -> Option<TokenStream> {
         #(#attributes)*
         fn #ident(&self, request: ::ringcall::Request<#request>) -> impl ::core::future::Future<
             Output = ::core::result::Result<::ringcall::Response<#reply>, ::ringcall::Status>,
-        > + ::core::marker::Send #body
+        > #future #body
     })
 }

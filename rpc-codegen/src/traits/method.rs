@@ -24,7 +24,7 @@ pub(super) fn parse(function: &TraitItemFn, codec: CodecKind, mistakes: &mut Mis
                 Some(key) if FLAGS.iter().any(|flag| key == flag) => flags.push(key.clone()),
                 _ => {
                     return Err(meta
-                        .error("expected `name = \"…\"`, `retired = [\"…\"]`, `run_to_completion` or `always_spawn`"));
+                        .error("expected `name = \"…\"`, `retired = [\"…\"]`, `run_to_completion`, `always_spawn`, `ordered` or `one_way`"));
                 }
             }
             Ok(())
@@ -33,7 +33,7 @@ pub(super) fn parse(function: &TraitItemFn, codec: CodecKind, mistakes: &mut Mis
     check_form(signature, mistakes);
     let input = Input::Arguments(arguments(signature, codec, retired, mistakes));
     let (reply, error) = outcome(signature, mistakes);
-    Method {
+    let method = Method {
         ident: signature.ident.clone(),
         wire_name,
         attributes: carried(&function.attrs),
@@ -41,7 +41,15 @@ pub(super) fn parse(function: &TraitItemFn, codec: CodecKind, mistakes: &mut Mis
         input,
         reply,
         error,
+    };
+    let is_unit = matches!(&method.reply.ty, Type::Tuple(tuple) if tuple.elems.is_empty());
+    if let Some((flag, problem)) = method.unsuitable_flag() {
+        mistakes.add(flag, problem);
+    } else if method.has_flag("one_way") && (!is_unit || method.error.is_some()) {
+        let problem = "a `one_way` method has no reply: return `Result<(), Status>`";
+        mistakes.add(&signature.output, problem);
     }
+    method
 }
 
 /// Parses the value of `retired = ["…"]`.

@@ -11,7 +11,11 @@ use proc_macro2::TokenStream;
 use quote::{ToTokens, quote};
 use syn::ext::IdentExt;
 use syn::parse::Parser;
-use syn::{Attribute, ItemTrait, LitStr, Path, ReturnType, TraitItem, WherePredicate, parse_quote};
+use syn::punctuated::Punctuated;
+use syn::{
+    Attribute, ItemTrait, LitStr, Path, ReturnType, Token, TraitItem, TypeParamBound,
+    WherePredicate, parse_quote,
+};
 
 use crate::generate;
 use crate::model::{Input, Method, Passing, Service};
@@ -32,7 +36,7 @@ pub fn expand(options: TokenStream, item: TokenStream) -> TokenStream {
     }
     let mut mistakes = Mistakes::default();
     let service = parse(options, &definition, &mut mistakes);
-    rewrite(&mut definition);
+    rewrite(&mut definition, &service);
     let rest = match mistakes.0 {
         Some(errors) => errors.into_compile_error(),
         None => [
@@ -145,13 +149,16 @@ fn parse_name(meta: &syn::meta::ParseNestedMeta<'_>) -> syn::Result<String> {
 fn parse(options: TokenStream, definition: &ItemTrait, mistakes: &mut Mistakes) -> Service {
     let mut wire_name = definition.ident.unraw().to_string();
     let mut codec = parse_quote!(::ringcall::codec::MessagePack);
+    let mut is_local = false;
     let parser = syn::meta::parser(|meta| {
-        if meta.path.is_ident("name") {
+        if meta.path.is_ident("local") {
+            is_local = true;
+        } else if meta.path.is_ident("name") {
             wire_name = parse_name(&meta)?;
         } else if meta.path.is_ident("codec") {
             codec = parse_codec(&meta)?;
         } else {
-            return Err(meta.error("expected `name = \"…\"` or `codec = …`"));
+            return Err(meta.error("expected `name = \"…\"`, `codec = …` or `local`"));
         }
         Ok(())
     });
@@ -195,6 +202,7 @@ fn parse(options: TokenStream, definition: &ItemTrait, mistakes: &mut Mistakes) 
         codec,
         names_its_channel: false,
         has_descriptors: false,
+        is_local,
         methods,
     }
 }
@@ -238,13 +246,10 @@ fn bounds(generics: &syn::Generics, codec: &Path, methods: &[Method]) -> Vec<Whe
     bounds
 }
 
-/// Makes the trait's handlers sendable to other threads, and removes the attributes read here.
-fn rewrite(definition: &mut ItemTrait) {
-    let supertraits: [syn::TypeParamBound; 3] = [
-        parse_quote!(::core::marker::Send),
-        parse_quote!(::core::marker::Sync),
-        parse_quote!('static),
-    ];
+/// Gives the trait its bounds for threads, and removes the attributes read here.
+fn rewrite(definition: &mut ItemTrait, service: &Service) {
+    let (state, future) = service.thread_bounds();
+    let supertraits: Punctuated<TypeParamBound, Token![+]> = parse_quote!(#state);
     definition.supertraits.extend(supertraits);
     // A method takes `&self` whatever it is called.
     definition
@@ -269,7 +274,7 @@ fn rewrite(definition: &mut ItemTrait) {
             ReturnType::Type(_, ty) => quote!(#ty),
         };
         function.sig.output =
-            parse_quote!(-> impl ::core::future::Future<Output = #output> + ::core::marker::Send);
+            parse_quote!(-> impl ::core::future::Future<Output = #output> #future);
         if let Some(body) = &mut function.default {
             *body = parse_quote!({ async move #body });
             function

@@ -7,17 +7,21 @@ use std::time::{Duration, Instant};
 
 use arc_swap::ArcSwap;
 use tokio::runtime::Handle;
-use tokio::sync::{oneshot, watch};
+use tokio::sync::oneshot;
+use tokio::task::JoinHandle;
 
 use super::health::Progress;
+use super::order::Order;
 use super::resolver::{Found, Resolver};
 use super::runtime::Runtime;
 use super::subchannel::{Driver, Subchannel};
 use super::{ChannelBuilder, backoff};
 use crate::service::telemetry::Target;
+use crate::sys::dice::Dice;
 use crate::sys::fork::Generation;
 use crate::sys::lock;
 use crate::sys::timer::Clock;
+use crate::sys::watch::Watch;
 use crate::transport::Refusal;
 use crate::types::{Address, Status};
 
@@ -32,11 +36,13 @@ pub(super) struct Balancer {
     /// There may be several endpoints, and lost ones are replaced without waiting for a call.
     pub(super) balanced: bool,
     pub(super) clock: Clock,
+    pub(super) dice: Dice,
+    pub(super) order: Arc<Order>,
     pub(super) config: Arc<ChannelBuilder>,
     progress: Progress,
     endpoints: Mutex<Endpoints>,
-    /// Tells waiting calls that an attempt has ended, or that the addresses have changed.
-    news: watch::Sender<()>,
+    /// Counts the ends of attempts and the changes of addresses, for calls that wait.
+    news: Watch<u64>,
 }
 
 #[derive(Default)]
@@ -89,10 +95,12 @@ impl Balancer {
             ready: ArcSwap::default(),
             balanced: config.changeable || config.connections > 1,
             clock: config.settings.transports.clock(),
+            dice: Dice::new(config.settings.transports.clock()),
+            order: Arc::default(),
             config: Arc::new(config),
             progress: Progress::default(),
             endpoints: Mutex::new(endpoints),
-            news: watch::Sender::new(()),
+            news: Watch::default(),
         })
     }
 
@@ -107,7 +115,34 @@ impl Balancer {
         if started {
             self.reconnect(..);
         }
-        self.news.send_replace(());
+        self.news.update(|count| *count += 1);
+    }
+
+    /// One for `address` alone, which begins on `subchannel`'s connection.
+    pub(super) fn member(&self, address: Address, subchannel: &Subchannel) -> Arc<Self> {
+        let mut config = ChannelBuilder::clone(&self.config);
+        (config.addresses, config.changeable, config.connections) = (Ok(vec![address]), false, 1);
+        config.settings.transports.health_service = None;
+        let member = Self::new(config);
+        let runtime = lock(&self.endpoints).runtime.clone();
+        lock(&member.endpoints).runtime = runtime;
+        member.adopt(subchannel.share(member.progress.clone()));
+        member
+    }
+
+    /// Gives the only endpoint of a new balancer its connection.
+    fn adopt(&self, subchannel: Subchannel) {
+        let number = lock(&self.endpoints).serial;
+        self.conclude(number, Some(Ok(subchannel)));
+    }
+
+    /// Has `task` run where the channel does, if that or the caller has a runtime.
+    pub(super) fn spawn<T: Send + 'static>(
+        &self,
+        task: impl Future<Output = T> + Send + 'static,
+    ) -> Option<JoinHandle<T>> {
+        let runtime = lock(&self.endpoints).live_runtime()?;
+        Some(runtime.spawn(task))
     }
 
     /// The serial number of a new look-up, and its names.
@@ -129,7 +164,7 @@ impl Balancer {
         self.publish(&endpoints);
         drop(endpoints);
         self.connect_vacant(first_new..);
-        self.news.send_replace(());
+        self.news.update(|count| *count += 1);
     }
 
     /// What the span of a new call says of its server.
@@ -166,9 +201,8 @@ impl Balancer {
     }
 
     async fn next_outcome(self: &Arc<Self>) -> Result<(), Status> {
-        let mut news = self.news.subscribe();
         // The outcome may be known already.
-        news.mark_changed();
+        let mut seen = None;
         let began = lock(&self.endpoints).serial;
         loop {
             // An attempt ends with no outcome if its runtime stops. This caller's may be another.
@@ -177,13 +211,10 @@ impl Balancer {
                 return Ok(());
             }
             if !has_runtime {
-                return Err(Status::unavailable(
-                    "cannot connect: neither the channel nor its caller has a tokio runtime that \
-                     is running; make the channel, or this call, inside one",
-                ));
+                return Err(no_runtime());
             }
-            // The sender lives as long as `self`.
-            let _ = news.changed().await;
+            let news = |count: &u64| Some(*count).filter(|count| Some(*count) != seen);
+            seen = Some(self.news.wait_for(news).await);
             if let Some(outcome) = lock(&self.endpoints).outcome_since(began, self.clock.now()) {
                 return outcome;
             }
@@ -251,8 +282,10 @@ impl Balancer {
             };
             let (address, config) = (endpoint.address.clone(), self.config.clone());
             let progress = self.progress.clone();
+            let balancer = Arc::downgrade(self);
             let (clock, not_before) = (self.clock, endpoint.not_before);
             let connect = async move {
+                balancer.upgrade().inspect(|it| _ = it.dice.start());
                 if let Some(time) = not_before {
                     clock.sleep(time - clock.now()).await;
                 }
@@ -282,7 +315,7 @@ impl Balancer {
             Some(Ok(subchannel)) => {
                 (endpoint.subchannel, endpoint.ready, endpoint.failure) =
                     (Some(Arc::new(subchannel)), true, None);
-                endpoint.back_off(0, self.clock.now());
+                endpoint.back_off(0, self);
                 endpoints.last_success = endpoints.serial;
                 self.publish(endpoints);
             }
@@ -291,12 +324,12 @@ impl Balancer {
                     tracing::warn!(%error, "leaving a server out until it can be reached");
                 }
                 endpoint.failure = Some((endpoints.serial, error));
-                endpoint.back_off(endpoint.failures.saturating_add(1), self.clock.now());
+                endpoint.back_off(endpoint.failures.saturating_add(1), self);
             }
             None => {}
         }
         drop(guard);
-        self.news.send_replace(());
+        self.news.update(|count| *count += 1);
     }
 
     fn publish(&self, endpoints: &Endpoints) {
@@ -306,18 +339,23 @@ impl Balancer {
     }
 }
 
+pub(super) fn no_runtime() -> Status {
+    let problem = "cannot connect: neither the channel nor its caller has a tokio runtime that is \
+                   running; make the channel, or this call, inside one";
+    Status::unavailable(problem).never_ran()
+}
+
 #[cfg(feature = "rdma-model")]
 impl super::Channel {
     /// A channel with the default settings, over a link that no hello has made.
     pub(crate) fn over(link: crate::transport::Established) -> Self {
         let channel = Self::lazy("rdma://127.0.0.1:0");
         let balancer = &channel.balancer;
-        let number = lock(&balancer.endpoints).serial;
         let (address, _) = balancer.list().remove(0);
         let carried = super::subchannel::carry(link, address, balancer.config.settings.spin);
         let (subchannel, driver) = Subchannel::new(carried, balancer.progress.clone());
         tokio::spawn(driver);
-        balancer.conclude(number, Some(Ok(subchannel)));
+        balancer.adopt(subchannel);
         channel
     }
 }
@@ -392,13 +430,14 @@ impl Endpoint {
     }
 
     /// Holds the next attempt back, after this many failures in a row.
-    fn back_off(&mut self, failures: u32, now: Instant) {
+    fn back_off(&mut self, failures: u32, balancer: &Balancer) {
         self.failures = failures;
         // A server that is up and not serving yet is asked again soon, whatever its protocol.
         let is_up =
             (self.failure.as_ref()).is_some_and(|(_, error)| Refusal::NotServing.caused(error));
         let is_grpc = self.address.grpc.is_some() && !is_up;
-        self.not_before = Some(now + backoff::delay(is_grpc, failures, fastrand::f64()));
+        let delay = backoff::delay(is_grpc, failures, balancer.dice.fraction());
+        self.not_before = Some(balancer.clock.now() + delay);
     }
 }
 

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use super::Channel;
+use super::balancer::Balancer;
 use crate::connection::{Settings, shared_setters};
 use crate::service::middleware::{Stack, middleware_setters};
 use crate::types::setting::{at_least, within};
@@ -109,7 +110,7 @@ impl ChannelBuilder {
     /// Connects at the first call, which is also where a bad address or setting is reported.
     pub fn lazy(mut self) -> Channel {
         self.addresses = self.check().and(self.addresses);
-        Channel::new(self)
+        Channel::new(Balancer::new(self))
     }
 
     pub(super) fn check(&self) -> Result<(), Status> {

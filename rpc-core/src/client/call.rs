@@ -1,5 +1,6 @@
 //! The future of one call: telemetry, interceptors and the choice of a connection, then one send.
 
+use std::future::poll_fn;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, ready};
@@ -8,9 +9,11 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::Extensions;
-use tokio::task::coop;
+use tokio::task::{JoinHandle, coop};
 
 use super::Channel;
+use super::balancer::Balancer;
+use super::order::Ticket;
 use super::subchannel::{Carrier, InFlight, Subchannel, choose};
 use crate::connection::{Connection, Incoming, send_requests};
 use crate::memory::{Body, Payload};
@@ -60,6 +63,7 @@ impl<'a, T, E> Call<'a, T, E> {
             method,
             request: Some(request),
             is_new: true,
+            has_task: false,
             wait: None,
             resends: 0,
             in_flight: None,
@@ -120,6 +124,8 @@ struct Untyped<'a> {
     request: Option<Result<Request<Body>, Status>>,
     /// Neither telemetry nor the middleware has seen it.
     is_new: bool,
+    /// It is an ordered call that is polled by a task of its own, and so may wait with its ticket.
+    has_task: bool,
     wait: Option<Wait<'a>>,
     resends: u8,
     /// Set while a call that may be sent again waits for its server.
@@ -143,7 +149,12 @@ impl<'a> Untyped<'a> {
     }
 
     fn poll(&mut self, cx: &mut Context<'_>) -> Poll<CallResult> {
-        let budget = ready!(coop::poll_proceed(cx));
+        let budget = match coop::poll_proceed(cx) {
+            Poll::Ready(budget) => Some(budget),
+            // Its place is that of this poll.
+            Poll::Pending if self.is_new && self.method.ordered => None,
+            Poll::Pending => return Poll::Pending,
+        };
         if self.is_new {
             let metadata = match &mut self.request {
                 Some(Ok(request)) => request.metadata_mut(),
@@ -159,10 +170,19 @@ impl<'a> Untyped<'a> {
         if self.observation.is_open() {
             self.observe_end(&mut result);
         }
-        if !yields_by_clock {
-            budget.made_progress();
+        match budget {
+            Some(budget) if !yields_by_clock => budget.made_progress(),
+            Some(_) => {}
+            None => return self.put_off(result),
         }
         Poll::Ready(result)
+    }
+
+    /// Keeps the result for the next poll, which the runtime has been asked for.
+    #[cold]
+    fn put_off(&mut self, result: CallResult) -> Poll<CallResult> {
+        self.wait = Some(Wait::Boxed(Box::pin(std::future::ready(result.map(Some)))));
+        Poll::Pending
     }
 
     #[inline(always)]
@@ -232,8 +252,11 @@ impl<'a> Untyped<'a> {
         middleware.interceptors.apply(&mut request.context)?;
         let deadline = request.context.deadline();
         if let Some(layers) = middleware.layers(self.method)
-            && let Some(Ok(request)) = self.request.take()
+            && let Some(Ok(mut request)) = self.request.take()
         {
+            if self.method.ordered {
+                self.take_ticket(&mut request);
+            }
             let call = before(clock, deadline, layers.run(request));
             self.wait = Some(Wait::Boxed(Box::pin(async { call.await.map(Some) })));
         }
@@ -260,7 +283,14 @@ impl<'a> Untyped<'a> {
         };
         let balancer = &self.channel.balancer;
         let subchannels = balancer.ready.load();
-        let Some(subchannel) = choose(&subchannels) else {
+        let subchannel = choose(&subchannels, &balancer.dice);
+        if self.method.ordered
+            && !may_go(balancer, self.method, request, subchannel)?
+            && !self.has_task
+        {
+            return Poll::Ready(self.send_in_turn().map(|()| None));
+        }
+        let Some(subchannel) = subchannel else {
             self.connect(time_left.map(|time| time.deadline));
             return Poll::Ready(Ok(None));
         };
@@ -289,8 +319,14 @@ impl<'a> Untyped<'a> {
         let urgency = Urgency { time_left, depth };
         let key = (state.protocol).open(&mut *state.link, self.method, metadata, message, urgency);
         let key = key.map_err(Status::never_ran)?;
+        if self.method.ordered
+            && let Some(ticket) = request.context.extensions.remove::<Ticket>()
+        {
+            ticket.give_up();
+        }
         // A lone call usually gets its reply before the lock is released.
         let (reply, launched) = match is_unary {
+            true if self.method.one_way => (locked.hand_over(key, cx), false),
             true => (locked.exchange(key, cx), false),
             false => (Poll::Pending, locked.launch(key, cx).is_ready()),
         };
@@ -339,6 +375,41 @@ impl<'a> Untyped<'a> {
         }
     }
 
+    fn take_ticket(&self, request: &mut Request<Body>) -> Ticket {
+        let new = || self.channel.balancer.order.ticket(self.method.service());
+        request.extensions_mut().get_or_insert_with(new).clone()
+    }
+
+    /// Has a task send an ordered call once it can go. The calls behind it then do not depend on
+    /// whether its caller goes on polling.
+    #[cold]
+    fn send_in_turn(&mut self) -> Result<(), Status> {
+        let Some(Ok(mut request)) = self.request.take() else {
+            return Err(self.unsendable());
+        };
+        let ticket = self.take_ticket(&mut request);
+        let (channel, method, depth) = (self.channel.clone(), self.method, nesting::depth());
+        let task = self.channel.balancer.spawn(async move {
+            let ready = async {
+                channel.balancer.connect().await?;
+                ticket.due().await;
+                Ok(())
+            };
+            let ready = before(channel.balancer.clock, request.context.deadline(), ready).await;
+            ready.map_err(Status::never_ran)?;
+            drop(ticket);
+            let mut call = channel.call(method, Ok(request), |it| it).continued();
+            call.untyped.has_task = true;
+            poll_fn(|cx| nesting::at(depth, || Pin::new(&mut call).poll(cx))).await
+        });
+        let mut task = AbortOnDrop(task.ok_or_else(super::balancer::no_runtime)?);
+        self.wait = Some(Wait::Boxed(Box::pin(async move {
+            let stopped = |_| Status::unavailable("the channel's runtime has stopped");
+            (&mut task.0).await.map_err(stopped)?.map(Some)
+        })));
+        Ok(())
+    }
+
     #[cold]
     fn unsendable(&mut self) -> Status {
         match self.request.take() {
@@ -378,7 +449,7 @@ impl<'a> Untyped<'a> {
             let deadline = request.context.deadline();
             let mut call = std::pin::pin!(client.call(method, request));
             // The call spawns a task for a stream of requests.
-            let call = std::future::poll_fn(|cx| {
+            let call = poll_fn(|cx| {
                 let _entered = runtime.enter();
                 call.as_mut().poll(cx)
             });
@@ -412,6 +483,36 @@ impl<'a> Untyped<'a> {
         let unwatched = std::mem::replace(replies, Streaming::iter([]));
         *replies = watched(unwatched, move |status| observation.end(Some(status)));
     }
+}
+
+struct AbortOnDrop(JoinHandle<CallResult>);
+
+impl Drop for AbortOnDrop {
+    fn drop(&mut self) {
+        self.0.abort();
+    }
+}
+
+/// Whether an ordered call can be given to `subchannel` now. It fails if that would keep no order.
+#[inline(never)]
+fn may_go(
+    balancer: &Balancer,
+    method: &Method,
+    request: &Request<Body>,
+    subchannel: Option<&Arc<Subchannel>>,
+) -> Result<bool, Status> {
+    let fix = match subchannel.map(|it| it.connection()) {
+        _ if balancer.balanced => "a balanced channel keeps no order; call one of its `members`",
+        Some(None) => "gRPC keeps no order; connect with ringcall's own protocol",
+        None => return Ok(false),
+        Some(Some(_)) => {
+            return Ok(match request.extensions().get::<Ticket>() {
+                Some(ticket) => ticket.is_due(None),
+                None => balancer.order.is_clear(method.service()),
+            });
+        }
+    };
+    Err(Status::failed_precondition(format!("{method} is ordered, and {fix}")).never_ran())
 }
 
 #[inline]

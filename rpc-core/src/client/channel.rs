@@ -68,8 +68,9 @@ impl Channel {
     /// [followed](ChannelBuilder::dns_refresh_interval), and a replica that is
     /// [not serving](ChannelBuilder::health_check) gets no calls.
     ///
-    /// Nobody knows which server a call will reach, so such a channel has no regions, and its
-    /// [`alloc`](Self::alloc) takes memory that no server can see.
+    /// Nobody knows which server a call will reach, so such a channel has no regions or ordered
+    /// calls, and its [`alloc`](Self::alloc) takes memory that no server can see. Its
+    /// [`members`](Self::members) have them.
     ///
     /// ```no_run
     /// # async fn example() -> Result<(), ringcall::Status> {
@@ -102,9 +103,27 @@ impl Channel {
         Ok(())
     }
 
-    pub(super) fn new(config: ChannelBuilder) -> Self {
+    /// A plain channel for each connection that now takes calls, in the order of
+    /// [`peers`](Self::peers). It has this channel's settings and middleware, and can do what a
+    /// balanced one cannot: regions, and ordered calls.
+    ///
+    /// Each begins on that very connection, and keeps it open. If that is lost, it connects to the
+    /// same address anew.
+    pub fn members(&self) -> Vec<Self> {
+        let member = |(address, subchannel): (_, Option<Arc<Subchannel>>)| {
+            let subchannel = subchannel.filter(|subchannel| subchannel.takes_calls())?;
+            Some(self.moved_to(self.balancer.member(address, &subchannel)))
+        };
+        self.balancer
+            .list()
+            .into_iter()
+            .filter_map(member)
+            .collect()
+    }
+
+    pub(super) fn new(balancer: Arc<Balancer>) -> Self {
         let mut channel = Self {
-            balancer: Balancer::new(config),
+            balancer,
             middleware: None,
         };
         channel.middleware = ClientMiddleware::new(&channel.balancer.config, &channel);
@@ -156,7 +175,7 @@ impl Channel {
 
     memory_methods!();
 
-    fn connection(&self) -> Result<Arc<Connection>, Status> {
+    fn carrier(&self) -> Result<Arc<Connection>, Status> {
         self.current().ok_or_else(no_connection)
     }
 

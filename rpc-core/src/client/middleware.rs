@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use tower::service_fn;
 
+use super::balancer::Balancer;
 use super::{Channel, ChannelBuilder};
 use crate::memory::Body;
 use crate::protocol::Side;
@@ -88,6 +89,14 @@ impl Channel {
         Self {
             balancer,
             middleware: Some(middleware.into()),
+        }
+    }
+
+    /// A channel with the same middleware, over `balancer`.
+    pub(super) fn moved_to(&self, balancer: Arc<Balancer>) -> Self {
+        match self.middleware.as_ref().and_then(|it| it.stub.clone()) {
+            Some((inner, options)) => inner.moved_to(balancer).configure(|own| *own = options),
+            None => Self::new(balancer),
         }
     }
 }

@@ -7,6 +7,7 @@ use tokio::task::coop;
 use crate::sys::fork::Generation;
 
 /// A runtime of this process, or of one that this was forked from.
+#[derive(Clone)]
 pub(super) struct Runtime {
     handle: Handle,
     generation: Generation,

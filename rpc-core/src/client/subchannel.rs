@@ -15,6 +15,8 @@ use crate::memory::Payload;
 use crate::memory::budget::Account;
 use crate::protocol::Side;
 use crate::service::telemetry;
+use crate::sys::dice::Dice;
+use crate::sys::fork::Generation;
 use crate::sys::timer;
 use crate::transport::{self, Established};
 use crate::types::{Address, Code, Origin, Status, Streaming};
@@ -28,13 +30,27 @@ pub(super) struct Subchannel {
     /// Where the connection is driven, and so the tasks of its streams of requests.
     pub(super) runtime: Runtime,
     health: Health,
+    user: Arc<User>,
 }
+
+/// The channels that use a connection. It is retired when the last has let go.
+struct User(Option<Arc<Connection>>, Generation);
 
 #[derive(Clone)]
 pub(super) enum Carrier {
     Ringcall(Arc<Connection>),
     #[cfg(feature = "grpc")]
     Grpc(Arc<crate::connection::grpc::Client>),
+}
+
+impl Carrier {
+    fn connection(&self) -> Option<&Arc<Connection>> {
+        match self {
+            Self::Ringcall(connection) => Some(connection),
+            #[cfg(feature = "grpc")]
+            Self::Grpc(_) => None,
+        }
+    }
 }
 
 /// Carries a connection until it ends.
@@ -83,6 +99,7 @@ impl Subchannel {
 
     pub(super) fn new((carrier, driver): (Carrier, Driver), progress: Progress) -> (Self, Driver) {
         let subchannel = Self {
+            user: Arc::new(User(carrier.connection().cloned(), Generation::current())),
             carrier,
             runtime: Runtime::current().expect("a subchannel connects in a task"),
             health: Health::new(progress),
@@ -91,13 +108,19 @@ impl Subchannel {
         (subchannel, driver.map(|()| drop(counted)).boxed())
     }
 
+    /// The same connection for another channel, whose calls are no part of this one's load.
+    pub(super) fn share(&self, progress: Progress) -> Self {
+        Self {
+            carrier: self.carrier.clone(),
+            runtime: self.runtime.clone(),
+            health: Health::new(progress),
+            user: self.user.clone(),
+        }
+    }
+
     /// The connection, unless it is one of gRPC.
     pub(super) fn connection(&self) -> Option<&Arc<Connection>> {
-        match &self.carrier {
-            Carrier::Ringcall(connection) => Some(connection),
-            #[cfg(feature = "grpc")]
-            Carrier::Grpc(_) => None,
-        }
+        self.carrier.connection()
     }
 
     pub(super) fn origin(&self) -> Arc<dyn Origin> {
@@ -142,7 +165,13 @@ impl Drop for Subchannel {
         if self.is_inherited() {
             // The connection is the parent's to close.
             std::mem::forget(self.carrier.clone());
-        } else if let Some(connection) = self.connection() {
+        }
+    }
+}
+
+impl Drop for User {
+    fn drop(&mut self) {
+        if let Some(connection) = self.0.as_ref().filter(|_| !self.1.is_inherited()) {
             // Streams of replies outlive their channel, and the connection closes after them.
             let mut state = connection.lock();
             state.protocol.retire();
@@ -205,11 +234,14 @@ impl Drop for InFlight {
 
 /// The only subchannel, or the less loaded of two that are drawn at random.
 #[inline]
-pub(super) fn choose(subchannels: &[Arc<Subchannel>]) -> Option<&Arc<Subchannel>> {
+pub(super) fn choose<'a>(
+    subchannels: &'a [Arc<Subchannel>],
+    dice: &Dice,
+) -> Option<&'a Arc<Subchannel>> {
     if subchannels.len() < 2 {
         return subchannels.first();
     }
-    let random = fastrand::u64(..);
+    let random = dice.roll();
     let below = |bits: u64, end: usize| (((bits & 0xff_ffff) * end as u64) >> 24) as usize;
     let first = below(random >> 40, subchannels.len());
     let second = below(random >> 16, subchannels.len() - 1);

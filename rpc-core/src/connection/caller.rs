@@ -14,6 +14,9 @@ use crate::types::Status;
 /// Empty polls of a link between two readings of the clock.
 pub(super) const POLLS_PER_CLOCK: u32 = 8;
 
+/// One-way calls between two looks for the ids that the server gives back.
+const CALLS_PER_LOOK: u64 = 32;
+
 /// How a spin ended.
 enum Spun<T> {
     Found(T),
@@ -125,7 +128,30 @@ impl Locked<'_> {
         self.take_reply(key)
     }
 
-    /// Goes on waiting for that reply.
+    /// The same for a one-way call, which a flush ends.
+    #[inline(never)]
+    pub(crate) fn hand_over(
+        &mut self,
+        key: Key,
+        cx: &mut Context<'_>,
+    ) -> Poll<Result<Reply, Status>> {
+        if self.protocol.calls_begun.is_multiple_of(CALLS_PER_LOOK) {
+            // A poller may get no turn among such calls, and waking it would cost the server.
+            if self.spin != Spin::Never && self.protocol.is_alone(key) {
+                self.give_link_to_caller();
+            }
+            self.receive();
+        }
+        if self.link.flushes_cheaply() {
+            self.is_dense = false;
+            self.flush_now();
+        } else {
+            ready!(self.launch(key, cx));
+        }
+        self.poll_reply(key, cx)
+    }
+
+    /// Goes on waiting for a reply.
     #[inline]
     pub(super) fn poll_reply(
         &mut self,

@@ -5,6 +5,7 @@
 //! [`LinkOwner`] records who is to look at the link next.
 
 mod caller;
+mod drain;
 #[cfg(feature = "grpc")]
 pub(crate) mod grpc;
 mod poller;
@@ -21,6 +22,7 @@ use std::ops::{Deref, DerefMut};
 use std::sync::{Arc, OnceLock};
 use std::task::Waker;
 
+pub(crate) use drain::drain;
 #[cfg(feature = "grpc")]
 pub(crate) use poller::WORK_PER_WORKER;
 pub(crate) use poller::{Batch, Dispatch, Dispatched, drive};

@@ -11,7 +11,6 @@ use std::time::{Duration, Instant};
 
 use super::poller::{Batch, Dispatch};
 use super::{Connection, LinkOwner};
-use crate::sys::clock::Moment;
 use crate::transport::Pump;
 use crate::types::Status;
 
@@ -73,14 +72,7 @@ fn round(
         state.tick();
     }
     if state.protocol.has_accepted() {
-        let mut batch = Batch {
-            now: Moment::of(now),
-            is_quiet: false,
-            has_workers: false,
-            may_run_in_place: false,
-            room: u64::MAX,
-        };
-        dispatch.dispatch(&mut state, &mut batch, cx);
+        dispatch.dispatch(&mut state, &mut Batch::of_tasks(now), cx);
         worked = true;
     }
     worked |= state.flush() | state.protocol.has_accepted();

@@ -171,15 +171,23 @@ impl State {
             moved |= self.protocol.serve_waiting();
             self.timers.watch_reservations();
         }
-        if self.protocol.is_spent() {
-            self.close_spent();
+        if self.protocol.awaits_flush() {
+            self.protocol.flushed();
+        }
+        if self.protocol.is_draining() {
+            moved |= self.close_if_spent();
         }
         moved
     }
 
+    /// Says whether that has left a frame to send instead.
     #[cold]
-    fn close_spent(&mut self) {
-        self.close(Status::unavailable("the connection has closed"));
+    fn close_if_spent(&mut self) -> bool {
+        let had_control = self.protocol.has_control();
+        if self.protocol.is_spent() {
+            self.close(Status::unavailable("the connection has closed"));
+        }
+        self.protocol.has_control() && !had_control
     }
 
     /// Sees to it that what was just appended goes out: now if no other call could share its

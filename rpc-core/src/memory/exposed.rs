@@ -1,11 +1,14 @@
 //! Memory that a peer may read and write at any time.
 
-use std::ptr::NonNull;
-use std::sync::atomic::{AtomicU64, Ordering};
+use std::ops::Deref;
+use std::os::fd::OwnedFd;
+use std::sync::Mutex;
 
 use tokio::sync::oneshot;
 
-use super::Buffer;
+use super::words::check_len;
+use super::{Buffer, SharedBuffer, Words};
+use crate::sys::lock;
 use crate::types::Status;
 
 /// What a peer may do with a region. Combine them with `|`.
@@ -52,134 +55,99 @@ impl std::fmt::Debug for Access {
     }
 }
 
-const WORD: usize = 8;
-
-/// Checks that `len` bytes at `offset` lie within `size` bytes.
-pub(crate) fn check_range(size: usize, offset: usize, len: usize) -> Result<(), Status> {
-    if offset > size || len > size - offset {
-        let problem = format!("{len} bytes at offset {offset} do not fit a region of {size} bytes");
-        return Err(Status::out_of_range(problem));
-    }
-    Ok(())
+/// The memory of a region.
+pub enum Backing {
+    Own(Buffer),
+    Shared(SharedBuffer),
+    /// A mapping cannot be taken back, so a peer that maps regions gets a copy of the buffer.
+    Copied(Buffer, SharedBuffer),
 }
 
-/// Checks that there is an aligned word at `offset` within `size` bytes.
-pub(crate) fn check_word(size: usize, offset: usize) -> Result<(), Status> {
-    if !offset.is_multiple_of(WORD) {
-        let problem = format!("the offset of a word must be a multiple of 8, not {offset}");
-        return Err(Status::invalid_argument(problem));
+impl From<Buffer> for Backing {
+    fn from(buffer: Buffer) -> Self {
+        Self::Own(buffer)
     }
-    check_range(size, offset, WORD)
 }
 
-/// A buffer that is reached only as atomic words for as long as this lives.
+impl From<SharedBuffer> for Backing {
+    fn from(shared: SharedBuffer) -> Self {
+        Self::Shared(shared)
+    }
+}
+
+impl Backing {
+    /// The same contents, and the file that holds them if the host has one to give.
+    fn in_file(self) -> (Self, Option<OwnedFd>) {
+        match self {
+            Self::Own(buffer) => match SharedBuffer::copy_in_file(&buffer) {
+                Some((copy, file)) => (Self::Copied(buffer, copy), Some(file)),
+                None => (Self::Own(buffer), None),
+            },
+            Self::Shared(ref shared) | Self::Copied(_, ref shared) => {
+                let file = shared.file();
+                (self, file)
+            }
+        }
+    }
+}
+
+/// Memory that is reached only as atomic words for as long as this lives.
 pub(crate) struct Exposed {
-    words: NonNull<[AtomicU64]>,
+    words: Words,
+    file: Mutex<Option<OwnedFd>>,
     /// The memory, and where it goes on drop.
-    buffer: Option<(Buffer, oneshot::Sender<Buffer>)>,
+    backing: Option<(Backing, oneshot::Sender<Backing>)>,
 }
-
-// SAFETY: it is a shared slice of atomics, whose memory it owns.
-unsafe impl Send for Exposed {}
-// SAFETY: as above.
-unsafe impl Sync for Exposed {}
 
 impl Exposed {
-    /// Takes `buffer` over. The receiver gets it back when the last user has gone.
-    pub(crate) fn new(mut buffer: Buffer) -> Result<(Self, oneshot::Receiver<Buffer>), Status> {
-        let len = buffer.len();
-        let start = NonNull::from(&mut *buffer).cast::<AtomicU64>();
-        if len == 0 || !len.is_multiple_of(WORD) || !start.is_aligned() {
-            let problem =
-                format!("a region must be one or more whole 8-byte words, not {len} bytes");
-            return Err(Status::invalid_argument(problem));
-        }
+    /// Takes `memory` over. The receiver gets it back when the last user has gone.
+    pub(crate) fn new(
+        memory: impl Into<Backing>,
+    ) -> Result<(Self, oneshot::Receiver<Backing>), Status> {
+        let mut backing = memory.into();
+        let (start, len) = match &mut backing {
+            Backing::Own(buffer) => (buffer.as_mut_ptr(), buffer.len()),
+            Backing::Shared(shared) | Backing::Copied(_, shared) => {
+                (shared.words()?.as_ptr(), shared.size())
+            }
+        };
+        check_len(len)?;
         let (sender, receiver) = oneshot::channel();
         let exposed = Self {
-            words: NonNull::slice_from_raw_parts(start, len / WORD),
-            buffer: Some((buffer, sender)),
+            // SAFETY: the bytes do not move with their owner, which nobody gets until the drop.
+            words: unsafe { Words::new(start, len) },
+            file: Mutex::default(),
+            backing: Some((backing, sender)),
         };
         Ok((exposed, receiver))
     }
 
-    /// The first byte, which is aligned to 8 and lies in a pool's slab.
-    #[cfg_attr(not(any(feature = "rdma", feature = "rdma-dlopen")), allow(dead_code))]
-    pub(crate) fn as_ptr(&self) -> *mut u8 {
-        self.words.as_ptr().cast()
+    /// The same, for a peer that can map it.
+    pub(crate) fn in_file(memory: Backing) -> Result<(Self, oneshot::Receiver<Backing>), Status> {
+        let (backing, file) = memory.in_file();
+        let (exposed, receiver) = Self::new(backing)?;
+        *lock(&exposed.file) = file;
+        Ok((exposed, receiver))
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.words.len() * WORD
-    }
-
-    fn words(&self) -> &[AtomicU64] {
-        // SAFETY: the words are the buffer's, which are aligned, initialised and do not move with
-        // it. Nothing makes a reference to its bytes until this is dropped.
-        unsafe { self.words.as_ref() }
-    }
-
-    pub(crate) fn word(&self, offset: usize) -> Result<&AtomicU64, Status> {
-        check_word(self.len(), offset)?;
-        Ok(&self.words()[offset / WORD])
-    }
-
-    pub(crate) fn read(&self, offset: usize, bytes: &mut [u8]) -> Result<(), Status> {
-        check_range(self.len(), offset, bytes.len())?;
-        let mut words = self.words()[offset / WORD..].iter();
-        let mut next = || {
-            words
-                .next()
-                .map_or(0, |word| word.load(Ordering::Acquire))
-                .to_ne_bytes()
-        };
-        let (head, rest) = bytes.split_at_mut(head_len(offset, bytes.len()));
-        if !head.is_empty() {
-            head.copy_from_slice(&next()[offset % WORD..][..head.len()]);
-        }
-        let (whole, tail) = rest.as_chunks_mut();
-        whole.iter_mut().for_each(|word| *word = next());
-        tail.copy_from_slice(&next()[..tail.len()]);
-        Ok(())
-    }
-
-    pub(crate) fn write(&self, offset: usize, bytes: &[u8]) -> Result<(), Status> {
-        check_range(self.len(), offset, bytes.len())?;
-        let (head, rest) = bytes.split_at(head_len(offset, bytes.len()));
-        let (whole, tail) = rest.as_chunks();
-        self.write_within_word(offset, head);
-        for (word, bytes) in self.words()[offset.div_ceil(WORD)..].iter().zip(whole) {
-            word.store(u64::from_ne_bytes(*bytes), Ordering::Release);
-        }
-        self.write_within_word(offset + bytes.len() - tail.len(), tail);
-        Ok(())
-    }
-
-    /// Changes part of one word, and keeps what others write to the rest of it.
-    fn write_within_word(&self, offset: usize, bytes: &[u8]) {
-        if bytes.is_empty() {
-            return;
-        }
-        let merge = |old: u64| {
-            let mut word = old.to_ne_bytes();
-            word[offset % WORD..][..bytes.len()].copy_from_slice(bytes);
-            Some(u64::from_ne_bytes(word))
-        };
-        // It cannot fail, because `merge` always gives a value.
-        let _ =
-            self.words()[offset / WORD].fetch_update(Ordering::AcqRel, Ordering::Acquire, merge);
+    pub(crate) fn take_file(&self) -> Option<OwnedFd> {
+        lock(&self.file).take()
     }
 }
 
-/// How many of `len` bytes at `offset` come before the next word begins.
-fn head_len(offset: usize, len: usize) -> usize {
-    (offset.next_multiple_of(WORD) - offset).min(len)
+impl Deref for Exposed {
+    type Target = Words;
+
+    fn deref(&self) -> &Words {
+        &self.words
+    }
 }
 
 impl Drop for Exposed {
     fn drop(&mut self) {
-        if let Some((buffer, owner)) = self.buffer.take() {
-            // If nobody waits for the buffer, it goes back to its pool.
-            let _ = owner.send(buffer);
+        if let Some((backing, owner)) = self.backing.take() {
+            // If nobody waits for a buffer, it goes back to its pool.
+            let _ = owner.send(backing);
         }
     }
 }

@@ -8,21 +8,25 @@ mod pages;
 mod payload;
 mod pool;
 mod remnant;
+mod shared_buffer;
 mod slab;
 mod small_buf;
+mod words;
 mod writer;
 
 pub use body::Body;
 pub use buffer::Buffer;
 pub use exposed::Access;
-pub(crate) use exposed::{Exposed, check_range, check_word};
+pub(crate) use exposed::{Backing, Exposed};
 pub(crate) use pages::Pages;
 pub(crate) use payload::copy_bytes;
 pub use payload::{Payload, PayloadReader};
 pub(crate) use pool::LoanHolder;
 pub use pool::Pool;
 pub(crate) use remnant::Remnant;
+pub use shared_buffer::SharedBuffer;
 pub(crate) use slab::{Lent, Slab};
+pub(crate) use words::{Words, check_range, check_word};
 pub use writer::PayloadWriter;
 
 use crate::types::Status;

@@ -4,10 +4,13 @@ use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
 
+use bytes::Bytes;
 use rustix::fs::{self, FallocateFlags, MemfdFlags, SealFlags};
 use rustix::io::{Errno, Result};
 use rustix::mm::{self, Advice, MapFlags, MremapFlags, ProtFlags};
 use rustix::process::{Resource, getrlimit};
+
+use crate::sys::deferred_drop;
 
 pub(super) const HUGE_PAGE: usize = 2 << 20;
 
@@ -17,6 +20,8 @@ const WRITABLE: ProtFlags = ProtFlags::READ.union(ProtFlags::WRITE);
 pub(crate) struct Pages {
     start: NonNull<u8>,
     len: usize,
+    /// Set if the memory is the application's, and so is neither unmapped nor given advice.
+    owner: Option<Bytes>,
 }
 
 // SAFETY: a mapping belongs to no thread, and this type never touches its bytes.
@@ -27,7 +32,21 @@ unsafe impl Sync for Pages {}
 impl Pages {
     fn new(start: *mut std::ffi::c_void, len: usize) -> Self {
         let start = NonNull::new(start.cast()).expect("mmap does not choose address zero");
-        Self { start, len }
+        let owner = None;
+        Self { start, len, owner }
+    }
+
+    /// Stands for memory that `owner` keeps valid.
+    pub(super) fn foreign(memory: NonNull<[u8]>, owner: Bytes) -> Self {
+        Self {
+            start: memory.cast(),
+            len: memory.len(),
+            owner: Some(deferred_drop::guard(owner)),
+        }
+    }
+
+    pub(super) fn is_foreign(&self) -> bool {
+        self.owner.is_some()
     }
 
     /// Zeroed memory for this process alone, on NUMA node `node` while that has room.
@@ -187,7 +206,9 @@ pub(super) fn seal_against_writing(fd: BorrowedFd<'_>) -> Result<()> {
 
 impl Drop for Pages {
     fn drop(&mut self) {
-        // SAFETY: this is the whole mapping, and whoever points into it keeps `self` alive.
-        let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        if !self.is_foreign() {
+            // SAFETY: this is the whole mapping, and whoever points into it keeps `self` alive.
+            let _ = unsafe { mm::munmap(self.as_ptr().cast(), self.len) };
+        }
     }
 }

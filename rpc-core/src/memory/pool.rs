@@ -1,5 +1,6 @@
 //! Size-classed memory that transports can lend.
 
+mod foreign;
 mod shrink;
 #[cfg(test)]
 mod tests;
@@ -69,6 +70,8 @@ enum Kind {
     Shareable { reserved_pages: bool },
     /// A shared-memory connection's. On a server its slabs count in the connection's account.
     OnePeer(Option<Account>),
+    /// It has one slab of the application's memory, for good.
+    Foreign,
     Private {
         node: Option<u32>,
         generation: Generation,
@@ -197,6 +200,9 @@ impl Pool {
 
     fn find(&self, need: Need) -> Result<Buffer, Status> {
         let len = need.len;
+        if let Kind::Foreign = self.0.kind {
+            return self.take_foreign(len);
+        }
         let block = size_class(len).filter(|block| *block <= self.0.limit);
         let block = block.ok_or_else(|| self.exhausted(len))?;
         if let Some(buffer) = self.take(block..=block, len) {
@@ -315,6 +321,7 @@ impl Pool {
         };
         let mut charge = None;
         let mapped = match self.0.kind {
+            Kind::Foreign => unreachable!("such a pool does not grow"),
             Kind::Private { node, .. } => private(size, node),
             Kind::Shareable { reserved_pages } => lendable(reserved_pages),
             Kind::OnePeer(None) => lendable(false),
@@ -357,6 +364,7 @@ impl Pool {
     fn exhausted(&self, len: usize) -> Status {
         let fix = match self.0.kind {
             Kind::Shareable { .. } => "give `Pool::new` a higher limit",
+            Kind::Foreign => "give `Pool::from_memory` more memory",
             _ => "allocate from a larger pool of your own, made by `Pool::new`",
         };
         Status::resource_exhausted(format!(

@@ -122,10 +122,14 @@ impl Slab {
 
     fn hide(&self) {
         let mut slabs = SLABS.write().unwrap_or_else(PoisonError::into_inner);
-        slabs.remove(&self.as_ptr().addr());
+        // The application may have given the same memory twice.
+        let start = self.as_ptr().addr();
+        if (slabs.get(&start)).is_some_and(|(_, known)| std::ptr::eq(known.as_ptr(), self)) {
+            slabs.remove(&start);
+        }
     }
 
-    /// The first byte, which starts a page.
+    /// The first byte, which starts a page unless the memory is the application's.
     pub(crate) fn as_ptr(&self) -> *mut u8 {
         self.pages.as_ptr()
     }
@@ -202,7 +206,7 @@ impl Slab {
             Some(offset) => (offset, true),
             None if self.block <= self.len() - state.fresh => {
                 state.fresh += self.block;
-                (state.fresh - self.block, false)
+                (state.fresh - self.block, self.pages.is_foreign())
             }
             None => return None,
         };

@@ -7,6 +7,7 @@ use std::time::Instant;
 use super::Side;
 use super::assembly::Assembly;
 use super::item::Item;
+use super::order::Lane;
 use super::region::RegionBatch;
 use super::triage::{Queued, Triage};
 use super::window::{Window, first_window};
@@ -90,6 +91,10 @@ pub(super) struct State {
     pub(super) depth: u8,
     pub(super) sends_stream: bool,
     pub(super) receives_stream: bool,
+    pub(super) is_one_way: bool,
+    /// Set while an ordered call has its turn, or waits for it.
+    pub(super) lane: Option<Lane>,
+    pub(super) awaits_turn: bool,
 
     /// The peer knows of the call.
     pub(super) opened: bool,
@@ -123,6 +128,14 @@ pub(super) struct State {
     pub(super) is_overdue: bool,
     /// That memory, if it is part of the connection's share.
     pub(super) reserved: u32,
+}
+
+impl State {
+    /// On a server, whether its caller has stopped waiting because the whole request is here.
+    #[inline]
+    pub(super) fn is_unanswered(&self) -> bool {
+        self.is_one_way && self.accepted
+    }
 }
 
 /// What a call needs only for a stream, a large message, or a link that is full.

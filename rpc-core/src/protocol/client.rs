@@ -5,6 +5,7 @@ use prost::Message;
 use super::call::{Ask, Call, Queue, State};
 use super::frame::{Header, Kind, MAX_PREFIX};
 use super::item::{Item, Whole};
+use super::order::Lane;
 use super::waiting::too_deep;
 use super::window::first_window;
 use super::{
@@ -77,10 +78,13 @@ impl Protocol {
             depth: depth.min(MAX_DEPTH),
             sends_stream: method.shape().streams_requests(),
             receives_stream: method.shape().streams_replies(),
+            is_one_way: method.one_way,
             ..State::default()
         };
+        let lane = method.ordered.then(|| self.lanes.of(method.service()));
         // The frame goes first, so that the rest is done while it is on its way.
         if let Some(payload) = message.filter(|_| !state.sends_stream && !self.has_backlog())
+            && lane.is_none_or(|lane| self.lanes.is_empty(lane))
             && let weight = payload.len() + OVERHEAD + cost_of(metadata)
             && self.credit.covers(weight)
             && let Some(place) = self.client.place_for(state.depth)
@@ -98,18 +102,22 @@ impl Protocol {
             if whole.write(wire, &mut state, encoder, self.limits.metadata) {
                 state.note_written(true);
                 let key = self.insert(state);
-                self.take_id(key, place, weight, Ask::None);
+                self.take_id(key, place, weight, Ask::None).is_one_way = method.one_way;
+                if method.one_way {
+                    self.one_way.note_written(key);
+                }
                 return Ok(key);
             }
             state.id = None;
         }
-        self.enqueue_request(state, metadata, message)
+        self.enqueue_request(state, lane, metadata, message)
     }
 
     #[inline(never)]
     fn enqueue_request(
         &mut self,
         state: State,
+        lane: Option<Lane>,
         metadata: &MetadataMap,
         message: Option<&Payload>,
     ) -> Result<Key, Status> {
@@ -127,8 +135,25 @@ impl Protocol {
         let weight = headers.as_ref().map_or(0, Item::cost) + rest;
         let key = self.insert(state);
         (headers.into_iter().chain(message)).for_each(|item| self.enqueue(key, item));
+        lane.inspect(|lane| self.join_lane(key, *lane, weight));
+        if lane.is_none_or(|lane| self.take_turn(key, lane)) {
+            self.wait_for_id(key, weight);
+        }
+        if let Some(call) = self.calls.get(key) {
+            call.state.has_waited = call.state.id.is_none();
+        }
+        Ok(key)
+    }
 
-        let (class, waiting) = (Class::new(state.depth, weight), &mut self.client.waiting);
+    /// Lets a call whose request is queued go, now or when there is room.
+    pub(super) fn wait_for_id(&mut self, key: Key, weight: usize) {
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        let (class, waiting) = (
+            Class::new(call.state.depth, weight),
+            &mut self.client.waiting,
+        );
         let queue = waiting.iter().position(|(other, _)| *other == class);
         let queue = queue.unwrap_or_else(|| {
             waiting.push((class, Queue::new()));
@@ -136,10 +161,6 @@ impl Protocol {
         });
         self.calls.enqueue(&mut waiting[queue].1, key, weight);
         self.admit();
-        if let Some(call) = self.calls.get(key) {
-            call.state.has_waited = call.state.id.is_none();
-        }
-        Ok(key)
     }
 
     #[cold]
@@ -175,27 +196,31 @@ impl Protocol {
     }
 
     #[inline]
-    fn take_id(&mut self, key: Key, place: Place, weight: usize, ask: Ask) {
+    fn take_id(&mut self, key: Key, place: Place, weight: usize, ask: Ask) -> &mut CallId {
         let id = self.client.free_ids.pop().expect("`next_id` has made one");
         self.client.ids.add(place, 1);
         self.credit.spend(weight);
-        self.call_ids[id as usize] = CallId {
+        let taken = &mut self.call_ids[id as usize];
+        *taken = CallId {
             in_use: true,
             call: Some(key),
             weight,
             place,
             ask,
+            is_one_way: false,
         };
+        taken
     }
 
     /// Frees an id that the server is done with, or never saw, and offers it to the next call.
     #[inline(always)]
     pub(super) fn free_id(&mut self, id: u32) {
         let freed = std::mem::take(&mut self.call_ids[id as usize]);
+        let mut is_in_lane = false;
         if let Some(key) = freed.call
             && let Some(call) = self.calls.get(key)
         {
-            call.state.id = None;
+            (call.state.id, is_in_lane) = (None, call.state.lane.is_some());
             wake(&mut call.sender, &mut self.woken);
             if call.queues.is_some() {
                 self.clear_outbox(key);
@@ -207,6 +232,10 @@ impl Protocol {
         self.credit.refund(freed.weight);
         self.client.ids.remove(freed.place, 1);
         self.client.free_ids.push(id);
+        // The server may have refused an ordered call before all of it was written.
+        if let Some(key) = freed.call.filter(|_| is_in_lane) {
+            self.leave_lane(key);
+        }
         self.admit();
     }
 
@@ -242,7 +271,10 @@ impl Protocol {
         };
         match self.client.place_for(depth) {
             Some(place) => self.let_go(key, place, class, weight),
-            None => self.stop(key, too_deep("max_calls_per_connection")),
+            None => {
+                self.stop(key, too_deep("max_calls_per_connection"));
+                self.leave_lane(key);
+            }
         }
         true
     }
@@ -258,6 +290,7 @@ impl Protocol {
         }
         if let Some(call) = self.calls.get(key) {
             call.state.id = Some(id);
+            self.call_ids[id as usize].is_one_way = call.state.is_one_way;
             match is_covered {
                 true => call.queues().send_window = weight,
                 false => call.queues().outbox.push_front(Item::ask(weight)),
@@ -292,16 +325,15 @@ impl Protocol {
             self.triage.lost(key.serial);
         }
         self.stop(key, status);
-        let Some(id) = id else {
-            return self.admit();
-        };
-        self.call_ids[id as usize].call = None;
-        if opened {
-            let frame = Header::new(Kind::Cancel, 0, id).to_payload(&[]);
-            self.control.push_back(frame);
-        } else {
-            self.free_id(id);
+        if let Some(id) = id {
+            self.call_ids[id as usize].call = None;
+            match opened {
+                true => (self.control).push_back(Header::new(Kind::Cancel, 0, id).to_payload(&[])),
+                false => self.free_id(id),
+            }
         }
+        self.leave_lane(key);
+        self.admit();
     }
 
     /// Cancels a call whose requests cannot be sent, unless the server has answered already.
@@ -333,15 +365,16 @@ impl Protocol {
         }
     }
 
-    /// Whether a client has nothing left to do on a connection that takes no new calls.
+    /// Whether a client has nothing left to do on a connection that takes no new calls. If not, it
+    /// may leave a frame to send.
     #[inline]
     pub(crate) fn is_spent(&mut self) -> bool {
         self.draining && self.side == Side::Client && self.has_all_answers()
     }
 
     #[cold]
-    fn has_all_answers(&self) -> bool {
-        self.calls.iter().all(|(_, call)| call.is_complete())
+    fn has_all_answers(&mut self) -> bool {
+        self.calls.iter().all(|(_, call)| call.is_complete()) && self.has_delivered_all()
     }
 
     /// Whether the caller of `key` could drive the link by itself: it has the only call, has

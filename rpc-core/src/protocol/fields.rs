@@ -118,6 +118,10 @@ pub(crate) struct Binding {
     streams_requests: bool,
     #[prost(bool, tag = "5")]
     streams_replies: bool,
+    #[prost(bool, tag = "6")]
+    pub(super) ordered: bool,
+    #[prost(bool, tag = "7")]
+    pub(super) one_way: bool,
 }
 
 impl Binding {
@@ -128,6 +132,8 @@ impl Binding {
             codec: method.codec().into(),
             streams_requests: method.shape().streams_requests(),
             streams_replies: method.shape().streams_replies(),
+            ordered: method.ordered,
+            one_way: method.one_way,
         }
     }
 

@@ -34,7 +34,7 @@ pub(super) enum Kind {
     Bind = 9,
     /// Shows that the sender is alive.
     Heartbeat = 10,
-    /// The server takes no new calls.
+    /// The server takes no new calls, or the client makes none.
     GoAway = 11,
     /// Why the sender is closing the connection.
     Close = 12,
@@ -58,6 +58,8 @@ pub(super) enum Kind {
     Ask = 21,
     /// Credit that a server gives, or a client gives back.
     Credit = 22,
+    /// The ids of one-way calls, which the client may use again.
+    Release = 23,
 }
 
 /// The first frame of a call. Its `method` field is set.

@@ -13,6 +13,8 @@ mod fields;
 mod frame;
 mod item;
 mod metadata_table;
+mod one_way;
+mod order;
 mod receive;
 mod region;
 mod send;
@@ -34,12 +36,12 @@ use call::{Ask, Queues, Received, Table};
 pub(crate) use client::{Reply, Urgency};
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
-pub(crate) use region::Command;
 pub use region::one_sided::Completion;
-pub(crate) use region::one_sided::{Action, OneSided, RemoteKey, Work};
+pub(crate) use region::one_sided::{Action, OneSided, Reach, RemoteKey, Work};
+pub(crate) use region::{Command, Mapping};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
-pub(crate) use server::Accepted;
+pub(crate) use server::{Accepted, Served};
 #[cfg(feature = "grpc")]
 pub(crate) use triage::{Queued, Triage};
 pub(crate) use waiting::ReplySize;
@@ -94,6 +96,7 @@ struct CallId {
     place: Place,
     /// On a client, it is kept here since it lasts as long as the id.
     ask: Ask,
+    is_one_way: bool,
 }
 
 /// Whether part of a large message has moved since the last heartbeat.
@@ -111,6 +114,8 @@ pub(crate) struct Protocol {
     credit: credit::Credit,
     waiting: waiting::Waiting,
     triage: triage::Triage,
+    lanes: order::Lanes,
+    one_way: one_way::OneWay,
     calls: Table,
     call_ids: Vec<CallId>,
     /// The server has said that it takes no new calls, or the connection is closed.
@@ -150,6 +155,8 @@ impl Protocol {
             credit: Default::default(),
             waiting: Default::default(),
             triage: Default::default(),
+            lanes: Default::default(),
+            one_way: Default::default(),
             calls: Table::default(),
             call_ids: Vec::new(),
             draining: false,
@@ -236,6 +243,7 @@ impl Protocol {
             self.return_credit();
             return false;
         }
+        self.send_releases(true);
         if self.calls.len() == 0 {
             self.call_ids.truncate(call::KEPT);
             self.call_ids.shrink_to(call::KEPT);
@@ -268,11 +276,11 @@ impl Protocol {
     pub(crate) fn close(&mut self, status: &Status) {
         self.draining = true;
         let keys: Vec<Key> = self.calls.iter().map(|(key, _)| key).collect();
-        for key in keys {
-            match self.side {
-                Side::Client => self.cancel(key, status.clone()),
-                Side::Server => self.remove(key),
-            }
+        match self.side {
+            Side::Client => keys
+                .into_iter()
+                .for_each(|key| self.cancel(key, status.clone())),
+            Side::Server => self.close_calls(keys, status),
         }
         self.fetches.clear();
         self.waiting.clear();
@@ -327,8 +335,12 @@ impl Protocol {
         }
         wake(&mut call.receiver, &mut self.woken);
         wake(&mut call.sender, &mut self.woken);
+        let is_in_lane = call.state.lane.is_some();
         if call.queues.is_some() | call.state.has_reserved | (call.state.ask != Ask::None) {
             self.release_memory(key);
+        }
+        if is_in_lane {
+            self.leave_lane(key);
         }
         self.calls.remove(key);
     }

@@ -70,6 +70,8 @@ impl Protocol {
             (Kind::Define, _) => self.received_metadata.define(frame)?,
             (Kind::Bind, Side::Server) => self.on_bind(frame.body)?,
             (Kind::GoAway, Side::Client) => self.on_go_away(frame.header.has(LAST)),
+            (Kind::GoAway, Side::Server) => self.on_leaving(),
+            (Kind::Release, Side::Client) => self.on_release(frame)?,
             (Kind::Expose | Kind::Revoke | Kind::Revoked | Kind::Action | Kind::Completion, _) => {
                 self.on_region_frame(frame)?;
             }
@@ -220,6 +222,9 @@ impl Protocol {
             && !std::mem::replace(&mut call.state.accepted, true);
         if is_request {
             self.calls.enqueue(&mut self.server.accepted, key, 0);
+            if self.one_way.is_leaving {
+                self.release_early(key);
+            }
         }
         if is_promised {
             self.on_promised_item(key, is_request);

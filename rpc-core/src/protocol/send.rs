@@ -120,6 +120,7 @@ impl Protocol {
             return;
         };
         match can_send(call, self.side) {
+            _ if call.state.is_unanswered() => self.end_unanswered(key),
             // Entries take window, so these wait their turn.
             Ok(()) if entries > 0 => self.enqueue(key, Item::new(last.0, trailers, true, entries)),
             Ok(()) => _ = self.push(wire, key, last, &MetadataMap::new(), trailers),
@@ -143,6 +144,10 @@ impl Protocol {
     ) -> Result<(), Status> {
         let (clear, alone) = (!self.has_backlog(), last && self.calls.len() == 1);
         let call = self.calls.get(key).ok_or_else(call_over)?;
+        if last && call.state.is_unanswered() {
+            self.end_unanswered(key);
+            return Ok(());
+        }
         can_send(call, self.side)?;
         let whole = Whole {
             kind,
@@ -254,6 +259,12 @@ impl Protocol {
             self.remove(key);
         } else if let Some(call) = self.calls.get(key) {
             call.state.note_written(last);
+            if last && call.state.is_one_way {
+                self.one_way.note_written(key);
+            }
+            if last && call.state.lane.is_some() {
+                self.leave_lane(key);
+            }
         }
     }
 
@@ -298,6 +309,7 @@ impl Protocol {
                 continue;
             };
             let (state, queues) = (&mut call.state, call.queues.get_or_insert_default());
+            let mut is_done = false;
             if let (Some(id), Some(cost)) = (state.id, queues.outbox.front().map(Item::cost)) {
                 let deadline = state.deadline.filter(|_| !state.opened);
                 let timeout = deadline.map(|end| end.saturating_duration_since(clock()));
@@ -312,12 +324,15 @@ impl Protocol {
                     Step::Done => {
                         self.progress.sent |= cost > UNCHARGED;
                         (written, put_off) = (written + cost.min(wire.max_frame()), 0);
-                        let last = self.pop_item(key) == Some(true);
-                        self.on_written(key, last);
+                        is_done = true;
                     }
                 }
             }
             self.sending.pop_front();
+            if is_done {
+                let last = self.pop_item(key) == Some(true);
+                self.on_written(key, last);
+            }
             self.regions_turn = true;
             if let Some(call) = self.calls.get(key) {
                 call.queues().scheduled = false;

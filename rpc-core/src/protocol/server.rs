@@ -9,6 +9,7 @@ use prost::Message;
 use super::call::{KEPT, Queue, State};
 use super::frame::{Frame, Header, Kind, LAST, violation};
 use super::item::Item;
+use super::order::Lane;
 use super::{
     Binding, CallId, Key, MAX_METHODS, MIN_FRAME, Protocol, ReplySize, Wire, shutting_down,
 };
@@ -19,10 +20,25 @@ use crate::types::{MetadataMap, Shape, Status};
 /// The methods that a client may name beyond as many as the server has.
 const UNKNOWN_METHODS: usize = 256;
 
+/// A method that the client has numbered.
+struct Named {
+    shape: Shape,
+    is_one_way: bool,
+    /// Set if either side has it as ordered. Only a client that does sends its calls in turn.
+    lane: Option<Lane>,
+    is_sent_in_turn: bool,
+    replies: Option<Arc<ReplySize>>,
+}
+
+/// What the server knows of a method that it has.
+pub(crate) struct Served {
+    pub(crate) replies: Arc<ReplySize>,
+    pub(crate) is_ordered: bool,
+}
+
 #[derive(Default)]
 pub(super) struct Server {
-    /// Each method that the client has numbered.
-    methods: Vec<(Shape, Option<Arc<ReplySize>>)>,
+    methods: Vec<Named>,
     /// Those of them that [`Protocol::resolve`] has not seen.
     bindings: Vec<Binding>,
     pub(super) known_methods: usize,
@@ -38,7 +54,7 @@ impl Server {
     /// The size of the replies of the method with this number.
     #[inline]
     pub(super) fn replies(&self, method: u16) -> Option<&ReplySize> {
-        self.methods.get(usize::from(method))?.1.as_deref()
+        self.methods.get(usize::from(method))?.replies.as_deref()
     }
 
     /// What to set aside for one of them. Other connections may allow more than this one's `limit`.
@@ -66,6 +82,8 @@ pub(crate) struct Accepted {
     pub(crate) deadline: Option<Instant>,
     /// That has passed, so the answer is to be an error.
     pub(crate) is_late: bool,
+    /// Nobody hears how it ends.
+    pub(crate) is_one_way: bool,
     /// The handlers that wait for it.
     pub(crate) depth: u8,
     pub(crate) metadata: MetadataMap,
@@ -87,19 +105,31 @@ impl Protocol {
             )));
         }
         let binding = Binding::decode(body).map_err(|_| violation("a malformed method name"))?;
-        self.server.methods.push((binding.shape(), None));
+        self.server.methods.push(Named {
+            shape: binding.shape(),
+            is_one_way: binding.one_way && binding.shape() == Shape::Unary,
+            lane: binding.ordered.then(|| self.lanes.of(&binding.service)),
+            is_sent_in_turn: binding.ordered,
+            replies: None,
+        });
         self.server.bindings.push(binding);
         Ok(())
     }
 
     /// Shows `find` each method that the client has numbered since the last time, in order.
     #[inline]
-    pub(crate) fn resolve(&mut self, mut find: impl FnMut(&Binding) -> Option<Arc<ReplySize>>) {
+    pub(crate) fn resolve(&mut self, mut find: impl FnMut(&Binding) -> Option<Served>) {
         if !self.server.bindings.is_empty() {
             let bindings = std::mem::take(&mut self.server.bindings);
             let first = self.server.methods.len() - bindings.len();
             for (method, binding) in self.server.methods[first..].iter_mut().zip(&bindings) {
-                method.1 = find(binding);
+                let Some(served) = find(binding) else {
+                    continue;
+                };
+                method.replies = Some(served.replies);
+                if served.is_ordered {
+                    method.lane = Some(self.lanes.of(&binding.service));
+                }
             }
         }
     }
@@ -113,7 +143,9 @@ impl Protocol {
         let (id, method) = (frame.header.call.get(), frame.header.method.get());
         let named = self.server.methods.get(usize::from(method));
         let unnamed = || violation("a call to a method that it has not named");
-        let (shape, depth) = (named.ok_or_else(unnamed)?.0, frame.header.depth);
+        let (named, depth) = (named.ok_or_else(unnamed)?, frame.header.depth);
+        let (shape, is_one_way) = (named.shape, named.is_one_way);
+        let lane = named.lane.filter(|_| named.is_sent_in_turn);
         if id as usize >= self.call_ids.len() {
             // Nested calls have reserves beyond the limit.
             if id as usize >= self.limits.calls + self.limits.calls / 8 + usize::from(MAX_DEPTH) {
@@ -131,7 +163,9 @@ impl Protocol {
             opened: true,
             sends_stream: shape.streams_replies(),
             receives_stream: shape.streams_requests(),
-            deadline: frame.deadline(clock),
+            is_one_way,
+            // Its caller's deadline is for sending alone.
+            deadline: frame.deadline(clock).filter(|_| !is_one_way),
             ..State::default()
         });
         self.call_ids[id as usize] = CallId {
@@ -139,7 +173,26 @@ impl Protocol {
             call: Some(key),
             ..CallId::default()
         };
-        if self.draining {
+        if lane.is_some() | self.draining | self.one_way.has_ended() | self.one_way.is_leaving {
+            return self.on_unusual_open(key, lane, is_one_way);
+        }
+        Ok(())
+    }
+
+    #[inline(never)]
+    fn on_unusual_open(
+        &mut self,
+        key: Key,
+        lane: Option<Lane>,
+        is_one_way: bool,
+    ) -> Result<(), Status> {
+        if self.one_way.is_leaving {
+            return Err(violation("a call after it had said that it makes no more"));
+        }
+        lane.inspect(|lane| self.join_lane(key, *lane, 0));
+        self.send_releases(false);
+        // The caller of a one-way call would not hear of a refusal.
+        if self.draining && !is_one_way {
             self.abort(key, shutting_down());
         }
         Ok(())
@@ -163,9 +216,14 @@ impl Protocol {
         self.server.accepted.len().min(self.calls.len())
     }
 
-    /// The next call whose turn it is, and for whose reply there is memory.
+    /// The next call whose turn it is, and for whose reply there is memory. Unless the server
+    /// `has_room`, one-way calls are deferred.
     #[inline]
-    pub(crate) fn next_accepted(&mut self, clock: impl Fn() -> Instant) -> Option<Accepted> {
+    pub(crate) fn next_accepted(
+        &mut self,
+        has_room: bool,
+        clock: impl Fn() -> Instant,
+    ) -> Option<Accepted> {
         loop {
             let key = match self.server.reserved.pop_front() {
                 Some(key) => key,
@@ -178,8 +236,24 @@ impl Protocol {
                 self.abort(key, Status::internal("the client sent no request"));
                 continue;
             }
-            let expected = (self.server).expected(call.state.method, self.limits.message);
-            if call.state.sends_stream || self.reserve_reply(key, expected) {
+            let State {
+                method,
+                sends_stream,
+                is_one_way,
+                ..
+            } = call.state;
+            if let Some(lane) = self.server.methods[usize::from(method)].lane {
+                self.join_lane(key, lane, 0);
+                if !self.take_turn(key, lane) {
+                    continue;
+                }
+            }
+            if is_one_way && !has_room {
+                self.one_way.defer(key);
+                continue;
+            }
+            let expected = (self.server).expected(method, self.limits.message);
+            if sends_stream || is_one_way || self.reserve_reply(key, expected) {
                 let call = self.calls.get(key)?;
                 call.state.launched = true;
                 let is_late = call.state.deadline.is_some_and(|end| end <= clock());
@@ -191,6 +265,7 @@ impl Protocol {
                     method: call.state.method.into(),
                     deadline: call.state.deadline,
                     is_late,
+                    is_one_way,
                     depth: call.state.depth,
                     metadata: call.headers.take().unwrap_or_default(),
                     message: call.message.take(),
@@ -199,14 +274,21 @@ impl Protocol {
         }
     }
 
-    /// Refuses the `count` calls that have waited longest.
+    /// Refuses the `count` calls that have waited longest. One-way calls are deferred instead.
     #[cold]
     pub(crate) fn shed(&mut self, mut count: usize, status: &Status) {
         while count > 0
             && let Some((key, _)) = self.server.accepted.pop_front()
         {
             count -= usize::from(self.calls.is_live(key));
-            self.abort(key, status.clone());
+            match self
+                .calls
+                .get(key)
+                .is_some_and(|call| call.state.is_one_way)
+            {
+                true => self.one_way.defer(key),
+                false => self.abort(key, status.clone()),
+            }
         }
     }
 
@@ -215,7 +297,9 @@ impl Protocol {
         let Some(call) = self.calls.get(key).filter(|call| !call.state.failed) else {
             return;
         };
-        if call.state.launched {
+        if call.state.is_unanswered() {
+            return;
+        } else if call.state.launched {
             return self.abort(key, Status::cancelled("the caller dropped the call"));
         }
         (call.state.failed, call.message) = (true, None);
@@ -232,11 +316,14 @@ impl Protocol {
         };
         let status = status.with_may_have_run(call.state.launched);
         let running = call.state.launched && !call.state.finished;
+        let is_unanswered = call.state.is_unanswered();
         call.message = None;
         call.queues().inbox.clear();
         self.stop(key, status.clone());
-        if !running {
-            self.enqueue_trailers(key, &status);
+        match (running, is_unanswered) {
+            (true, _) => {}
+            (false, true) => self.end_unanswered(key),
+            (false, false) => self.enqueue_trailers(key, &status),
         }
     }
 

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use super::dispatch::Dispatcher;
 use super::in_flight::InFlight;
 use super::serve::Shared;
-use crate::connection::{self, Connection};
+use crate::connection::{self, Connection, Dispatch};
 use crate::protocol::Side;
 use crate::service::telemetry;
 use crate::sys::clock;
@@ -18,12 +18,13 @@ use crate::types::{Code, Origin, Status};
 
 impl Shared {
     /// Carries one connection until it ends, or has outlived its age and the grace after that.
-    pub(super) async fn carry(self: Arc<Self>, socket: Socket) {
+    /// `chance` is a random number from 0 to 1.
+    pub(super) async fn carry(self: Arc<Self>, socket: Socket, chance: f64) {
         let clock = socket.clock();
         // Connections that began together do not all end together.
-        let jitter = || 0.9 + 0.2 * fastrand::f64();
+        let jitter = 0.9 + 0.2 * chance;
         let age = (self.config.max_connection_age).map(|age| {
-            Duration::try_from_secs_f64(age.as_secs_f64() * jitter()).unwrap_or(Duration::MAX)
+            Duration::try_from_secs_f64(age.as_secs_f64() * jitter).unwrap_or(Duration::MAX)
         });
         let grace = self.config.max_connection_age_grace;
         let end = age.zip(grace).map(|(age, grace)| age.saturating_add(grace));
@@ -99,7 +100,7 @@ impl Shared {
         mut established: Established,
         unwanted: impl Future<Output = ()>,
     ) {
-        established.peer.shutdown = Some(self.shutdown.clone());
+        let open = self.open(&mut established.peer);
         let settings = &self.config.settings;
         let account = self.budget.account(established.limits.buffered);
         let (connection, companion) =
@@ -109,6 +110,7 @@ impl Shared {
         let _counted = telemetry::count_connection(Side::Server, connection.clone());
         let dispatchers = Arc::new(InFlight::default());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone(), dispatchers.clone());
+        let last = dispatcher.copy();
         let mut driven = pin!(connection::drive(connection.clone(), companion, dispatcher));
         let send_away = async {
             unwanted.await;
@@ -124,6 +126,8 @@ impl Shared {
             }
             never = send_away => never,
         };
+        open.close();
+        connection::drain(&connection, last).await;
         // A handler may still be running in a poller.
         dispatchers.idle().await;
         if reason.code() == Code::Unavailable {

@@ -3,6 +3,7 @@
 //! Calls are taken from the connection one at a time, and each reply goes to it at once. So a
 //! handler that blocks holds nothing that the next poller would need.
 
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::{Duration, Instant};
@@ -14,7 +15,7 @@ use super::running::{Running, answer};
 use super::serve::Shared;
 use crate::connection::{Batch, Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
-use crate::protocol::{Accepted, Binding, Key, Reply, ReplySize};
+use crate::protocol::{Accepted, Binding, Key, Reply, Served};
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
 use crate::sys::lock;
@@ -37,6 +38,9 @@ const TASK: u64 = 1000;
 /// replies share a packet.
 const AT_EASE: u64 = 32;
 
+/// How long one-way calls wait before another look whether the server is below its `max_calls`.
+const RETRY: Duration = Duration::from_millis(2);
+
 type Found = Result<Arc<Route>, Status>;
 
 struct Bound {
@@ -52,6 +56,7 @@ struct Unfinished {
     key: Key,
     depth: u8,
     method: usize,
+    is_one_way: bool,
     deadline: Option<Instant>,
     started: Started,
     observation: Observation,
@@ -68,6 +73,8 @@ struct Common {
     /// By the numbers that the client gave them.
     routes: Mutex<Vec<Found>>,
     admission: Admission,
+    /// A task will queue the deferred calls again. It changes under the connection's lock.
+    will_retry: AtomicBool,
 }
 
 pub(super) struct Dispatcher {
@@ -97,6 +104,7 @@ impl Dispatcher {
         let common = Arc::new(Common {
             routes: Mutex::default(),
             admission: Admission::new(&config.counts, config.max_calls),
+            will_retry: false.into(),
         });
         Self::sharing(server, connection, common, copies)
     }
@@ -120,12 +128,15 @@ impl Dispatcher {
     }
 
     #[cold]
-    fn bind(&self, new: &Binding) -> Option<Arc<ReplySize>> {
+    fn bind(&self, new: &Binding) -> Option<Served> {
         let routes = &self.server.config.routes;
         let found = routes.find((&new.service, &new.name), Some(new.shape()), &new.codec);
-        let replies = found.as_ref().ok().map(|route| route.reply_size.clone());
+        let served = found.as_ref().ok().map(|route| Served {
+            replies: route.reply_size.clone(),
+            is_ordered: route.method.ordered,
+        });
         lock(&self.common.routes).push(found);
-        replies
+        served
     }
 
     #[cold]
@@ -166,6 +177,7 @@ impl Dispatcher {
             self.observe(&call, &mut observation);
         }
         let (key, method, deadline, depth) = (call.key, call.method, call.deadline, call.depth);
+        let is_one_way = call.is_one_way;
         let entered = (observation.enter(), InHandler::enter(depth));
         let (started, in_place) = match self.poll_first(call, batch, place, cx) {
             Ok((started, in_place)) => (self.only_reply(method, started), in_place),
@@ -173,15 +185,13 @@ impl Dispatcher {
         };
         drop(entered);
         match started {
-            Ok(answer) => {
-                observation.end(answer.as_ref().err());
-                Outcome::Answer(answer)
-            }
+            Ok(answer) => self.conclude((method, is_one_way), &mut observation, answer),
             Err(started) => {
                 let call = Unfinished {
                     key,
                     depth,
                     method,
+                    is_one_way,
                     deadline,
                     started,
                     observation,
@@ -207,7 +217,9 @@ impl Dispatcher {
         if call.is_late {
             return Err(deadline_passed());
         }
-        self.server.admit()?;
+        if !call.is_one_way && !self.server.has_room() {
+            return Err(self.server.busy());
+        }
         let message = match call.message {
             Some(message) => Body::One(message),
             None => Body::Many(Incoming::new(self.connection.clone(), key).into_stream()),
@@ -263,6 +275,7 @@ impl Dispatcher {
             self.connection.clone(),
             (call.key, call.depth),
             call.observation,
+            call.is_one_way.then(|| self.server.clone()),
         );
         tokio::spawn(running.run(bound.route.clone(), call.started, polled, call.deadline));
         Dispatched::Spawned
@@ -283,14 +296,44 @@ impl Dispatcher {
         }
         drop(entered);
         match self.only_reply(call.method, call.started) {
-            Ok(answer) => {
-                call.observation.end(answer.as_ref().err());
-                Outcome::Answer(answer)
-            }
+            Ok(answer) => self.conclude(
+                (call.method, call.is_one_way),
+                &mut call.observation,
+                answer,
+            ),
             Err(started) => {
                 call.started = started;
                 Outcome::Unfinished(self.put_off(call, true, false, batch))
             }
+        }
+    }
+
+    #[inline(always)]
+    fn conclude(
+        &self,
+        (method, is_one_way): (usize, bool),
+        observation: &mut Observation,
+        answer: Result<Reply, Status>,
+    ) -> Outcome {
+        observation.end(answer.as_ref().err());
+        if let (Err(status), true) = (&answer, is_one_way) {
+            let bound = self.methods[method].as_ref().ok();
+            (self.server).report_unheard(bound.map(|bound| bound.route.method), status);
+        }
+        Outcome::Answer(answer)
+    }
+
+    /// Has the deferred calls tried again soon. Nothing tells when another connection makes room.
+    #[cold]
+    fn retry_later(&self) {
+        if !self.common.will_retry.swap(true, Ordering::Relaxed) {
+            let (common, connection) = (self.common.clone(), self.connection.clone());
+            tokio::spawn(async move {
+                connection.peer().clock.sleep(RETRY).await;
+                let mut state = connection.lock();
+                common.will_retry.store(false, Ordering::Relaxed);
+                state.protocol.retry_deferred();
+            });
         }
     }
 
@@ -356,7 +399,11 @@ impl Dispatch for Dispatcher {
         self.common.admission.shed(&mut state.protocol);
         for place in 0..BATCH {
             state.protocol.resolve(|binding| self.bind(binding));
-            let Some(call) = state.protocol.next_accepted(|| batch.now.instant()) else {
+            let has_room = self.server.has_room();
+            let Some(call) = state
+                .protocol
+                .next_accepted(has_room, || batch.now.instant())
+            else {
                 break;
             };
             let (key, place) = (call.key, state.protocol.has_accepted().then_some(place));
@@ -366,6 +413,9 @@ impl Dispatch for Dispatcher {
                 break;
             }
             batch.is_quiet = false;
+        }
+        if state.protocol.has_deferred() {
+            self.retry_later();
         }
         self.common.admission.count(state.protocol.accepted());
         dispatched

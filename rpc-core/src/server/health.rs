@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use tokio::sync::watch;
+use crate::sys::watch::Watch;
 
 /// What a server tells [balanced](crate::Channel::balanced) channels and gRPC's health checks.
 /// Clones are the same record.
@@ -21,7 +21,7 @@ use tokio::sync::watch;
 /// # }
 /// ```
 #[derive(Clone, Debug, Default)]
-pub struct Health(pub(super) watch::Sender<Record>);
+pub struct Health(pub(super) Watch<Record>);
 
 #[derive(Debug, Default)]
 pub(super) struct Record {
@@ -39,19 +39,19 @@ impl Record {
 impl Health {
     /// Says whether `service`, which may be any name, is fit for calls. It stops no call.
     pub fn set_serving(&self, service: impl Into<String>, serving: bool) {
-        self.0.send_modify(|record| {
+        self.0.update(|record| {
             record.serving.insert(service.into(), serving);
         });
     }
 
     /// Whether `service` is known and serving. A readiness probe can answer with this.
     pub fn is_serving(&self, service: &str) -> bool {
-        self.0.borrow().get(service) == Some(true)
+        self.0.lock().get(service) == Some(true)
     }
 
     /// Has the server and its `services` serve, unless they have been set otherwise.
     pub(super) fn start<'a>(&self, services: impl Iterator<Item = &'a str>) {
-        self.0.send_modify(|record| {
+        self.0.update(|record| {
             for service in services.chain([""]) {
                 record.serving.entry(service.into()).or_insert(true);
             }
@@ -61,19 +61,18 @@ impl Health {
     /// Tells the watchers that nothing serves, and ends their streams, which would hold up a
     /// shutdown.
     pub(super) fn stop(&self) {
-        self.0.send_modify(|record| record.stopping = true);
+        self.0.update(|record| record.stopping = true);
     }
 
     /// Whether a client that follows `service` may stay. It may for a name that is unknown, so that
     /// the hello tells nobody which services there are.
     pub(super) fn admits(&self, service: &str) -> bool {
-        self.0.borrow().get(service) != Some(false)
+        self.0.lock().get(service) != Some(false)
     }
 
     /// Completes once that is no longer so.
     pub(super) async fn withdrawn(&self, service: &str) {
-        let mut records = self.0.subscribe();
-        // The sender lives as long as `self`.
-        let _ = (records.wait_for(|record| record.get(service) == Some(false))).await;
+        let is_withdrawn = |record: &Record| (record.get(service) == Some(false)).then_some(());
+        self.0.wait_for(is_withdrawn).await;
     }
 }

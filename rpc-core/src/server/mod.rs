@@ -14,6 +14,7 @@ mod in_flight;
 mod incoming;
 mod inspect;
 mod layered;
+mod local;
 mod routes;
 mod running;
 mod serve;

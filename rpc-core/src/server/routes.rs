@@ -47,6 +47,8 @@ pub struct Routes {
     pub(super) descriptors: Vec<(&'static str, &'static [u8])>,
     /// Services' names, each with its own middleware and limits.
     pub(super) options: Vec<(&'static str, crate::service::middleware::Options)>,
+    /// The methods that are not `Send`, each with its thread.
+    pub(super) local: Vec<(&'static Method, std::thread::ThreadId)>,
 }
 
 impl Routes {
@@ -56,6 +58,7 @@ impl Routes {
             repeated: None,
             descriptors: Vec::new(),
             options: Vec::new(),
+            local: Vec::new(),
         }
     }
 
@@ -99,6 +102,7 @@ impl Routes {
     }
 
     pub(super) fn check(&self) -> Result<(), Status> {
+        self.check_local()?;
         self.repeated.map_or(Ok(()), |method| {
             let problem =
                 format!("{method} was added twice; give one of the services another name");
@@ -205,7 +209,8 @@ impl Route {
     #[cold]
     pub(super) fn has_run(&self, error: Status) -> Status {
         let is_absent = std::ptr::eq(self.method, &UNKNOWN) && error.code() == Code::Unimplemented;
-        error.with_may_have_run(!is_absent)
+        let has_run = !is_absent && !error.is_refused_by_stub();
+        error.with_may_have_run(has_run)
     }
 
     #[inline]

@@ -8,6 +8,7 @@ use std::time::{Duration, Instant};
 
 use super::in_flight::Permit;
 use super::routes::{Boxed, CallResult, Route, Started, guarded, panicked, poll_handler};
+use super::serve::Shared;
 use crate::connection::{Connection, State, next_epoch, send_stream};
 use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Reply};
@@ -34,6 +35,8 @@ pub(super) struct Running {
     key: Key,
     depth: u8,
     observation: Observation,
+    /// For a one-way call, who is told of a failure.
+    log: Option<Arc<Shared>>,
 }
 
 impl Running {
@@ -42,6 +45,7 @@ impl Running {
         connection: Arc<Connection>,
         (key, depth): (Key, u8),
         observation: Observation,
+        log: Option<Arc<Shared>>,
     ) -> Self {
         Self {
             permit: Some(permit),
@@ -49,6 +53,7 @@ impl Running {
             key,
             depth,
             observation,
+            log,
         }
     }
 
@@ -76,6 +81,9 @@ impl Running {
             outcome => {
                 let outcome = outcome.and_then(|(metadata, body)| Ok((metadata, body.into_one()?)));
                 self.observation.end(outcome.as_ref().err());
+                if let (Err(status), Some(server)) = (&outcome, &self.log) {
+                    server.report_unheard(Some(route.method), status);
+                }
                 self.finish(|state, key| answer(state, key, outcome));
             }
         }

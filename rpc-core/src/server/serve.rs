@@ -2,6 +2,7 @@
 
 use std::pin::pin;
 use std::sync::Arc;
+use std::sync::atomic::AtomicU64;
 use std::time::{Duration, Instant};
 
 use futures_util::{Stream, StreamExt, stream};
@@ -10,10 +11,11 @@ use tokio::task::JoinSet;
 use super::throttle::Throttle;
 use super::{Health, ServerBuilder};
 use crate::memory::budget::Budget;
+use crate::sys::dice::Dice;
 use crate::sys::fork::LeakInChild;
 use crate::sys::timer::Clock;
 use crate::transport::{self, Listener, Socket};
-use crate::types::{Address, Shutdown, Status, Transport};
+use crate::types::{Address, Method, Open, Peer, Shutdown, Status, Transport};
 
 /// The pause after a failure to accept, which is most often a lack of descriptors.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(50);
@@ -47,6 +49,10 @@ pub(super) struct Shared {
     unaccepted: Throttle,
     pub(super) turned_away: Throttle,
     pub(super) closed: Throttle,
+    /// The same for one-way calls that fail.
+    unheard: Throttle,
+    /// Numbers the connections.
+    connections: AtomicU64,
     pub(super) budget: Budget,
     #[cfg(feature = "grpc")]
     pub(super) windows: crate::connection::grpc::Windows,
@@ -139,6 +145,8 @@ impl Shared {
             unaccepted: Throttle::default(),
             turned_away: Throttle::default(),
             closed: Throttle::default(),
+            unheard: Throttle::default(),
+            connections: 1.into(),
         })
     }
 
@@ -150,7 +158,8 @@ impl Shared {
         signal: impl Future,
     ) -> Result<(), Status> {
         let (stop, mut sockets) = (StopOnDrop(&self), Box::pin(sockets));
-        let mut connections = JoinSet::new();
+        let (mut connections, dice) = (JoinSet::new(), Dice::new(clock));
+        dice.start();
         let mut signal = pin!(async {
             signal.await;
         });
@@ -172,7 +181,7 @@ impl Shared {
             let limit = self.config.max_connections;
             match socket {
                 Ok(socket) if connections.len() < limit => {
-                    connections.spawn(self.clone().carry(socket));
+                    connections.spawn(self.clone().carry(socket, dice.fraction()));
                 }
                 Ok(socket) => {
                     let reason = format!("the server has its max_connections of {limit}");
@@ -205,13 +214,30 @@ impl Shared {
         }
     }
 
+    /// Tells a new connection's handlers of the server and of that connection.
+    pub(super) fn open(&self, peer: &mut Peer) -> Open {
+        let open = Open::new(&self.connections);
+        (peer.shutdown, peer.connection) = (Some(self.shutdown.clone()), Some(open.0.clone()));
+        open
+    }
+
     /// Whether the server has room for another call.
     #[inline]
-    pub(super) fn admit(&self) -> Result<(), Status> {
-        let limit = self.config.max_calls;
-        if self.config.counts.running.count() >= limit {
-            return Err(super::admission::busy(limit));
+    pub(super) fn has_room(&self) -> bool {
+        self.config.counts.running.count() < self.config.max_calls
+    }
+
+    #[cold]
+    pub(super) fn busy(&self) -> Status {
+        super::admission::busy(self.config.max_calls)
+    }
+
+    /// Logs the failure of a one-way call, of which its caller hears nothing.
+    #[cold]
+    pub(super) fn report_unheard(&self, method: Option<&Method>, status: &Status) {
+        if let Some(suppressed) = self.unheard.admit(Instant::now()) {
+            let method = method.map(tracing::field::display);
+            tracing::warn!(method, ?status, suppressed, "a one-way call failed");
         }
-        Ok(())
     }
 }

@@ -3,10 +3,12 @@
 pub(crate) mod background;
 pub(crate) mod clock;
 pub(crate) mod deferred_drop;
+pub(crate) mod dice;
 pub(crate) mod fork;
 pub(crate) mod mutex;
 pub(crate) mod stack;
 pub(crate) mod timer;
+pub(crate) mod watch;
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

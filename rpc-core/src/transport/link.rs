@@ -57,6 +57,11 @@ pub(crate) trait Link: Wire + Send {
     /// receives too, so it is the place to return credit, and is cheap with nothing to do.
     fn flush(&mut self) -> Result<(), Status>;
 
+    /// Whether a flush costs so little that a one-way call need not wait for others to share it.
+    fn flushes_cheaply(&self) -> bool {
+        false
+    }
+
     /// Takes the next thing that has arrived. This is the call that a spinning connection repeats.
     /// The end of the link is reported only after every packet that came before it.
     fn receive(&mut self) -> Result<LinkEvent<'_>, Status>;

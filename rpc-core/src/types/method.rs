@@ -53,6 +53,8 @@ pub struct Method {
     codec: &'static str,
     pub(crate) run_to_completion: bool,
     pub(crate) always_spawn: bool,
+    pub(crate) ordered: bool,
+    pub(crate) one_way: bool,
     pub(crate) written: Option<Written>,
     index: OnceLock<usize>,
 }
@@ -72,6 +74,8 @@ impl Method {
             codec,
             run_to_completion: false,
             always_spawn: false,
+            ordered: false,
+            one_way: false,
             written: None,
             index: OnceLock::new(),
         }
@@ -88,6 +92,37 @@ impl Method {
     #[must_use]
     pub const fn always_spawn(mut self) -> Self {
         self.always_spawn = true;
+        self
+    }
+
+    /// Starts a connection's calls of this service's ordered methods in the order in which they
+    /// were first polled, each after the one before has ended.
+    ///
+    /// # Panics
+    ///
+    /// If its requests are a stream.
+    #[must_use]
+    pub const fn ordered(mut self) -> Self {
+        assert!(
+            !self.shape.streams_requests(),
+            "an ordered method cannot take a stream"
+        );
+        self.ordered = true;
+        self
+    }
+
+    /// Asks for no reply. A call ends with an empty one when the link has taken its request.
+    ///
+    /// # Panics
+    ///
+    /// If it has a stream.
+    #[must_use]
+    pub const fn one_way(mut self) -> Self {
+        assert!(
+            matches!(self.shape, Shape::Unary),
+            "a one-way method cannot have a stream"
+        );
+        self.one_way = true;
         self
     }
 

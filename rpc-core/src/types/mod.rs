@@ -4,6 +4,7 @@ mod address;
 #[cfg(feature = "tls")]
 mod certificates;
 mod compression;
+mod connection;
 mod counters;
 pub(crate) mod deadline;
 mod envelope;
@@ -24,6 +25,8 @@ pub(crate) use address::Place;
 pub(crate) use certificates::Chain;
 pub(crate) use compression::DecodingLimit;
 pub use compression::{Compressed, Compression, CompressionEncoding};
+pub use connection::Connection;
+pub(crate) use connection::Open;
 pub use counters::Counters;
 pub(crate) use deadline::deadline_passed;
 pub use envelope::{Context, IntoRequest, IntoStreamingRequest, Request, Response};

@@ -12,6 +12,12 @@ pub(crate) fn depth() -> u8 {
     DEPTH.get()
 }
 
+/// Runs one poll of a call that a task makes on behalf of a caller at this depth.
+pub(crate) fn at<T>(depth: u8, poll: impl FnOnce() -> T) -> T {
+    let _restore = InHandler(DEPTH.replace(depth));
+    poll()
+}
+
 /// Lasts for one poll of a handler. Tasks that it spawns are polled outside.
 pub(crate) struct InHandler(u8);
 

@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::SocketAddr;
 use std::sync::Arc;
 
-use super::{Address, Shutdown, Status};
+use super::{Address, Connection, Shutdown, Status};
 use crate::sys::timer::Clock;
 
 /// What carries a connection's packets.
@@ -80,8 +80,9 @@ pub struct Peer {
     pub(crate) clock: Clock,
     /// On a client, the address that led here.
     pub(crate) dialled: Option<Arc<Address>>,
-    /// On a server, its signal.
+    /// On a server, its signal, and the connection as handlers see it.
     pub(crate) shutdown: Option<Shutdown>,
+    pub(crate) connection: Option<Connection>,
     #[cfg(feature = "tls")]
     pub(crate) certificates: Option<super::Chain>,
 }
@@ -100,6 +101,7 @@ impl Peer {
             clock: Clock::System,
             dialled: None,
             shutdown: None,
+            connection: None,
             #[cfg(feature = "tls")]
             certificates: None,
         }

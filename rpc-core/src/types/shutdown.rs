@@ -1,27 +1,25 @@
 //! The signal that a server is shutting down.
 
-use tokio::sync::watch;
-
 use super::Context;
+use crate::sys::watch::Watch;
 
 /// Clones are the same signal.
 #[derive(Clone, Default)]
-pub(crate) struct Shutdown(watch::Sender<bool>);
+pub(crate) struct Shutdown(Watch<bool>);
 
 impl Shutdown {
     pub(crate) fn signal(&self) {
-        self.0.send_replace(true);
+        self.0.update(|signalled| *signalled = true);
     }
 
     pub(crate) async fn signalled(&self) {
-        // The sender lives as long as `self`.
-        let _ = self.0.subscribe().wait_for(|signalled| *signalled).await;
+        self.0.wait_for(|signalled| signalled.then_some(())).await;
     }
 }
 
 impl std::fmt::Debug for Shutdown {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Shutdown({})", *self.0.borrow())
+        write!(f, "Shutdown({})", *self.0.lock())
     }
 }
 

@@ -116,6 +116,7 @@ struct Inner {
     details: Bytes,
     metadata: MetadataMap,
     may_have_run: bool,
+    is_refused_by_stub: bool,
     source: Option<Arc<Source>>,
 }
 
@@ -169,6 +170,7 @@ impl Status {
             details: details.unwrap_or_default(),
             metadata,
             may_have_run: true,
+            is_refused_by_stub: false,
             source: None,
         }))
     }
@@ -218,6 +220,16 @@ impl Status {
     pub(crate) fn with_source_of<'a>(mut self, causes: impl IntoIterator<Item = &'a Self>) -> Self {
         self.0.source = causes.into_iter().find_map(|cause| cause.0.source.clone());
         self
+    }
+
+    /// Marks a stub's refusal to start its handler. It stays so through the server's middleware.
+    pub(crate) fn refused_by_stub(mut self) -> Self {
+        self.0.is_refused_by_stub = true;
+        self.never_ran()
+    }
+
+    pub(crate) fn is_refused_by_stub(&self) -> bool {
+        self.0.is_refused_by_stub && !self.0.may_have_run
     }
 
     pub(crate) fn with_may_have_run(mut self, may_have_run: bool) -> Self {

@@ -9,7 +9,7 @@ use super::regions::Regions;
 use super::{Input, MAX_MESSAGE, Puppet, RUNTIME, zeros};
 use crate::memory::Payload;
 use crate::memory::budget::{Budget, MAX_DEPTH};
-use crate::protocol::{Key, Limits, Protocol, Side, StreamItem, Unpacker, Urgency};
+use crate::protocol::{Key, Limits, Protocol, Served, Side, StreamItem, Unpacker, Urgency};
 use crate::transport::handshake::Stream;
 use crate::transport::{Link, LinkEvent, tcp};
 use crate::types::deadline::TimeLeft;
@@ -244,9 +244,13 @@ impl Victim {
     fn accept(&mut self, link: &mut dyn Link) {
         self.protocol.resolve(|binding| {
             self.shapes.push(binding.shape());
-            Some(Arc::default())
+            let (replies, is_ordered) = (Arc::default(), binding.name == "c");
+            Some(Served {
+                replies,
+                is_ordered,
+            })
         });
-        let Some(call) = self.protocol.next_accepted(|| self.now) else {
+        let Some(call) = self.protocol.next_accepted(true, || self.now) else {
             return;
         };
         let (key, shape) = (call.key, self.shapes[call.method]);

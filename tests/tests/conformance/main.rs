@@ -20,6 +20,7 @@ mod calls;
 mod cancellation;
 mod choice;
 mod completion;
+mod connections;
 mod counters;
 mod deadlines;
 mod footprint;
@@ -35,6 +36,7 @@ mod listing;
 mod metadata;
 mod mismatch;
 mod mock;
+mod ordered;
 mod outside;
 mod overload;
 mod owners;
@@ -49,9 +51,11 @@ mod resources;
 mod rlimits;
 mod runtimes;
 mod settings;
+mod shared;
 #[cfg(feature = "ucx")]
 mod sharing;
 mod shutdown;
+mod simulation;
 mod sizes;
 mod sources;
 #[cfg(feature = "tls")]

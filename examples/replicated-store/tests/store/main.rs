@@ -3,5 +3,6 @@
 mod failover;
 mod program;
 mod replicas;
+mod simulation;
 
 const PROGRAM: &str = env!("CARGO_BIN_EXE_replicated-store");

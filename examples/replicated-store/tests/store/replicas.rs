@@ -47,6 +47,15 @@ async fn a_late_node_catches_up_from_a_snapshot_and_ignores_a_repeated_write() -
     let written = leader.raft.client_write(old.clone()).await?.log_id;
     assert_eq!(client.get("key").await?.unwrap(), "old");
     client.put("key", "new").await?;
+    let calls = stubs[0].as_ref().counters().calls;
+    for _ in 0..10 {
+        assert_eq!(client.read("key").await?.unwrap(), "new");
+    }
+    assert_eq!(stubs[0].as_ref().counters().calls, calls + 1);
+    client.put("long", "short").await?;
+    client.put("long", &"x".repeat(300)).await?;
+    assert_eq!(client.read("long").await?.unwrap().len(), 300);
+    assert_eq!(client.read("absent").await?, None);
     let redirected = stubs[1].get("key").await?.unwrap_err();
     assert_eq!(redirected.0, Some(0));
 

@@ -17,7 +17,7 @@ use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 use std::task::{Context, Poll, Wake, Waker};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use mailbox::{Mailbox, STALL, Then, Verdict};
 use tokio::runtime::{self, Handle, RuntimeFlavor};
@@ -67,6 +67,19 @@ pub(crate) struct Batch {
     /// The nanoseconds of work that the poller may still hand to tasks before it lets them run. A
     /// runtime serves its tasks in order, so calls are to wait here, where they can be passed.
     pub(crate) room: u64,
+}
+
+impl Batch {
+    /// One in which every handler gets a task, whatever the time.
+    pub(super) fn of_tasks(now: Instant) -> Self {
+        Self {
+            now: Moment::of(now),
+            is_quiet: false,
+            has_workers: false,
+            may_run_in_place: false,
+            room: u64::MAX,
+        }
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]

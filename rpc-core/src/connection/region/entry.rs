@@ -8,12 +8,12 @@ use crate::connection::Connection;
 use crate::memory::{Access, Buffer, Pool};
 use crate::types::{Context, Status};
 
-/// Defines the same methods for each type that has a `connection`.
+/// Defines the same methods for each type that has a `carrier`.
 macro_rules! memory_methods {
     () => {
         /// The pool whose buffers the connection sends with no copy.
         pub fn pool(&self) -> Pool {
-            let connection = self.connection().ok();
+            let connection = self.carrier().ok();
             let own = connection.and_then(|connection| connection.lock().link.pool());
             own.unwrap_or_else(|| Pool::of_process().clone())
         }
@@ -27,13 +27,17 @@ macro_rules! memory_methods {
 
         /// Lets the other end of the connection, and nobody else, act on `buffer` until the region
         /// is revoked or the connection ends. Its length must be a multiple of 8.
-        pub fn expose(&self, buffer: Buffer, access: Access) -> Result<Region, Status> {
-            Region::new(self.connection()?, buffer, access)
+        pub fn expose<B: crate::connection::region::Exposable>(
+            &self,
+            buffer: B,
+            access: Access,
+        ) -> Result<Region<B>, Status> {
+            Region::new(self.carrier()?, buffer, access)
         }
 
         /// The region that the other end of the connection has exposed under `handle`.
         pub fn remote_region(&self, handle: RegionHandle) -> Result<RemoteRegion, Status> {
-            RemoteRegion::new(self.connection()?, handle)
+            RemoteRegion::new(self.carrier()?, handle)
         }
     };
 }
@@ -42,14 +46,15 @@ pub(crate) use memory_methods;
 
 pub(crate) fn no_connection() -> Status {
     Status::failed_precondition(
-        "a region belongs to one ringcall connection, and there is none, or the channel is balanced",
+        "a region belongs to one ringcall connection, and there is none; on a balanced channel, \
+         use one of its `members`",
     )
 }
 
 impl Context {
     memory_methods!();
 
-    fn connection(&self) -> Result<Arc<Connection>, Status> {
+    fn carrier(&self) -> Result<Arc<Connection>, Status> {
         let origin: Arc<dyn Any + Send + Sync> = self.origin.clone().ok_or_else(no_connection)?;
         origin.downcast().map_err(|_| no_connection())
     }

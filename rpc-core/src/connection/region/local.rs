@@ -1,6 +1,7 @@
 //! A region as its owner holds it.
 
 use std::future::poll_fn;
+use std::marker::PhantomData;
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
 
@@ -8,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use crate::connection::Connection;
-use crate::memory::{Access, Buffer, Exposed};
+use crate::memory::{Access, Backing, Buffer, Exposed, SharedBuffer};
 use crate::sys::fork::Generation;
 use crate::types::Status;
 
@@ -30,10 +31,42 @@ impl From<RegionHandle> for u64 {
     }
 }
 
+/// What a [`Region`] can be made of: a [`Buffer`], or a [`SharedBuffer`].
+pub trait Exposable: Into<Backing> {
+    #[doc(hidden)]
+    fn take_back(backing: Backing) -> Self;
+}
+
+impl Exposable for Buffer {
+    fn take_back(backing: Backing) -> Self {
+        match backing {
+            Backing::Own(buffer) => buffer,
+            Backing::Copied(mut buffer, copy) => {
+                copy.read(0, &mut buffer).expect("the copy is as long");
+                buffer
+            }
+            Backing::Shared(_) => unreachable!("a region gives back what it was made of"),
+        }
+    }
+}
+
+impl Exposable for SharedBuffer {
+    fn take_back(backing: Backing) -> Self {
+        let (Backing::Shared(shared) | Backing::Copied(_, shared)) = backing else {
+            unreachable!("a region gives back what it was made of");
+        };
+        shared
+    }
+}
+
 /// A buffer that the peer can act on with no handler running here. Dropping it revokes it.
 ///
 /// The peer may change it at any moment, so it is reached by copies and atomic words, never as a
 /// slice. Only an aligned word is sure to be read or written whole.
+///
+/// A [trusted](crate::ServerBuilder::trust_shared_memory) shared-memory peer maps it, and so needs
+/// nothing of this process. A mapping cannot be taken back: its rights and its end are then kept by
+/// ringcall in that peer, and a [`Buffer`] is copied when it is exposed and when it is returned.
 ///
 /// It stays with the process that exposed it. In a forked child, access fails with
 /// `FailedPrecondition`, and dropping it does nothing.
@@ -56,11 +89,12 @@ impl From<RegionHandle> for u64 {
 /// # Ok(())
 /// # }
 /// ```
-pub struct Region {
+pub struct Region<B = Buffer> {
     lease: Lease,
     handle: RegionHandle,
     memory: Arc<Exposed>,
-    returned: oneshot::Receiver<Buffer>,
+    returned: oneshot::Receiver<Backing>,
+    kind: PhantomData<fn() -> B>,
 }
 
 /// The region's number on its connection.
@@ -90,13 +124,17 @@ impl Drop for Lease {
     }
 }
 
-impl Region {
+impl<B: Exposable> Region<B> {
     pub(crate) fn new(
         connection: Arc<Connection>,
-        buffer: Buffer,
+        buffer: B,
         access: Access,
     ) -> Result<Self, Status> {
-        let (memory, returned) = Exposed::new(buffer)?;
+        let is_mapped = connection.lock().is_mapped_by_peer();
+        let (memory, returned) = match is_mapped {
+            true => Exposed::in_file(buffer.into())?,
+            false => Exposed::new(buffer)?,
+        };
         let memory = Arc::new(memory);
         let handle = getrandom::u64().map_err(std::io::Error::other)?;
         let number = connection.lock().expose(handle, &memory, access)?;
@@ -109,6 +147,7 @@ impl Region {
             handle: handle.into(),
             memory,
             returned,
+            kind: PhantomData,
         })
     }
 
@@ -162,17 +201,16 @@ impl Region {
     /// # Panics
     ///
     /// In a forked child, since the buffer is still the parent's.
-    pub async fn revoke(self) -> Buffer {
+    pub async fn revoke(self) -> B {
         self.lease.check().expect("cannot revoke");
         drop((self.lease, self.memory));
-        self.returned
-            .await
-            .expect("exposed memory hands its buffer back")
+        let backing = self.returned.await;
+        B::take_back(backing.expect("exposed memory hands its buffer back"))
     }
 }
 
-impl std::fmt::Debug for Region {
+impl<B> std::fmt::Debug for Region<B> {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        write!(f, "Region({:?}, {} bytes)", self.handle, self.size())
+        write!(f, "Region({:?}, {} bytes)", self.handle, self.memory.len())
     }
 }

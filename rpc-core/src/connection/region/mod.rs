@@ -2,9 +2,11 @@
 
 mod entry;
 mod local;
+mod pending;
 mod remote;
 mod state;
 
 pub(crate) use entry::{memory_methods, no_connection};
-pub use local::{Region, RegionHandle};
+pub use local::{Exposable, Region, RegionHandle};
+pub use pending::PendingOperation;
 pub use remote::{Operation, RemoteRegion};

@@ -9,6 +9,11 @@ use crate::protocol::{Action, Command, Key, violation};
 use crate::types::Status;
 
 impl State {
+    /// Whether the peer maps the regions that it gets.
+    pub(super) fn is_mapped_by_peer(&mut self) -> bool {
+        self.link.one_sided().is_some_and(|link| link.needs_file())
+    }
+
     pub(crate) fn expose(
         &mut self,
         handle: u64,
@@ -67,6 +72,15 @@ impl State {
             let link =
                 link.ok_or_else(|| violation("a region's key on a transport that has none"))?;
             match command {
+                Command::Reach {
+                    handle,
+                    key,
+                    len,
+                    writable,
+                } => {
+                    let reach = link.reach(key, len, writable);
+                    self.protocol.reached(handle, writable, reach);
+                }
                 Command::Submit(work) => link.submit(work),
                 Command::Unexpose(key) => link.unexpose(key),
             }

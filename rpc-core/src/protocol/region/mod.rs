@@ -5,6 +5,7 @@
 //! the other side has agreed. An action that the link cannot carry out by itself travels in frames.
 
 mod framer;
+mod mapping;
 pub(super) mod one_sided;
 mod owner;
 mod user;
@@ -19,6 +20,7 @@ use super::frame::{Frame, Header, Kind};
 use super::{MIN_FRAME, Protocol, Wire};
 use crate::memory::Access;
 use crate::types::Status;
+pub(crate) use mapping::Mapping;
 pub(super) use user::RegionBatch;
 
 /// The regions that each side of a connection may expose.
@@ -71,6 +73,13 @@ struct Piece {
 
 /// What the link's one-sided interface is to do.
 pub(crate) enum Command {
+    /// Say how the peer's region with this handle is reached, through [`Protocol::reached`].
+    Reach {
+        handle: u64,
+        key: RemoteKey,
+        len: usize,
+        writable: bool,
+    },
     Submit(Work),
     Unexpose(RemoteKey),
 }
@@ -141,6 +150,7 @@ impl Protocol {
 }
 
 /// Checks that `len` bytes at `offset` lie in a region of `size` bytes that allows `needed`.
+#[inline]
 fn check(
     size: usize,
     access: Access,

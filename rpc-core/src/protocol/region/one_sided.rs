@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 
-use crate::memory::{Access, Exposed};
+use crate::memory::{Access, Exposed, Pages};
 
 /// What the peer's link needs in order to reach a region. Its meaning is the transport's own.
 pub(crate) type RemoteKey = [u64; 2];
@@ -18,7 +18,21 @@ pub(crate) enum Action {
 }
 
 impl Action {
+    #[inline]
+    pub(super) fn needs(&self) -> Access {
+        match self {
+            Self::Read { .. } => Access::READ,
+            Self::Write { .. } => Access::WRITE,
+            Self::CompareSwap { .. } | Self::FetchAdd { .. } => Access::ATOMIC,
+        }
+    }
+
+    pub(crate) fn notifies(&self) -> bool {
+        matches!(self, Self::Write { immediate, .. } if immediate.is_some())
+    }
+
     /// The bytes that it touches.
+    #[inline]
     pub(crate) fn len(&self) -> usize {
         match self {
             Self::Read { len } => *len,
@@ -56,12 +70,30 @@ pub(crate) struct Work {
     pub(crate) action: Action,
 }
 
+/// What a link makes of the key to a peer's region.
+pub(crate) enum Reach {
+    /// It takes [`Work`] for it.
+    ByKey,
+    Mapped(Pages),
+    InFrames,
+}
+
 /// Like a wire's, these methods keep an error of the link for its next flush or receive.
 pub(crate) trait OneSided {
     /// Whether the peer's atomics through a key are atomic against this side's CPU. If not, no key
     /// is asked for that right, and they travel in frames.
     fn has_atomics(&self) -> bool {
         true
+    }
+
+    /// Whether [`OneSided::expose`] needs memory that is [in a file](Exposed::in_file).
+    fn needs_file(&self) -> bool {
+        false
+    }
+
+    /// It is asked once for each key, before any other use of that.
+    fn reach(&mut self, _key: RemoteKey, _len: usize, _writable: bool) -> Reach {
+        Reach::ByKey
     }
 
     /// Opens `memory` to this link's peer alone, in time for any frame appended afterwards. With

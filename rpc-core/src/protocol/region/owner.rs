@@ -2,7 +2,6 @@
 
 use std::collections::VecDeque;
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
 use std::task::{Poll, Waker};
 
 use zerocopy::{IntoBytes, TryFromBytes};
@@ -189,13 +188,11 @@ impl Protocol {
             Opcode::Read => memory.read(offset, answer)?,
             Opcode::Write | Opcode::WriteAndNotify => memory.write(offset, data)?,
             Opcode::CompareSwap => {
-                let (Ok(old) | Err(old)) = memory
-                    .word(offset)?
-                    .compare_exchange(first, second, SeqCst, SeqCst);
+                let old = memory.compare_swap(offset, first, second)?;
                 answer.copy_from_slice(&old.to_le_bytes());
             }
             Opcode::FetchAdd => {
-                let old = memory.word(offset)?.fetch_add(first, SeqCst);
+                let old = memory.fetch_add(offset, first)?;
                 answer.copy_from_slice(&old.to_le_bytes());
             }
         }

@@ -7,13 +7,14 @@
 //! orders one against the other. So an action waits for those before it that took the other path.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
 
 use super::framer::Framer;
-use super::{Announcement, Command, MAX_NOTICES, MAX_REGIONS, PIECE, TAKEN, check};
+use super::{Announcement, Command, MAX_NOTICES, MAX_REGIONS, Mapping, PIECE, TAKEN, check};
 use crate::memory::Access;
 use crate::protocol::call::State;
 use crate::protocol::frame::{Frame, Kind, violation};
-use crate::protocol::{Action, Completion, Key, Protocol, RemoteKey, Work};
+use crate::protocol::{Action, Completion, Key, Protocol, Reach, RemoteKey, Work};
 use crate::types::Status;
 
 struct Remote {
@@ -30,6 +31,13 @@ struct Remote {
     /// Notifications that have been sent, and not reported as taken.
     notices: usize,
     revoked: bool,
+    mapping: Option<Arc<Mapping>>,
+}
+
+impl Drop for Remote {
+    fn drop(&mut self) {
+        self.mapping.iter().for_each(|mapping| mapping.close());
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -42,13 +50,7 @@ impl Remote {
     /// Takes the oldest waiting action, if it may start now.
     fn start_next(&mut self) -> Option<(Path, Work)> {
         let (path, work) = self.waiting.front()?;
-        let notifies = matches!(
-            work.action,
-            Action::Write {
-                immediate: Some(_),
-                ..
-            }
-        );
+        let notifies = work.action.notifies();
         // Nobody takes the notifications of a revoked region, and nobody misses them.
         let full = notifies && self.notices >= MAX_NOTICES && !self.revoked;
         if full || (self.running > 0 && *path != self.path) {
@@ -84,16 +86,6 @@ pub(super) struct User {
     pub(super) framer: Framer,
 }
 
-impl Action {
-    fn needs(&self) -> Access {
-        match self {
-            Self::Read { .. } => Access::READ,
-            Self::Write { .. } => Access::WRITE,
-            Self::CompareSwap { .. } | Self::FetchAdd { .. } => Access::ATOMIC,
-        }
-    }
-}
-
 impl Protocol {
     pub(super) fn on_expose(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
         let announcement: Announcement = frame.fixed()?;
@@ -110,14 +102,41 @@ impl Protocol {
             path: Path::Frames,
             notices: 0,
             revoked: false,
+            mapping: None,
         };
+        let reach = (remote.key_access != Access::NONE).then_some(Command::Reach {
+            handle,
+            key: remote.key,
+            len: remote.len,
+            writable: remote.access != Access::READ,
+        });
         if frame.header.call.get() as usize >= MAX_REGIONS
             || user.handles.insert(number, handle).is_some()
             || user.remotes.insert(handle, remote).is_some()
         {
             return Err(violation("too many regions, or one twice"));
         }
+        self.regions.commands.extend(reach);
         Ok(())
+    }
+
+    /// Takes the link's answer to [`Command::Reach`].
+    pub(crate) fn reached(&mut self, handle: u64, writable: bool, reach: Reach) {
+        let Some(remote) = self.regions.user.remotes.get_mut(&handle) else {
+            return;
+        };
+        if !matches!(reach, Reach::ByKey) {
+            remote.key_access = Access::NONE;
+        }
+        if let Reach::Mapped(pages) = reach {
+            // The peer may have used the handle again since the command was made.
+            let access = if writable {
+                remote.access
+            } else {
+                Access::READ
+            };
+            remote.mapping = Mapping::new(pages, access, self.limits.message).map(Arc::new);
+        }
     }
 
     pub(super) fn on_revoke(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
@@ -153,6 +172,9 @@ impl Protocol {
                 Path::Frames => user.framer.push(number, work),
             }
         }
+        if let Some(mapping) = &remote.mapping {
+            mapping.set_open(!remote.revoked && remote.running + remote.waiting.len() == 0);
+        }
         if remote.revoked && remote.running == 0 {
             user.remotes.remove(&handle);
             user.handles.remove(&number);
@@ -160,9 +182,13 @@ impl Protocol {
         }
     }
 
-    /// The length of the region that the peer has exposed under `handle`.
-    pub(crate) fn remote_len(&self, handle: u64) -> Result<usize, Status> {
-        Ok(self.remote(handle)?.len)
+    /// The length of the region that the peer has exposed under `handle`, and any mapping of it.
+    pub(crate) fn remote_region(
+        &self,
+        handle: u64,
+    ) -> Result<(usize, Option<Arc<Mapping>>), Status> {
+        let remote = self.remote(handle)?;
+        Ok((remote.len, remote.mapping.clone()))
     }
 
     fn remote(&self, handle: u64) -> Result<&Remote, Status> {

@@ -274,7 +274,7 @@ fn a_stream_asks_for_no_more_window_than_its_connection_allows_a_message() {
     pair.settle();
     let elsewhere = Arc::<ReplySize>::default();
     elsewhere.note(64 * MIB);
-    pair.sides[1].resolve(|_| Some(elsewhere.clone()));
+    pair.sides[1].resolve(|_| served(elsewhere.clone()));
     let call = pair.accept().unwrap();
     assert!(pair.produce(1, call.key, MIB) > 0);
 }

@@ -2,6 +2,7 @@
 //! fetches as a seed says.
 
 mod flow;
+mod order;
 
 use std::collections::{HashMap, VecDeque};
 use std::sync::Arc;
@@ -113,14 +114,15 @@ impl Pair {
     }
 
     fn accept(&mut self) -> Option<Accepted> {
-        self.sides[1].resolve(|_| Some(Arc::default()));
-        self.sides[1].next_accepted(Instant::now)
+        self.sides[1].resolve(|_| served(Arc::default()));
+        self.sides[1].next_accepted(true, Instant::now)
     }
 
     /// Moves one frame and one fetch toward `to`, and says whether anything moved.
     fn step(&mut self, to: usize, rng: &mut Rng) -> bool {
         let (sender, wire) = self.side(1 - to);
         let mut moved = sender.transmit(wire, Instant::now) | sender.serve_waiting();
+        sender.flushed();
         let (receiver, wire) = (&mut self.sides[to], &mut self.wires[1 - to]);
         let fetching = &mut self.fetching[to];
         if !fetching.is_empty() && (wire.frames.is_empty() || rng.u8(..4) == 0) {
@@ -164,6 +166,14 @@ impl Pair {
         }
         assert_eq!(self.budget.used(), 0);
     }
+}
+
+fn served(replies: Arc<ReplySize>) -> Option<Served> {
+    let is_ordered = false;
+    Some(Served {
+        replies,
+        is_ordered,
+    })
 }
 
 /// A message of several parts whose bytes and cuts follow from `seed`.

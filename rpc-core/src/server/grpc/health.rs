@@ -28,7 +28,7 @@ impl Health {
         request: Request<Body>,
     ) -> Result<Response<Body>, Status> {
         let service = service_in(request)?;
-        let reply = match self.0.borrow().status(&service) {
+        let reply = match self.0.lock().status(&service) {
             ServingStatus::ServiceUnknown => Err(Status::not_found(format!(
                 "the server has no service {service:.200}"
             ))),
@@ -41,10 +41,13 @@ impl Health {
         self: Arc<Self>,
         request: Request<Body>,
     ) -> Result<Response<Body>, Status> {
-        let start = (self.0.subscribe(), service_in(request)?, None);
-        let changes = stream::unfold(start, |(mut records, service, told)| async move {
-            let news = |record: &Record| record.stopping || Some(record.status(&service)) != told;
-            let status = records.wait_for(news).await.ok()?.status(&service);
+        let start = (self.0.clone(), service_in(request)?, None);
+        let changes = stream::unfold(start, |(records, service, told)| async move {
+            let news = |record: &Record| {
+                let status = record.status(&service);
+                (record.stopping || Some(status) != told).then_some(status)
+            };
+            let status = records.wait_for(news).await;
             let item = match Some(status) == told {
                 true => Err(Status::unavailable("the server is shutting down")),
                 false => Ok(response(status)),

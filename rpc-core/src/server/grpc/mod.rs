@@ -2,6 +2,7 @@
 
 mod descriptors;
 mod health;
+mod order;
 mod reflection;
 mod turns;
 
@@ -10,8 +11,9 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::stream;
+use futures_util::{FutureExt, stream};
 use http::request::Parts;
+use order::Order;
 pub(super) use reflection::Reflection;
 pub(super) use turns::Turns;
 
@@ -61,7 +63,7 @@ pub(super) async fn carry(
     stopping: impl Future<Output = ()>,
     aged: impl Future<Output = ()>,
 ) {
-    connection.peer.shutdown = Some(server.shutdown.clone());
+    let (_open, mut order) = (server.open(&mut connection.peer), Order::default());
     let (peer, config) = (connection.peer.clone(), &server.config);
     tracing::debug!(?peer, "connected");
     #[cfg(feature = "http")]
@@ -76,7 +78,7 @@ pub(super) async fn carry(
             return;
         }
         if let Some((exchange, head, unread)) = Exchange::begin(arrival) {
-            start(server, &peer, exchange, &head, unread);
+            start(server, &peer, &mut order, exchange, &head, unread);
         }
     };
     let limit = usize::try_from(config.settings.parameters.buffered).unwrap_or(usize::MAX);
@@ -94,7 +96,14 @@ pub(super) async fn carry(
 }
 
 /// Gives a call its task, or refuses it.
-fn start(server: &Arc<Shared>, peer: &Peer, mut exchange: Exchange, head: &Parts, unread: Unread) {
+fn start(
+    server: &Arc<Shared>,
+    peer: &Peer,
+    order: &mut Order,
+    mut exchange: Exchange,
+    head: &Parts,
+    unread: Unread,
+) {
     let route = find(&server.config.grpc_routes, head);
     let mut context = exchange.context(&unread);
     context.metadata = grpc::to_metadata(&head.headers);
@@ -109,11 +118,19 @@ fn start(server: &Arc<Shared>, peer: &Peer, mut exchange: Exchange, head: &Parts
     }
     match route.and_then(|route| Ok((route, admit(server)?))) {
         Ok((route, running)) => {
+            let place = (route.method.ordered).then(|| order.join(route.method.service()));
             let call = answer(server.clone(), exchange, (context, unread), route, running);
-            match scope {
-                Some(scope) => tokio::spawn(scope.around(Box::pin(call))),
-                None => tokio::spawn(call),
+            if scope.is_none() && place.is_none() {
+                return drop(tokio::spawn(call));
+            }
+            let call = match scope {
+                Some(scope) => scope.around(Box::pin(call)).boxed(),
+                None => call.boxed(),
             };
+            tokio::spawn(match place {
+                Some(place) => place.run(call).boxed(),
+                None => call,
+            });
         }
         Err(status) => exchange.fail(&status),
     }
@@ -131,8 +148,10 @@ fn find(routes: &Routes, head: &Parts) -> Result<Arc<Route>, Status> {
 }
 
 fn admit(server: &Shared) -> Result<Permit, Status> {
-    server.admit()?;
-    Ok(server.config.counts.running.enter())
+    let running = server
+        .has_room()
+        .then(|| server.config.counts.running.enter());
+    running.ok_or_else(|| server.busy())
 }
 
 /// The error for a request whose message could not be read. With listing off, it is what a method

@@ -99,6 +99,12 @@ pub fn reply<C: DecodeOwned<T>, T>(answer: CallResult) -> Result<Response<T>, St
     Ok(Response::from_parts(metadata, message, extensions))
 }
 
+/// The end of a one-way call, which has no reply to decode.
+#[inline]
+pub fn sent(answer: CallResult) -> Result<Response<()>, Status> {
+    Ok(answer?.map(drop))
+}
+
 /// Decodes a stream of replies, as it is polled.
 pub fn replies<C: DecodeOwned<T>, T>(answer: CallResult) -> Result<Response<Streaming<T>>, Status> {
     Ok(answer?.map(|body| decode_stream::<C, T>(body.into_many())))

@@ -91,7 +91,7 @@ fn failure(action: &str, what: &dyn Display, error: &codec::Error) -> Status {
 fn refusal(method: Option<&Method>, error: &codec::Error) -> Status {
     let method = method.map(|method| format!(" of {method}"));
     let what = format!("the request{}", method.unwrap_or_default());
-    failure("decode", &what, error).never_ran()
+    failure("decode", &what, error).refused_by_stub()
 }
 
 /// Why a request is refused if it has an argument that the server would have to drop.

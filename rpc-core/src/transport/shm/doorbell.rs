@@ -1,8 +1,10 @@
 //! The link's Unix socket. It carries wake-ups and descriptors, and ends when the peer does.
 //!
-//! Every message is one byte, which is a wake-up unless descriptors come with it: a slab that is on
-//! offer and, until the peer has it, the end of a pipe to keep while it holds any loan.
+//! Every message is one byte, which is a wake-up unless descriptors come with it. After [`SLAB`] they
+//! are a slab that is on offer and, until the peer has it, the end of a pipe to keep while it holds
+//! any loan. After [`REGION`] there is the file of a region.
 
+use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
 use std::os::fd::{BorrowedFd, OwnedFd};
@@ -20,6 +22,12 @@ use crate::types::{Process, Status};
 
 const SEND: SendFlags = SendFlags::NOSIGNAL.union(SendFlags::DONTWAIT);
 
+const SLAB: u8 = 0;
+const REGION: u8 = 1;
+
+/// The files of regions that are kept until their announcements come. Further ones are not mapped.
+const MAX_FILES: usize = 64;
+
 /// The bytes that one read takes.
 const RINGS: usize = 64;
 
@@ -27,14 +35,14 @@ const RINGS: usize = 64;
 const MAX_READS: usize = 4096;
 
 pub(super) fn send_fd(socket: &UnixStream, fd: BorrowedFd<'_>) -> io::Result<()> {
-    send_fds(socket, &[fd])
+    send_fds(socket, SLAB, &[fd])
 }
 
-fn send_fds(socket: &UnixStream, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
+fn send_fds(socket: &UnixStream, kind: u8, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
     let mut space = [MaybeUninit::uninit(); rustix::cmsg_space!(ScmRights(2))];
     let mut control = SendAncillaryBuffer::new(&mut space);
     control.push(SendAncillaryMessage::ScmRights(fds));
-    rustix::net::sendmsg(socket, &[IoSlice::new(&[0])], &mut control, SEND)?;
+    rustix::net::sendmsg(socket, &[IoSlice::new(&[kind])], &mut control, SEND)?;
     Ok(())
 }
 
@@ -72,16 +80,26 @@ pub(super) struct Doorbell {
     /// The socket was read behind the task's back, which may have taken its wake-up.
     pub(super) missed: bool,
     passed: Passed,
+    regions_sent: u64,
 }
 
-/// The descriptors of the peer's latest offer, less any that this process had no room for.
+/// What the peer has passed, less any descriptor that this process had no room for.
 #[derive(Default)]
-struct Passed(Option<Vec<OwnedFd>>);
+struct Passed {
+    /// Its latest offer of a slab.
+    offer: Option<Vec<OwnedFd>>,
+    /// The files of regions, each with its number, and the last number. They count from 1.
+    files: VecDeque<(u64, OwnedFd)>,
+    regions: u64,
+    /// The peer is trusted, so its files are worth keeping.
+    keeps_files: bool,
+}
 
 impl Passed {
     /// Reads once, and says whether that emptied the socket.
     fn read(&mut self, socket: &UnixStream) -> Result<bool, Status> {
-        let received = match receive(socket, &mut [0; RINGS]) {
+        let mut bytes = [0; RINGS];
+        let received = match receive(socket, &mut bytes) {
             Err(error) if error.kind() == ErrorKind::WouldBlock => return Ok(true),
             Ok(received) if received.len > 0 => received,
             _ => return Err(peer_closed()),
@@ -89,7 +107,18 @@ impl Passed {
         if received.fd.is_none() && !received.lost {
             return Ok(received.len < RINGS);
         }
-        self.0 = Some(received.fd.into_iter().chain(received.second).collect());
+        if bytes[received.len - 1] == REGION {
+            self.regions += 1;
+            let is_kept = self.keeps_files && self.files.len() < MAX_FILES;
+            (self.files).extend(
+                received
+                    .fd
+                    .filter(|_| is_kept)
+                    .map(|file| (self.regions, file)),
+            );
+        } else {
+            self.offer = Some(received.fd.into_iter().chain(received.second).collect());
+        }
         Ok(false)
     }
 }
@@ -101,7 +130,17 @@ impl Doorbell {
             ended: None,
             missed: false,
             passed: Passed::default(),
+            regions_sent: 0,
         }
+    }
+
+    /// Has the files of the peer's regions kept from now on.
+    pub(super) fn trust(&mut self) {
+        self.passed.keeps_files = true;
+    }
+
+    pub(super) fn is_trusted(&self) -> bool {
+        self.passed.keeps_files
     }
 
     pub(super) fn ring(&self) {
@@ -110,13 +149,36 @@ impl Doorbell {
     }
 
     pub(super) fn pass(&self, fds: &[BorrowedFd<'_>]) -> io::Result<()> {
-        send_fds(&self.socket, fds)
+        send_fds(&self.socket, SLAB, fds)
+    }
+
+    /// Passes the file of a region, and returns its number.
+    pub(super) fn pass_region(&mut self, file: BorrowedFd<'_>) -> io::Result<u64> {
+        send_fds(&self.socket, REGION, &[file])?;
+        self.regions_sent += 1;
+        Ok(self.regions_sent)
     }
 
     /// The descriptors of the offer that the peer has just made, as far as they have come.
     pub(super) fn take_passed(&mut self) -> Vec<OwnedFd> {
+        self.read_until(|passed| passed.offer.is_some());
+        self.passed.offer.take().unwrap_or_default()
+    }
+
+    /// The file of the region that the peer has just announced.
+    pub(super) fn take_region(&mut self, number: u64) -> Option<OwnedFd> {
+        self.read_until(|passed| passed.regions >= number);
+        let files = &mut self.passed.files;
+        let earlier = files.drain(..files.partition_point(|(known, _)| *known <= number));
+        earlier
+            .filter(|(known, _)| *known == number)
+            .map(|(_, file)| file)
+            .next()
+    }
+
+    fn read_until(&mut self, has_come: impl Fn(&Passed) -> bool) {
         for _ in 0..MAX_READS {
-            if self.passed.0.is_some() {
+            if has_come(&self.passed) {
                 break;
             }
             self.missed = true;
@@ -124,7 +186,6 @@ impl Doorbell {
                 break;
             }
         }
-        self.passed.0.take().unwrap_or_default()
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use super::ring::{self, Reader, Ring, Writer};
 use super::segment::Segment;
 use super::wake::{DATA, Flag, ROOM};
 use crate::memory::{Pool, budget::Account};
-use crate::protocol::{Lend, Side, Ticket, Wire};
+use crate::protocol::{Lend, OneSided, Side, Ticket, Wire};
 use crate::transport::{Link, LinkEvent, Options, Sign};
 use crate::types::{Counters, Process, Status};
 
@@ -63,8 +63,11 @@ impl ShmLink {
                 CONTROL_BLOCKS + lender * ControlBlock::SIZE,
             )
         };
-        let doorbell = Doorbell::new(socket);
+        let mut doorbell = Doorbell::new(socket);
         let trusted = options.trust_shared_memory || doorbell.peer_is_kin();
+        if trusted {
+            doorbell.trust();
+        }
         Self {
             loans: Loans::new(
                 control_block(side),
@@ -198,6 +201,10 @@ impl Link for ShmLink {
         Ok(())
     }
 
+    fn flushes_cheaply(&self) -> bool {
+        true
+    }
+
     #[inline]
     fn receive(&mut self) -> Result<LinkEvent<'_>, Status> {
         if std::mem::take(&mut self.drained) {
@@ -279,6 +286,10 @@ impl Link for ShmLink {
 
     fn pool(&mut self) -> Option<Pool> {
         self.loans.pool_for_user()
+    }
+
+    fn one_sided(&mut self) -> Option<&mut dyn OneSided> {
+        Some(&mut self.doorbell)
     }
 
     fn process(&self) -> Option<Process> {

@@ -5,6 +5,7 @@ mod credentials;
 mod doorbell;
 mod link;
 mod loan;
+mod regions;
 mod ring;
 mod segment;
 mod setup;

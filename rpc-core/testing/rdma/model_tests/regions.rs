@@ -29,6 +29,7 @@ impl End {
                 match command {
                     Command::Submit(work) => link.submit(work),
                     Command::Unexpose(key) => link.unexpose(key),
+                    Command::Reach { .. } => {}
                 }
             }
             match link.receive().unwrap() {
