@@ -9,7 +9,7 @@ use crate::contenders::ringcall_name;
 use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::handler::Handler;
 use crate::job::load::Scenario::{
-    BesideBlocked, BesideReads, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle,
+    Appends, BesideBlocked, BesideReads, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle,
     InTurn, Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop,
     Store, Upload, WriteAndRead,
 };
@@ -156,11 +156,13 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("hand-over-32m", of(HandOver, sized(32 * MIB)), 11, 20).beside(pooled),
             cell("write-and-read", of(WriteAndRead, sized(MIB)), 11, 40).beside(or(&["iceoryx2-shm-loaned", "ringcall-shm-pooled"], &[])),
             cell("blocks", of(Blocks, Load { in_flight: 8, ..sized(MIB) }), 5, 100).beside(or(&[], &["ringcall-rdma-blocks", "ib_read_bw"])),
-            cell("region", of(RegionRead, sized(8)), 5, 40).beside(or(&[], &["ringcall-rdma-region", "ib_read_lat"])),
+            cell("region", of(RegionRead, sized(8)), 5, 40).rows(plain, "-region").rows(shm, "-region-into").beside(or(&[], &["ib_read_lat"])),
             cell("beside-stream", of(BesideStream, BASE), 3, 400).rows(every, "")
                 .beside(or(&["tonic-unix", "tonic-unix-stock", "tonic-tcp", "tonic-tcp-stock"], &[])),
         ]),
         ("store", vec![
+            cell("appends", of(Appends, BASE), 5, 40).rows(plain, "-ordered").rows(plain, "-append").rows(plain, "-one-way"),
+            cell("appends-many", of(Appends, MANY), 5, 40).rows(plain, "-ordered").rows(plain, "-append").rows(plain, "-one-way"),
             cell("writes", of(Store, floating), 7, 200).beside(stores),
             cell("writes-many", of(Store, Load { in_flight: 64, ..floating }), 5, 200).beside(stores),
         ]),

@@ -88,8 +88,10 @@ pub(crate) enum Scenario {
     WriteAndRead,
     /// Callers get blocks out of the server's pool, over RDMA.
     Blocks,
-    /// One read after another of a region that the server exposes, over RDMA.
+    /// One read after another of a region that the server exposes.
     RegionRead,
+    /// Each caller appends one entry after another, and the replies are empty.
+    Appends,
     /// The time that both sides spend on an echo, on a NIC that costs nothing.
     OwnTime,
     /// The time for pending calls to fail after the server gets SIGKILL.
@@ -221,7 +223,7 @@ impl Load {
             Scenario::OwnTime => "own_time_ns",
             Scenario::Overload { .. } => "rate_kept_percent",
             Scenario::BesideReads => "max_reads_waited_for",
-            Scenario::Store => "calls_per_s",
+            Scenario::Store | Scenario::Appends => "calls_per_s",
             _ if self.in_flight > 1 => "calls_per_s",
             _ => "p50_ns",
         }
@@ -260,6 +262,7 @@ impl fmt::Display for Load {
             Scenario::WriteAndRead => write!(f, "{size} pooled, written and read"),
             Scenario::Blocks => write!(f, "{size} pooled blocks, {calls} in flight"),
             Scenario::RegionRead => write!(f, "{size} region read"),
+            Scenario::Appends => write!(f, "{size} appends from {calls} tasks"),
             Scenario::OwnTime => write!(f, "{size} echo on a NIC that costs nothing"),
             Scenario::Kill => write!(f, "SIGKILL, {calls} pending"),
             Scenario::Stop => write!(f, "SIGSTOP, {calls} pending, keepalive {KEEPALIVE:?}"),

@@ -58,6 +58,11 @@ pub(crate) fn any_port(job: &Job) -> Result<SocketAddr> {
     Ok((address, 0).into())
 }
 
+/// The same as one of ringcall's addresses, which names the transport.
+pub(crate) fn address(job: &Job) -> Result<String> {
+    Ok(format!("{}://{}", job.transport.scheme(), any_port(job)?))
+}
+
 /// The address of the client's RDMA device, where the route alone would not cross the guest's pair.
 pub(crate) fn client_device(job: &Job) -> Result<Option<IpAddr>> {
     let address = cuts(job, Transport::Rdma).then(|| Ok(guest("RDMA_VM_ADDR_A")?.parse()?));

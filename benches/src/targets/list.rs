@@ -70,9 +70,15 @@ pub(super) fn named() -> Vec<Target> {
         // The same cost, with 5% for noise.
         target("methods", "ringcall-shm-200-methods", "p50_ns", AtMost(1.05)).times(&["ringcall-shm-1-method"]),
 
-        target("writes", "ringcall-shm-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-unix-store", "tonic-unix-store-streamed"]),
-        target("writes", "ringcall-tcp-store", "calls_per_s", AtLeast(2.0)).times(&["tonic-tcp-store", "tonic-tcp-store-streamed"]),
+        target("region", "ringcall-shm-region", "p50_ns", AtMost(50.0)),
+        target("region", "ringcall-shm-region-into", "p50_ns", AtMost(50.0)),
     ];
+    for cell in ["writes", "writes-many"] {
+        targets.extend([
+            target(cell, "ringcall-shm-store", "calls_per_s", AtLeast(3.0)).times(&["tonic-unix-store", "tonic-unix-store-streamed"]),
+            target(cell, "ringcall-tcp-store", "calls_per_s", AtLeast(3.0)).times(&["tonic-tcp-store", "tonic-tcp-store-streamed"]),
+        ]);
+    }
     for cell in ["in-turn", "in-turn-workers"] {
         targets.extend([
             target(cell, "ringcall-shm", "p50_ns", AtMost(3.0)).times(&["ringcall-shm-bare"]),
@@ -119,6 +125,10 @@ pub(super) fn named() -> Vec<Target> {
             ]);
         }
         if !ucx {
+            for cell in ["appends", "appends-many"] {
+                targets.push(target(cell, &row("-one-way"), "calls_per_s", AtLeast(2.0)).times(&[&row("-append")]));
+                targets.push(target(cell, &row("-ordered"), "calls_per_s", AtLeast(0.8)).times(&[&row("-append")]));
+            }
             targets.push(target("beside-reads", own, "max_reads_waited_for", AtMost(8.0)));
             for load in ["-100us", "-10us", "-1ms", "-100x", "-100x-1ms", "-clients"] {
                 let cell = &format!("overload{load}");

@@ -1,5 +1,6 @@
 //! ringcall with its default settings, in each variant on each transport.
 
+mod appends;
 mod client;
 #[cfg(feature = "peers")]
 mod methods;
@@ -63,6 +64,7 @@ pub(super) fn contenders() -> Vec<Contender> {
         "-pooled",
         scenarios::pooled::<client::Pooled>,
     )];
+    all.extend(appends::contenders());
     all.extend(model::contenders());
     all.extend(views::contenders());
     all.extend(remote_memory::contenders());

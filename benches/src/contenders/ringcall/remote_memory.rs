@@ -1,5 +1,4 @@
-//! ringcall's side of the rows that stand beside perftest's READs: blocks out of a server's pool,
-//! and reads of a region.
+//! Blocks out of a server's pool, and reads of a region. Over RDMA they stand beside perftest's READs.
 
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
@@ -20,7 +19,10 @@ use crate::scenarios::payload::{check, message};
 pub(super) fn contenders() -> Vec<Contender> {
     vec![
         Contender::new("ringcall-rdma-blocks", Transport::Rdma, serve, blocks),
-        Contender::new("ringcall-rdma-region", Transport::Rdma, serve, region_reads),
+        Contender::new("ringcall-rdma-region", Transport::Rdma, serve, |job| region_reads(job, false)),
+        Contender::new("ringcall-shm-region", Transport::Shm, serve, |job| region_reads(job, false)),
+        Contender::new("ringcall-shm-region-into", Transport::Shm, serve, |job| region_reads(job, true)),
+        Contender::new("ringcall-tcp-region", Transport::Tcp, serve, |job| region_reads(job, false)),
     ]
 }
 
@@ -71,8 +73,8 @@ async fn serve(job: &Job) -> Result<()> {
         region: Mutex::default(),
     };
     let builder = ringcall::Server::builder().add_service(CacheServer::new(blocks));
-    let server = builder.bind(network::any_port(job)?).await?;
-    server::announce(server.local_addr().over(ringcall::Transport::Rdma));
+    let server = builder.bind(network::address(job)?).await?;
+    server::announce(server.local_addr());
     Ok(server.serve().await?)
 }
 
@@ -116,22 +118,29 @@ async fn get_blocks(
     Ok(calls? as f64 / began.elapsed().as_secs_f64())
 }
 
+/// A mapped region is read in less time than the clock is, so there a sample is the mean of a batch.
 #[tokio::main(flavor = "current_thread")]
-async fn region_reads(job: &Job) -> Result<Round> {
+async fn region_reads(job: &Job, into_own_buffer: bool) -> Result<Round> {
     let server = Server::start(job)?;
     let channel = Channel::connect(&server.address).await?;
     let region = channel.remote_region(CacheClient::from(channel.clone()).expose().await?)?;
     let (size, all) = (job.load.size, message(region.size()));
     let start = Instant::now() + job.warm_up();
     let stop = start + job.length;
+    let batch = if job.transport == Transport::Shm { 64 } else { 1 };
     let reader = tokio::spawn(async move {
-        let mut latencies = Vec::new();
-        for number in (0..BLOCKS).cycle() {
+        let (mut latencies, mut own) = (Vec::new(), vec![0; size]);
+        for first in 0.. {
             let began = Instant::now();
-            let read = region.read(number * size, size).await?;
+            for offset in (first..first + batch).map(|number| number % BLOCKS * size) {
+                let expected = &all[offset..][..size];
+                match into_own_buffer {
+                    true => check(expected, region.read_into(offset, &mut own).await?)?,
+                    false => check(expected, &region.read(offset, size).await?)?,
+                }
+            }
             let now = Instant::now();
-            check(&block(&all, number), &read)?;
-            latencies.extend((now >= start).then(|| now - began));
+            latencies.extend((now >= start).then(|| (now - began) / batch as u32));
             if now >= stop {
                 break;
             }

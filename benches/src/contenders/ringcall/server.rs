@@ -185,7 +185,7 @@ pub(super) fn builder(job: &Job) -> Result<ServerBuilder> {
 
 pub(super) fn serve(job: &Job) -> Result<()> {
     job.block_on(async {
-        let address = format!("{}://{}", job.transport.scheme(), network::any_port(job)?);
+        let address = network::address(job)?;
         let (mut addresses, first) = bind(job, &address).await?;
         let mut second = pending().boxed();
         if job.load.extra.has(Extra::Balanced) {
