@@ -1,4 +1,4 @@
-//! The layout of frames, which docs/wire.md describes.
+//! The layout of frames, which rpc-core/WIRE.md describes.
 
 use std::time::{Duration, Instant};
 

@@ -1,4 +1,4 @@
-//! The messages of the hello, which docs/wire.md describes.
+//! The messages of the hello, which rpc-core/WIRE.md describes.
 
 use std::net::SocketAddr;
 
