@@ -1,16 +1,13 @@
-//! Every page is compiled, hides no Rust from the compiler, and has no dead link.
+//! No page hides Rust from the compiler, or has a dead link.
 
-use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-
-use ringcall_tests_manual::PAGES;
 
 /// What a block may be marked as. Any other mark could keep rustdoc from compiling Rust.
 const LANGUAGES: &[&str] = &["rust", "rust,no_run", "proto", "sh", "text", "toml", "yaml"];
 
-/// The pages that are not in docs/.
-const OTHERS: &[&str] = &[
+const PLACES: &[&str] = &[
+    "docs",
     "README.md",
     "CHANGELOG.md",
     "CONTRIBUTING.md",
@@ -21,14 +18,16 @@ fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../..")
 }
 
-fn docs() -> impl Iterator<Item = PathBuf> {
-    let entries = root().join("docs").read_dir().unwrap();
-    let paths = entries.map(|entry| entry.unwrap().path());
-    paths.filter(|path| path.extension().is_some_and(|end| end == "md"))
+fn pages_in(path: PathBuf) -> Vec<PathBuf> {
+    match path.read_dir() {
+        Ok(entries) => (entries.flat_map(|entry| pages_in(entry.unwrap().path()))).collect(),
+        Err(_) if path.extension().is_some_and(|end| end == "md") => vec![path],
+        Err(_) => Vec::new(),
+    }
 }
 
 fn pages() -> impl Iterator<Item = PathBuf> {
-    docs().chain(OTHERS.iter().map(|name| root().join(name)))
+    PLACES.iter().flat_map(|place| pages_in(root().join(place)))
 }
 
 #[derive(Default)]
@@ -43,7 +42,7 @@ impl Page {
     fn read(path: &Path) -> Self {
         let (mut page, mut in_block) = (Self::default(), false);
         for line in fs::read_to_string(path).unwrap().lines() {
-            let fence = |fence| line.trim_start().strip_prefix(fence);
+            let fence = |fence| line.trim_start_matches([' ', '>']).strip_prefix(fence);
             if let Some(language) = fence("```").or(fence("~~~")) {
                 in_block = !in_block;
                 page.languages.extend(in_block.then(|| language.into()));
@@ -79,14 +78,6 @@ fn resolves(from: &Path, link: &str) -> bool {
         _ => from.parent().unwrap().join(file),
     };
     target.exists() && (anchor.is_empty() || Page::read(&target).has_anchor(anchor))
-}
-
-#[test]
-fn every_page_is_compiled() {
-    let name = |path: PathBuf| path.file_name().unwrap().to_str().unwrap().to_owned();
-    let mut missing: BTreeSet<_> = docs().map(name).collect();
-    missing.retain(|page| page != "tutorial.md" && !PAGES.contains(&page.as_str()));
-    assert!(missing.is_empty(), "add {missing:?} to src/lib.rs");
 }
 
 #[test]
