@@ -19,10 +19,9 @@ use tokio::runtime::Handle;
 use super::RdmaOptions;
 use super::data_path::{
     Agreement, Attributes, Capabilities, Device, Granted, Job, Keys, Memlock, Nic, Opcode,
-    RdmaLink, Reads, Receive, Sge, Shape, WorkCompletion, WorkRequest,
+    RdmaLink, Reads, Receive, Rights, Sge, Shape, WorkCompletion, WorkRequest,
 };
 use crate::connection::Settings;
-use crate::memory::Access;
 use crate::sys::lock;
 use crate::transport::{Established, Parameters};
 use crate::types::{Peer, Status, Transport};
@@ -274,7 +273,7 @@ unsafe impl Nic for FreeNic {
         Ok(())
     }
 
-    unsafe fn register(&self, (): &(), _: *mut [u8], _: Access) -> io::Result<((), Keys)> {
+    unsafe fn register(&self, (): &(), _: *mut [u8], _: Rights) -> io::Result<((), Keys)> {
         let (local, remote) = (0, 0);
         Ok(((), Keys { local, remote }))
     }

@@ -9,10 +9,9 @@ use super::memory::Region;
 use super::profile::{Atomics, Profile, SharedQueues};
 use super::queues::{CAUSES, CompletionQueue, QueuePair, ReceiveQueue};
 use super::{Shared, State};
-use crate::memory::Access;
 use crate::sys::lock;
 use crate::transport::rdma::data_path::nic::{
-    Attributes, Granted, Job, Keys, Nic, Reads, Receive, Shape, WorkCompletion, WorkRequest,
+    Attributes, Granted, Job, Keys, Nic, Reads, Receive, Rights, Shape, WorkCompletion, WorkRequest,
 };
 use crate::transport::rdma::data_path::{Memlock, group::UPKEEP};
 use crate::types::Status;
@@ -104,7 +103,7 @@ unsafe impl Nic for ModelNic {
         &self,
         &domain: &usize,
         bytes: *mut [u8],
-        remote: Access,
+        rights: Rights,
     ) -> io::Result<(Resource, Keys)> {
         let state = lock(&self.state);
         if state.pinned(self.side) + bytes.len() > self.card.memlock.unwrap_or(usize::MAX)
@@ -118,7 +117,7 @@ unsafe impl Nic for ModelNic {
             side: self.side,
             domain,
             addresses: start..start + bytes.len(),
-            remote,
+            rights,
         };
         let made = self.create(
             |state, key| keys = Some(state.queues.regions.add(key, region)),

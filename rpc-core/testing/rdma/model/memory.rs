@@ -5,13 +5,13 @@ use std::ops::Range;
 use std::{ptr, slice};
 
 use crate::memory::Access;
-use crate::transport::rdma::data_path::nic::{Keys, RemoteAddr, Sge};
+use crate::transport::rdma::data_path::nic::{Keys, RemoteAddr, Rights, Sge};
 
 pub(super) struct Region {
     pub(super) side: usize,
     pub(super) domain: usize,
     pub(super) addresses: Range<usize>,
-    pub(super) remote: Access,
+    pub(super) rights: Rights,
 }
 
 /// By their keys, of which the local and the remote one are the same, and easy to guess.
@@ -38,7 +38,16 @@ impl Regions {
             found.is_some(),
             "memory that is not registered in the domain"
         );
-        self.0[&key].remote
+        self.0[&key].rights.remote
+    }
+
+    /// Spoils a buffer that the NIC has been given to write, in case it is still in use.
+    pub(super) fn spoil(&self, domain: usize, sge: Sge) {
+        self.check(domain, sge);
+        let is_writable = self.0[&sge.key].rights.local_write;
+        assert!(is_writable, "memory that the NIC may not write");
+        // SAFETY: the SGE has just been checked, and the work lets the NIC write there.
+        unsafe { sge.start.write_bytes(0xdb, sge.len as usize) };
     }
 
     /// The memory that a queue pair's peer has asked for, if it may have it.
@@ -52,7 +61,7 @@ impl Regions {
         let (region, start) = (self.0.get(&remote.key)?, remote.address as usize);
         let Range { start: first, end } = region.addresses;
         let fits = first <= start && start.checked_add(len)? <= end;
-        (fits && region.domain == domain && region.remote.contains(needed))
+        (fits && region.domain == domain && region.rights.remote.contains(needed))
             .then(|| Sge::new(ptr::with_exposed_provenance_mut(start), len, remote.key))
     }
 }
@@ -69,10 +78,4 @@ pub(super) fn write(sge: Sge, bytes: &[u8]) {
     assert!(bytes.len() <= sge.len as usize, "the buffer is too short");
     // SAFETY: as in `read`, and the work lets the NIC write there.
     unsafe { ptr::copy_nonoverlapping(bytes.as_ptr(), sge.start, bytes.len()) };
-}
-
-/// Spoils a buffer that the NIC has been given to write, in case it is still in use.
-pub(super) fn spoil(sge: Sge) {
-    // SAFETY: as in `write`.
-    unsafe { sge.start.write_bytes(0xdb, sge.len as usize) };
 }

@@ -217,6 +217,14 @@ impl Fabric {
         self.lock().pinned(side)
     }
 
+    /// Whether the NIC may write to these registered bytes.
+    pub(super) fn may_write(&self, bytes: &[u8]) -> bool {
+        let state = self.lock();
+        let mut regions = state.queues.regions.0.values();
+        let region = regions.find(|it| it.addresses.contains(&bytes.as_ptr().addr()));
+        region.expect("they are registered").rights.local_write
+    }
+
     pub(super) fn queue_pairs(&self) -> usize {
         self.lock().queues.pairs.len()
     }
@@ -225,7 +233,7 @@ impl Fabric {
     pub(super) fn open_keys(&self, side: usize) -> Vec<u32> {
         let state = self.lock();
         let regions = state.queues.regions.0.iter();
-        let open = regions.filter(|(_, it)| it.side == side && it.remote != Access::NONE);
+        let open = regions.filter(|(_, it)| it.side == side && it.rights.remote != Access::NONE);
         open.map(|(key, _)| *key).collect()
     }
 

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use super::driver;
-use super::memory::{Regions, read, spoil, write};
+use super::memory::{Regions, read, write};
 use super::profile::{Atomics, Profile};
 use crate::memory::Access;
 use crate::transport::rdma::data_path::nic::{
@@ -159,7 +159,7 @@ impl Queues {
             pieces(&work).for_each(|sge| _ = self.regions.check(pair.domain, sge));
             let mut bytes = Vec::new();
             match is_answered(&work) {
-                true => spoil(work.local),
+                true => self.regions.spoil(pair.domain, work.local),
                 false => pieces(&work).for_each(|sge| bytes.append(&mut read(sge))),
             }
             let fits = !is_answered(&work) && bytes.len() <= pair.shape.inline as usize;
@@ -188,8 +188,7 @@ impl Queues {
         for chain in chains {
             assert!(chain.len() <= card.longest_chain, "that rings no doorbell");
             for receive in chain {
-                self.regions.check(queue.domain, receive.buffer);
-                spoil(receive.buffer);
+                self.regions.spoil(queue.domain, receive.buffer);
                 queue.posted.push_back(receive);
             }
         }

@@ -3,6 +3,8 @@
 use std::collections::HashMap;
 
 use super::*;
+use crate::memory::Pool;
+use crate::transport::rdma::traffic::pooled;
 
 fn details(card: Profile) -> HashMap<&'static str, String> {
     let (_fabric, links) = connect(0, [card; 2]);
@@ -63,4 +65,13 @@ fn a_deep_receive_queue_is_filled_on_a_card_that_takes_only_short_chains() {
         );
     }
     assert!(links[1].counters().pinned_bytes > 200 * before);
+}
+
+#[test]
+fn only_the_pool_of_the_device_is_registered_for_writing() {
+    let (fabric, mut links) = connect(0, defaults());
+    let pools = [links[0].pool().unwrap(), Pool::new(8 * MIB)];
+    let buffers = pools.each_ref().map(|pool| pooled(pool, &vec![1; MIB]));
+    finish(&fabric, &mut links, &mut Traffic::lending(&buffers));
+    assert_eq!(buffers.map(|it| fabric.may_write(&it)), [true, false]);
 }

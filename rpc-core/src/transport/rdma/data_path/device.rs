@@ -14,7 +14,7 @@ use super::buffers::PACKET;
 use super::group::Group;
 use super::lane::{self, LinkHandle};
 use super::memory::{Share, Use};
-use super::nic::{Granted, Nic, Sge, Shape};
+use super::nic::{Granted, Nic, Rights, Sge, Shape};
 use super::receives::FIRST_WINDOW;
 use super::seat::{Bell, Seat};
 use super::trial::Capabilities;
@@ -208,12 +208,12 @@ impl<N: Nic> Device<N> {
             return Found::Never;
         };
         if let Some(&(_, key)) = kept.made.get() {
-            return Found::Now(Lease { key, _region: kept });
+            return Found::Now(kept.lease(key));
         }
         let mut attempt = lock(&kept.attempt);
         if let Some(&(_, key)) = kept.made.get() {
             drop(attempt);
-            return Found::Now(Lease { key, _region: kept });
+            return Found::Now(kept.lease(key));
         }
         if attempt.failed.is_some_and(|time| time.elapsed() < RETRY) {
             return Found::Never;
@@ -240,9 +240,13 @@ impl<N: Nic> Device<N> {
     fn register_slab(&self, job: (Arc<SlabRegion<N>>, Arc<Slab>)) {
         let (kept, slab) = &job;
         let bytes = ptr::slice_from_raw_parts_mut(slab.as_ptr(), slab.len());
+        let rights = Rights {
+            local_write: kept.is_own,
+            remote: Access::NONE,
+        };
         // SAFETY: the slab drops what is kept with it before it unmaps its pages, and a lease is
         // dropped before the bytes that it was taken for.
-        let made = unsafe { self.nic.register(&self.domain, bytes, Access::NONE) };
+        let made = unsafe { self.nic.register(&self.domain, bytes, rights) };
         let mut attempt = lock(&kept.attempt);
         match made {
             Ok((region, keys)) => _ = kept.made.set((region, keys.local)),
@@ -269,6 +273,8 @@ pub(super) enum Found<T> {
 /// What a device keeps with a slab.
 struct SlabRegion<N: Nic> {
     made: OnceLock<(N::Region, u32)>,
+    /// It is of the device's own pool. Any other is only sent from, and may be mapped read-only.
+    is_own: bool,
     attempt: Mutex<Attempt>,
 }
 
@@ -280,10 +286,12 @@ struct Attempt {
 }
 
 impl<N: Nic> SlabRegion<N> {
+    /// Only the device's own pool brings a `share`.
     fn of(slab: &Slab, serial: usize, share: Option<Share>) -> Result<Arc<Self>, Status> {
         slab.lease(serial, || {
             Ok(Self {
                 made: OnceLock::new(),
+                is_own: share.is_some(),
                 attempt: Mutex::new(Attempt {
                     share,
                     waiting: Vec::new(),
@@ -292,12 +300,21 @@ impl<N: Nic> SlabRegion<N> {
             })
         })
     }
+
+    fn lease(self: Arc<Self>, key: u32) -> Lease {
+        Lease {
+            key,
+            is_writable: self.is_own,
+            _region: self,
+        }
+    }
 }
 
 /// Keeps a slab registered. It must be dropped before the bytes that it was taken for.
 #[derive(Clone)]
 pub(super) struct Lease {
     pub(super) key: u32,
+    pub(super) is_writable: bool,
     _region: Arc<dyn Send + Sync>,
 }
 

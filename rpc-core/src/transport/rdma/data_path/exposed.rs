@@ -10,7 +10,7 @@ use std::time::Duration;
 
 use super::lane::{LinkHandle, Mail};
 use super::memory::{Share, Use};
-use super::nic::Nic;
+use super::nic::{Nic, Rights};
 use super::outbox::Notes;
 use super::packet::Kind;
 use crate::memory::{Access, Exposed};
@@ -59,7 +59,7 @@ impl<N: Nic> ExposedRegions<N> {
             let bytes = ptr::slice_from_raw_parts_mut(memory.as_ptr(), memory.len());
             let made = link.own_domain().and_then(|domain| {
                 // SAFETY: `Opened` drops the region before the memory.
-                let made = unsafe { device.nic.register(domain, bytes, access) };
+                let made = unsafe { device.nic.register(domain, bytes, Rights::writable(access)) };
                 made.map_err(|error| device.cannot("register a region", error))
             });
             let made = made.inspect_err(|status| tracing::warn!("{}", status.message()));

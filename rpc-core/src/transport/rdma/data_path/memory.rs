@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{io, ptr};
 
-use super::nic::{Keys, Nic, Sge};
+use super::nic::{Keys, Nic, Rights, Sge};
 use crate::memory::{Access, Pages};
 use crate::types::Status;
 
@@ -117,7 +117,7 @@ impl<N: Nic> Pinned<N> {
             let pages = Pages::private(len, nic.attributes().numa_node)?;
             let bytes = ptr::slice_from_raw_parts_mut(pages.as_ptr(), len);
             // SAFETY: the order of the fields drops the region before the pages.
-            let (region, keys) = unsafe { nic.register(domain, bytes, remote) }?;
+            let (region, keys) = unsafe { nic.register(domain, bytes, Rights::writable(remote)) }?;
             Ok(Self {
                 _region: region,
                 keys,

@@ -36,7 +36,7 @@ pub(super) use device::Device;
 pub(super) use link::RdmaLink;
 pub(super) use memory::Memlock;
 pub(super) use nic::{
-    Agreement, Attributes, Granted, Job, Keys, Nic, Opcode, Reads, Receive, Sge, Shape,
+    Agreement, Attributes, Granted, Job, Keys, Nic, Opcode, Reads, Receive, Rights, Sge, Shape,
     WorkCompletion, WorkRequest,
 };
 pub(super) use trial::Capabilities;

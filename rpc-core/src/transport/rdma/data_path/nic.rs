@@ -71,6 +71,24 @@ pub(crate) struct Agreement {
     pub(crate) atomics: bool,
 }
 
+/// What may be done to a memory region, beside sending from it.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Rights {
+    /// The NIC may write to it, so its pages must be writable.
+    pub(crate) local_write: bool,
+    /// What the peers of its domain may do.
+    pub(crate) remote: Access,
+}
+
+impl Rights {
+    pub(crate) fn writable(remote: Access) -> Self {
+        Self {
+            local_write: true,
+            remote,
+        }
+    }
+}
+
 /// The keys of a memory region.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Keys {
@@ -189,7 +207,8 @@ pub(crate) type Job = Box<dyn FnOnce() + Send>;
 
 /// A device, as verbs show it. Each resource keeps those that it was made from.
 ///
-/// Each queue completes in order. Nothing orders one against another.
+/// Each queue completes in order. Nothing orders one against another. Queue pairs take the receives
+/// of a shared queue in order, and each completes those that it took in order, unless it is dropped.
 ///
 /// # Safety
 ///
@@ -214,8 +233,6 @@ pub(crate) unsafe trait Nic: Send + Sync + Sized + 'static {
 
     fn create_domain(&self) -> io::Result<Self::Domain>;
 
-    /// Registers memory, on which the peers of the domain then have the rights in `remote`.
-    ///
     /// # Safety
     ///
     /// It stays mapped until the region is dropped.
@@ -223,7 +240,7 @@ pub(crate) unsafe trait Nic: Send + Sync + Sized + 'static {
         &self,
         domain: &Self::Domain,
         bytes: *mut [u8],
-        remote: Access,
+        rights: Rights,
     ) -> io::Result<(Self::Region, Keys)>;
 
     /// Its events go to the current runtime.

@@ -189,9 +189,9 @@ impl<N: Nic> Seat<N> {
             return Found::Never;
         };
         match self.lease(&*buffer) {
-            Found::Now(lease) => Found::Now((lease, Landing::Pooled(buffer))),
+            Found::Now(lease) if lease.is_writable => Found::Now((lease, Landing::Pooled(buffer))),
             Found::Later => Found::Later,
-            Found::Never => Found::Never,
+            Found::Now(_) | Found::Never => Found::Never,
         }
     }
 }

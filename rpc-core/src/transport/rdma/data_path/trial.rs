@@ -6,7 +6,7 @@ use std::{fmt, ptr};
 
 use super::device::Device;
 use super::memory::{Pinned, Use};
-use super::nic::{Attributes, Keys, Nic, Opcode, RemoteAddr, Sge, Shape, WorkRequest};
+use super::nic::{Attributes, Keys, Nic, Opcode, RemoteAddr, Rights, Sge, Shape, WorkRequest};
 use crate::memory::Access;
 use crate::types::Status;
 
@@ -94,7 +94,8 @@ impl<N: Nic> Trial<N> {
         let mut register = |access| {
             let bytes = ptr::slice_from_raw_parts_mut(page.start, page.len as usize);
             // SAFETY: the order of the fields drops the regions before the page.
-            let (region, keys) = unsafe { nic.register(&domain, bytes, access) }.ok()?;
+            let (region, keys) =
+                unsafe { nic.register(&domain, bytes, Rights::writable(access)) }.ok()?;
             other_regions.push(region);
             Some(keys)
         };

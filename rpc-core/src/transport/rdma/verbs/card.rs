@@ -15,10 +15,9 @@ use super::completion_queue::{self, CompletionQueue};
 use super::context::{DeviceContext, Domain, Region};
 use super::queue_pair::{QueuePair, SharedQueue};
 use super::{
-    Attributes, Granted, Job, Keys, Memlock, Nic, Reads, Receive, Shape, WorkCompletion,
+    Attributes, Granted, Job, Keys, Memlock, Nic, Reads, Receive, Rights, Shape, WorkCompletion,
     WorkRequest, cannot, poster, service, sys, sysfs,
 };
-use crate::memory::Access;
 use crate::sys::fork::PerProcess;
 use crate::types::Status;
 
@@ -147,10 +146,10 @@ unsafe impl Nic for Card {
         &self,
         domain: &Arc<Domain>,
         bytes: *mut [u8],
-        remote: Access,
+        rights: Rights,
     ) -> io::Result<(Region, Keys)> {
         // SAFETY: the caller's promise.
-        unsafe { Region::new(domain, bytes, remote) }
+        unsafe { Region::new(domain, bytes, rights) }
     }
 
     fn create_completion_queue(&self, depth: u32) -> io::Result<Arc<CompletionQueue>> {

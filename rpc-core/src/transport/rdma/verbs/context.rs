@@ -7,10 +7,10 @@ use std::{io, mem};
 
 use libc::c_int;
 
-use super::Keys;
 use super::channel::{Attachment, Channel};
 use super::descriptor::Descriptor;
 use super::sys::{self, Handle, created, ibv_access_flags as rights, ibv_event_type as kind};
+use super::{Keys, Rights};
 use crate::memory::Access;
 use crate::types::Status;
 
@@ -204,10 +204,13 @@ impl Region {
     pub(super) unsafe fn new(
         domain: &Arc<Domain>,
         bytes: *mut [u8],
-        remote: Access,
+        Rights {
+            local_write,
+            remote,
+        }: Rights,
     ) -> io::Result<(Self, Keys)> {
         let right = |access, right: rights| u32::from(remote.contains(access)) * right.0;
-        let flags = rights::IBV_ACCESS_LOCAL_WRITE.0
+        let flags = (u32::from(local_write) * rights::IBV_ACCESS_LOCAL_WRITE.0)
             | right(Access::READ, rights::IBV_ACCESS_REMOTE_READ)
             | right(Access::WRITE, rights::IBV_ACCESS_REMOTE_WRITE)
             | right(Access::ATOMIC, rights::IBV_ACCESS_REMOTE_ATOMIC);

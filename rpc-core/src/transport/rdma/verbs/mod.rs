@@ -25,8 +25,8 @@ pub(super) use survey::survey;
 
 use super::RdmaOptions;
 use super::data_path::{
-    Attributes, Granted, Job, Keys, Memlock, Nic, Opcode, Reads, Receive, RemoteAddr, Sge, Shape,
-    WorkCompletion, WorkRequest,
+    Attributes, Granted, Job, Keys, Memlock, Nic, Opcode, Reads, Receive, RemoteAddr, Rights, Sge,
+    Shape, WorkCompletion, WorkRequest,
 };
 use crate::types::Status;
 
