@@ -71,10 +71,26 @@ pub(super) struct Watcher {
     pub(super) end: Option<Status>,
 }
 
+/// By the address of the id.
+pub(super) type Watchers = Mutex<HashMap<usize, Watcher>>;
+
+/// Ends the connections whose queue pairs are `chosen`, and returns what to call to tell them.
+pub(super) fn end_where(
+    watchers: &Watchers,
+    chosen: impl Fn(&Attachment) -> bool,
+    status: Status,
+) -> Vec<Box<dyn FnOnce()>> {
+    let mut watchers = lock(watchers);
+    let hit = (watchers.values_mut()).filter(|it| it.attachment.as_ref().is_some_and(&chosen));
+    Vec::from_iter(hit.filter_map(|watcher| {
+        _ = watcher.events.send(Err(status.clone()));
+        Some(Box::new(watcher.note(&Err(status.clone()))?) as Box<dyn FnOnce()>)
+    }))
+}
+
 pub(super) struct Channel {
     raw: RawChannel,
-    /// By the address of the id.
-    pub(super) watchers: Mutex<HashMap<usize, Watcher>>,
+    pub(super) watchers: Watchers,
     /// Held while an event is read, since librdmacm then acts on the id's queue pair.
     pub(super) reading: Mutex<()>,
 }
@@ -143,18 +159,6 @@ impl Channel {
         // A request that nobody takes is dropped here, which rejects it.
         events.map(|events| events.send(meaning));
         Ok(())
-    }
-
-    /// Ends the connections whose queue pairs are `chosen`.
-    pub(super) fn end_where(&self, chosen: impl Fn(&Attachment) -> bool, status: &Status) {
-        let mut watchers = lock(&self.watchers);
-        let hit = (watchers.values_mut()).filter(|it| it.attachment.as_ref().is_some_and(&chosen));
-        let to_tell = Vec::from_iter(hit.filter_map(|watcher| {
-            _ = watcher.events.send(Err(status.clone()));
-            watcher.note(&Err(status.clone()))
-        }));
-        drop(watchers);
-        to_tell.into_iter().for_each(|tell| tell());
     }
 
     /// An event that ends the connection is an error.

@@ -1,4 +1,4 @@
-//! An open device, its asynchronous events, and its domains and memory regions.
+//! An open device, and its domains and memory regions.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
@@ -7,12 +7,12 @@ use std::{io, mem};
 
 use libc::c_int;
 
-use super::channel::{Attachment, Channel};
+use super::async_event::AsyncEvent;
+use super::channel::Channel;
 use super::descriptor::Descriptor;
-use super::sys::{self, Handle, created, ibv_access_flags as rights, ibv_event_type as kind};
+use super::sys::{self, Handle, created, ibv_access_flags as rights};
 use super::{Keys, Rights};
 use crate::memory::Access;
-use crate::types::Status;
 
 /// Keeps a child process from taking over registered pages, on kernels where it could.
 pub(super) fn protect_from_fork() {
@@ -35,21 +35,6 @@ pub(super) struct DeviceContext {
     pub(super) is_lost: AtomicBool,
     vector: AtomicU32,
 }
-
-/// `ibv_async_event`, whose type may be one that the bindings' enum lacks.
-#[repr(C)]
-struct AsyncEvent {
-    element: Element,
-    kind: u32,
-}
-
-#[repr(C)]
-union Element {
-    address: usize,
-    port: c_int,
-}
-
-const _: () = assert!(size_of::<AsyncEvent>() == size_of::<sys::ibv_async_event>());
 
 impl DeviceContext {
     /// # Safety
@@ -92,65 +77,28 @@ impl DeviceContext {
         let Ok(descriptor) = descriptor else {
             return tracing::warn!(device = self.name, "cannot watch the RDMA device's events");
         };
-        // SAFETY: the context is open, and both structures have one layout. The event is not used
-        // for anything but numbers once it is acknowledged.
+        // SAFETY: the context is open, and both structures have one layout.
         let read = || unsafe {
             let mut event: AsyncEvent = mem::zeroed();
-            sys::returned(sys::ibv_get_async_event(
-                self.raw(),
-                (&raw mut event).cast(),
-            ))?;
-            sys::ibv_ack_async_event((&raw mut event).cast());
-            Ok(event)
+            let code = sys::ibv_get_async_event(self.raw(), (&raw mut event).cast());
+            sys::returned(code).map(|()| event)
         };
         while !self.is_lost.load(Relaxed) {
-            let lost = AsyncEvent {
-                element: Element { address: 0 },
-                kind: kind::IBV_EVENT_DEVICE_FATAL as u32,
+            let read = poll_fn(|cx| descriptor.poll_read(cx, read)).await.ok();
+            let event = read.unwrap_or(AsyncEvent::DEVICE_FATAL);
+            self.is_lost.store(event.is_fatal_to_device(), Relaxed);
+            let acknowledge = || {
+                if let Some(mut event) = read {
+                    // SAFETY: it was read, and is acknowledged once.
+                    unsafe { sys::ibv_ack_async_event((&raw mut event).cast()) };
+                }
             };
-            let event = poll_fn(|cx| descriptor.poll_read(cx, read)).await;
-            self.act_on(event.unwrap_or(lost), &channel);
-        }
-    }
-
-    fn act_on(&self, event: AsyncEvent, channel: &Channel) {
-        // SAFETY: the union was zeroed, and holds only integers.
-        let (address, port) = unsafe { (event.element.address, event.element.port) };
-        let is = |kinds: &[kind]| {
-            // SAFETY: the enum is a `u32`, and is not `Copy` in both bindings.
-            let number = |kind: &kind| unsafe { *std::ptr::from_ref(kind).cast::<u32>() };
-            kinds.iter().any(|kind| number(kind) == event.kind)
-        };
-        let (device, own) = (&self.name, self.device().addr());
-        let end = |problem: String, is_hit: &dyn Fn(&Attachment) -> bool| {
-            // A log may be slow, and meanwhile another queue pair could get the same address.
-            let status = Status::unavailable(problem.clone());
-            channel.end_where(|it| it.device == own && is_hit(it), &status);
-            tracing::warn!(device, event = event.kind, "{problem}");
-        };
-        if is(&[kind::IBV_EVENT_PORT_ERR]) {
-            let problem = format!("port {port} of the RDMA device {device} went down");
-            end(problem, &|it| c_int::from(it.port) == port);
-        } else if is(&[kind::IBV_EVENT_PORT_ACTIVE]) {
-            tracing::info!(device, "port {port} of the RDMA device {device} is up");
-        } else if is(&[kind::IBV_EVENT_DEVICE_FATAL]) {
-            self.is_lost.store(true, Relaxed);
-            let problem = format!("the RDMA device {device} failed or was removed");
-            end(problem, &|_| true);
-        } else if is(&[
-            kind::IBV_EVENT_QP_FATAL,
-            kind::IBV_EVENT_QP_REQ_ERR,
-            kind::IBV_EVENT_QP_ACCESS_ERR,
-            kind::IBV_EVENT_CQ_ERR,
-            kind::IBV_EVENT_SRQ_ERR,
-        ]) {
-            let problem = match is(&[kind::IBV_EVENT_QP_ACCESS_ERR]) {
-                true => format!("an RDMA peer of {device} named memory that was not opened to it"),
-                false => format!("a queue on the RDMA device {device} failed"),
-            };
-            end(problem, &|it| it.queues.contains(&address));
-        } else {
-            tracing::debug!(device, event = event.kind, "an event of the RDMA device");
+            event.act(
+                &self.name,
+                self.device().addr(),
+                &channel.watchers,
+                acknowledge,
+            );
         }
     }
 }

@@ -1,6 +1,7 @@
 //! Owned wrappers of libibverbs and librdmacm. Each resource holds those that it was made from, so
 //! they are freed in the right order. A forked child frees none, since they are still its parent's.
 
+mod async_event;
 mod card;
 mod channel;
 mod cm;
