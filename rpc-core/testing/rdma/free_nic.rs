@@ -72,6 +72,7 @@ impl RdmaModel {
             ..Agreement::default()
         };
         link.start(agreement, Box::new(()));
+        device.nic.queues.lock().is_connected = true;
         let parameters = Parameters {
             keepalive_ms: 3_600_000,
             ..Settings::default().parameters
@@ -90,6 +91,7 @@ impl RdmaModel {
         let model = Self::new();
         // A NIC that is its own peer plays both sides.
         let mut queues = FreeNic::new(&model.0[0], &model.0[0]).queues;
+        queues.lock().is_connected = true;
         let mut memory = [0; 128];
         let memory = Sge::new(memory.as_mut_ptr(), 128, 0);
         let (data, buffer) = (memory.part(0, 64), memory.part(64, 64));
@@ -148,6 +150,8 @@ type Shared = Arc<SpinMutex<Queues>>;
 struct Queues {
     own: Arc<Port>,
     peer: Arc<Port>,
+    /// Until then the peer's packets wait, as no queue pair is there to take them.
+    is_connected: bool,
     unsent: Vec<WorkRequest>,
     receives: VecDeque<Receive>,
     completions: Vec<WorkCompletion>,
@@ -173,6 +177,7 @@ impl FreeNic {
             queues: Arc::new(SpinMutex::new(Queues {
                 own: own.clone(),
                 peer: peer.clone(),
+                is_connected: false,
                 unsent: Vec::new(),
                 receives: VecDeque::new(),
                 completions: Vec::new(),
@@ -208,7 +213,7 @@ impl Queues {
                 }
             }
         }
-        if self.own.has_mail.load(SeqCst) {
+        if self.is_connected && self.own.has_mail.load(SeqCst) {
             self.deliver();
         }
         self.resumed = Instant::now();
@@ -359,7 +364,13 @@ mod tests {
         let model = Arc::new(RdmaModel::new());
         let server = Server::builder().bind("127.0.0.1:0").await.unwrap();
         let channel = model.connect().unwrap();
-        tokio::spawn(async move { model.serve(server).await });
+        tokio::spawn(async move {
+            // The first call is sent before this side exists.
+            while !model.0[1].has_mail.load(SeqCst) {
+                tokio::task::yield_now().await;
+            }
+            model.serve(server).await
+        });
         // A method's first call carries its name.
         inspect::ping(&channel).await.unwrap();
 
