@@ -47,11 +47,6 @@ async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: R
     client.ping().await;
     client.probe.work().await.unwrap();
 
-    // A connection's own receive queue starts so short that a few credits travel alone.
-    let grants = match &*detail(&client, "shared receive queue") {
-        "yes" => 0,
-        _ => CALLS / 50,
-    };
     let both = async || {
         let theirs = client.probe.work().await.unwrap();
         [Work::from(client.channel.counters()), theirs]
@@ -66,8 +61,7 @@ async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: R
             after.inline - before.inline,
             after.doorbells - before.doorbells,
         ];
-        assert_eq!(spent, [spent[0]; 3], "packets, inline sends and doorbells");
-        assert!((CALLS..=CALLS + grants).contains(&spent[0]), "{spent:?}");
+        assert_eq!(spent, [CALLS; 3], "packets, inline sends and doorbells");
         let signalled = after.signalled - before.signalled;
         assert!((1..=CALLS / 4).contains(&signalled), "{signalled}");
     }
@@ -220,7 +214,7 @@ async fn call_on_many(address: &str, count: usize) -> Vec<Client> {
     let connecting = stream::iter(0..count).map(|_| Client::connect(address));
     let clients: Vec<_> = connecting.buffer_unordered(4).collect().await;
     let call = async |client: &Client| client.echo(1, 2 * KIB).await.unwrap();
-    stream::iter(&clients).for_each_concurrent(32, call).await;
+    stream::iter(&clients).for_each_concurrent(None, call).await;
     clients
 }
 

@@ -204,6 +204,15 @@ impl Fabric {
         self.lock().queues.pair(link.queue_pair().number).allowance = sends;
     }
 
+    pub(super) fn stall(&self, link: &ModelLink, is_stalled: bool) {
+        self.lock().queues.pair(link.queue_pair().number).is_stalled = is_stalled;
+    }
+
+    /// Delivers only the start of a link's next packet, and says whether there was a receive for it.
+    pub(super) fn begin_packet(&self, to: &ModelLink) -> bool {
+        self.lock().queues.begin_packet(to.queue_pair().number)
+    }
+
     pub(super) fn refuse_regions(&self) {
         self.lock().refuses_regions = true;
     }

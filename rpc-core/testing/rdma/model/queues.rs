@@ -94,6 +94,10 @@ pub(super) struct QueuePair {
     filled: VecDeque<WorkCompletion>,
     /// How many more requests the driver accepts before it fails.
     pub(super) allowance: usize,
+    /// Nothing that it sends arrives, and it never gives up.
+    pub(super) is_stalled: bool,
+    /// The receive that a packet has begun to fill. If the queue pair fails, it never completes.
+    begun: Option<Receive>,
     has_failed: bool,
 }
 
@@ -122,6 +126,8 @@ impl QueuePair {
             write_back: None,
             filled: VecDeque::new(),
             allowance: usize::MAX,
+            is_stalled: false,
+            begun: None,
             has_failed: false,
         }
     }
@@ -274,7 +280,7 @@ impl Queues {
 
     fn transmit(&mut self, number: u32) -> bool {
         let pair = self.pair(number);
-        if pair.started == pair.posted.len() {
+        if pair.started == pair.posted.len() || pair.is_stalled {
             return false;
         }
         pair.started += 1;
@@ -350,11 +356,24 @@ impl Queues {
         Ok(Some(old))
     }
 
+    /// Has the queue pair take its next receive for a packet whose end is yet to come, if there is one.
+    pub(super) fn begin_packet(&mut self, number: u32) -> bool {
+        let pair = self.pairs.get_mut(&number).unwrap();
+        pair.begun = self
+            .receives
+            .get_mut(&pair.receives)
+            .unwrap()
+            .posted
+            .pop_front();
+        pair.begun.is_some()
+    }
+
     /// Puts a message into the queue pair's next receive, and says whether there was one.
     pub(super) fn accept(&mut self, number: u32, message: &[u8]) -> Result<bool, u32> {
         let pair = self.pairs.get_mut(&number).unwrap();
         let queue = self.receives.get_mut(&pair.receives).unwrap();
-        let Some(Receive { id, buffer }) = queue.posted.pop_front() else {
+        let Some(Receive { id, buffer }) = pair.begun.take().or_else(|| queue.posted.pop_front())
+        else {
             assert!(
                 pair.receives != number && !pair.card.is_iwarp,
                 "no receive is posted"

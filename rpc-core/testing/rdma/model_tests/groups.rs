@@ -83,6 +83,71 @@ fn links_that_are_not_read_hold_up_no_other_and_their_buffers_are_given_back_aft
 }
 
 #[test]
+fn stalled_peers_that_hold_every_send_buffer_hold_up_no_other_link() {
+    for (seed, card) in (0..).zip(CARDS) {
+        // With this limit the group gets no more buffers than it needs.
+        let memlock = Some(3 * MIB / 2);
+        let fabric = Fabric::new(seed, [Profile { memlock, ..card }; 2]);
+        let mut all = connect_many(&fabric, 25);
+        let mut spared = all.pop().unwrap();
+        let large = |count| {
+            let [mut sender, mut reader] = <[Traffic; 2]>::default();
+            sender.unsent = vec![vec![9; 8000]; count].into();
+            reader.expected = sender.unsent.clone();
+            [sender, reader]
+        };
+        let mut floods = Vec::from_iter(all.iter().map(|_| large(40)));
+        for (links, flood) in all.iter_mut().zip(&mut floods) {
+            fabric.stall(&links[0], true);
+            flood[0].turn(&mut links[0]).unwrap();
+            fabric.settle();
+        }
+        let group = &spared[0].handle().seat.group;
+        assert_eq!(group.with(|state| state.buffers.free), 0, "{}", card.name);
+        finish(
+            &fabric,
+            &mut spared,
+            &mut Traffic::pair(seed, [200; 2], 8000),
+        );
+        for (links, flood) in all.iter_mut().zip(&mut floods) {
+            fabric.stall(&links[0], false);
+            finish(&fabric, links, flood);
+            // The reader gives its last buffers back at its next look, as before it parks.
+            call(&fabric, links);
+        }
+    }
+}
+
+#[test]
+fn the_receives_of_peers_that_die_in_mid_packet_come_back_and_that_of_a_slow_one_is_left() {
+    let fabric = Fabric::new(0, [MLX5; 2]);
+    let [mut busy, mut slow] = [(); 2].map(|()| connect_again(&fabric));
+    let group = busy[1].handle().seat.group.clone();
+    let has_skipped = || group.with(|state| state.receives.has_skipped());
+    let at_first = fabric.pinned(1);
+    let dying = connect_again(&fabric);
+    assert!(fabric.begin_packet(&slow[1]));
+    // It stands for so many that they take every receive, and no completion tells of it.
+    while fabric.begin_packet(&dying[1]) {}
+    drop(dying);
+    fabric.settle();
+    for _ in 0..3 {
+        fabric.pass_time();
+        finish(&fabric, &mut busy, &mut Traffic::pair(0, [50; 2], 8000));
+    }
+    assert!(has_skipped());
+    // The first packet ends the one that was begun, and the second is newer than all the lost.
+    (0..2).for_each(|_| call(&fabric, &mut slow));
+    fabric.pass_time();
+    assert!(!has_skipped());
+    for _ in 0..100 {
+        fabric.pass_time();
+        call(&fabric, &mut busy);
+    }
+    assert!(fabric.pinned(1) <= at_first + at_first / 4);
+}
+
+#[test]
 fn a_peer_that_ignores_its_credits_ends_only_its_own_link() {
     let (fabric, [_client, mut link]) = connect(0, defaults());
     let mut other = connect_again(&fabric);

@@ -220,6 +220,33 @@ fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way() {
 }
 
 #[test]
+fn with_no_shared_queue_the_credit_of_lone_calls_still_rides_on_them() {
+    for seed in 0..20 {
+        let (fabric, mut links) = connect(seed, [IRDMA_ROCE; 2]);
+        let mut rng = Rng::with_seed(seed);
+        let mut call = |links: &mut [ModelLink; 2]| {
+            for link in links {
+                link.refresh();
+                while Traffic::small(0, 1).receive(link).unwrap() {}
+                // A handler may run in place, or after a flush.
+                if rng.bool() {
+                    link.flush().unwrap();
+                }
+                assert!(link.append_alone(&[48, 0], &[7; 48]));
+                link.flush().unwrap();
+                fabric.settle();
+            }
+        };
+        // These pay for the probe.
+        (0..3).for_each(|_| call(&mut links));
+        let before = links.each_ref().map(|link| link.counters().packets);
+        (0..100).for_each(|_| call(&mut links));
+        let after = links.each_ref().map(|link| link.counters().packets);
+        assert_eq!(after, before.map(|it| it + 100), "seed {seed}");
+    }
+}
+
+#[test]
 fn frames_share_a_packet_and_packets_share_a_doorbell() {
     for (batch, expected) in [(15, 1), (64, 4)] {
         for [packets, _, doorbells, _] in echo(MLX5, 40, batch) {

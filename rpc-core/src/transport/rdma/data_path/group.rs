@@ -27,7 +27,7 @@ use crate::sys::mutex::Mutex;
 use crate::sys::timer;
 use crate::types::Status;
 
-/// The buffers that a group always has for sending.
+/// The buffers that a group keeps for sending.
 const SEND_RESERVE: u32 = 16;
 
 /// How often idle buffers are given back.
@@ -68,6 +68,8 @@ pub(super) struct Place {
     pub(super) events: VecDeque<Event>,
     /// The packets among the events.
     pub(super) packets: u32,
+    /// Its queue pair holds no shared receive with a lower number than this.
+    pub(super) next_receive: u64,
     pub(super) is_armed: bool,
     pub(super) has_failed: bool,
     /// The buffers that the group keeps for this link alone.
@@ -103,8 +105,6 @@ pub(super) struct State<N: Nic> {
     pub(super) receives: SharedReceives,
     /// The sum over the places.
     pub(super) reserved: u32,
-    /// The links that wait for a buffer to send from.
-    pub(super) starved: Vec<Arc<Bell>>,
     pub(super) armed_links: u32,
     is_armed: bool,
     vain_events: u32,
@@ -166,7 +166,6 @@ impl<N: Nic> Group<N> {
                 buffers: Buffers::new(),
                 receives: SharedReceives::default(),
                 reserved: 0,
-                starved: Vec::new(),
                 armed_links: 0,
                 is_armed: false,
                 vain_events: 0,
@@ -270,7 +269,7 @@ impl<N: Nic> Group<N> {
         state.armed_links < armed
     }
 
-    /// Uses the free buffers: first for the receive queue, and then for links that wait.
+    /// Fills the shared receive queue from the free buffers.
     #[inline]
     pub(super) fn refill(&self, state: &mut State<N>) {
         if let Some(queue) = &self.shared
@@ -280,11 +279,6 @@ impl<N: Nic> Group<N> {
             if state.receives.refill(queue, &mut state.buffers, spare) {
                 state.want_more();
             }
-        }
-        if !state.starved.is_empty() && state.buffers.free > 0 {
-            state.starved.iter().for_each(|bell| bell.post());
-            state.woken.append(&mut state.starved);
-            state.has_errands = true;
         }
     }
 
@@ -369,10 +363,25 @@ impl<N: Nic> Group<N> {
                 state.growth = Growth::None;
             }
             state.receives.extra /= 2;
+            self.recover_receives(state);
             state.buffers.trim(state.needed() + state.receives.extra)
         });
         drop(idle);
         self.defer(UPKEEP, Self::keep_up);
+    }
+
+    /// Takes back the shared receives that queue pairs took with them when they were destroyed.
+    fn recover_receives(&self, state: &mut State<N>) {
+        let Some(queue) = &self.shared else { return };
+        if state.receives.has_skipped() {
+            // A queue pair that is gone may have left completions.
+            self.sort(state);
+            let places = state.places.iter().flatten();
+            let oldest = places.map(|place| place.next_receive).min();
+            (state.receives).reclaim(oldest.unwrap_or(u64::MAX), &mut state.buffers);
+            self.refill(state);
+        }
+        state.receives.settle_doubt(queue, &mut state.buffers);
     }
 }
 
@@ -389,7 +398,7 @@ impl<N: Nic> State<N> {
         place.expect("a seat keeps its place")
     }
 
-    /// The buffers without which some link could be left waiting for ever.
+    /// The buffers that the group keeps even while they are idle.
     pub(super) fn needed(&self) -> u32 {
         self.reserved + self.receives.depth + SEND_RESERVE
     }
@@ -404,14 +413,19 @@ impl<N: Nic> State<N> {
     fn deliver(&mut self, done: WorkCompletion, group: &Group<N>) {
         // The queue pair may be gone, so the id alone must tell whose the buffer is.
         let is_shared = done.id >= RECEIVE && done.id != lane::OWN_RECEIVE;
-        let buffer = is_shared.then(|| self.receives.complete(done.id));
+        let buffer = match is_shared.then(|| self.receives.complete(done.id - RECEIVE)) {
+            Some(None) => return,
+            buffer => buffer.flatten(),
+        };
         let Some(&(index, lane)) = self.routes.get(&done.queue_pair) else {
             return buffer.into_iter().for_each(|it| self.buffers.put_back(it));
         };
         let is_within_credit = self.place(index).packets < group.depths.receive;
         let event = match (done.status, buffer) {
             (0, Some(buffer)) if is_within_credit => {
-                self.place(index).packets += 1;
+                let place = self.place(index);
+                place.packets += 1;
+                place.next_receive = done.id - RECEIVE + 1;
                 Event::Packet(self.buffers.slot(buffer), done.detail)
             }
             (0, None) if done.id == lane::OWN_RECEIVE => Event::Received(lane, done.detail),

@@ -286,7 +286,8 @@ pub(crate) unsafe trait Nic: Send + Sync + Sized + 'static {
     ///
     /// # Safety
     ///
-    /// Each of those stays valid and untouched until it has completed, or the queue is dropped.
+    /// Each of those stays valid and untouched until it has completed, or the queue is dropped, or
+    /// the queue pair that took it.
     unsafe fn post_shared(queue: &Self::SharedQueue, receives: &[Receive]) -> usize;
 
     /// Hands over a batch of completions, and says whether that emptied the queue.

@@ -1,8 +1,9 @@
 //! Writes packets.
 //!
 //! A packet begins in a cell of the link's own buffer. If it outgrows that, it moves to a buffer of
-//! the group, which goes back when the send has completed. So a quiet link holds one buffer, and
-//! small packets never wait for another link.
+//! the group, which goes back when the send has completed. If the group has none, as when stalled
+//! peers hold them all, it takes the whole of the link's own. So a quiet link holds one buffer, and
+//! no link ever waits for another.
 
 use std::collections::VecDeque;
 use std::ptr;
@@ -53,6 +54,8 @@ pub(super) struct Outbox {
     pub(super) queue: SendQueue<Held>,
     /// The cells. That of a packet is free again once the packet has completed.
     pub(super) own: Slot,
+    /// They are in use until this many packets have completed, of which the last takes them all.
+    own_taken_until: u64,
     pub(super) borrowed: Option<Slot>,
     /// The memory of the open packet.
     open: Sge,
@@ -68,6 +71,7 @@ impl Outbox {
         Self {
             queue: SendQueue::new(depth, (depth / 4).min(MAX_UNSIGNALLED)),
             own,
+            own_taken_until: 0,
             borrowed: None,
             open: Sge::NONE,
             written: 0,
@@ -82,11 +86,12 @@ impl Outbox {
         self.room > 0
     }
 
-    /// Opens a packet with room for `len` bytes of frames, unless a buffer is lacking. The send
-    /// queue has room, and no packet is open.
+    /// Opens a packet with room for `len` bytes of frames, unless that must wait for earlier ones to
+    /// complete. The send queue has room, and no packet is open.
     #[inline]
     pub(super) fn open<N: Nic>(&mut self, len: usize, seat: &Seat<N>) -> bool {
-        if len > CELL - OVERHEAD || self.queue.len() >= CELLS {
+        let has_cell = self.queue.len() < CELLS && self.queue.completed >= self.own_taken_until;
+        if len > CELL - OVERHEAD || !has_cell {
             return self.enlarge(seat);
         }
         let cell = (self.queue.next % CELLS) as usize;
@@ -97,16 +102,20 @@ impl Outbox {
     /// Moves the packet from its cell, if it has begun, to a whole buffer.
     #[inline(never)]
     pub(super) fn enlarge<N: Nic>(&mut self, seat: &Seat<N>) -> bool {
-        let Some(slot) = seat.borrow() else {
-            return false;
+        let borrowed = seat.borrow();
+        let slot = match borrowed {
+            Some(slot) => slot,
+            None if self.queue.len() == 0 => {
+                self.own_taken_until = self.queue.next + 1;
+                self.own
+            }
+            None => return false,
         };
         if self.written > 0 {
             // SAFETY: both are this packet's alone, and hold at least that much.
-            unsafe {
-                ptr::copy_nonoverlapping(self.open.start, slot.sge.start, HEADER + self.written);
-            }
+            unsafe { ptr::copy(self.open.start, slot.sge.start, HEADER + self.written) };
         }
-        (self.borrowed, self.open, self.room) = (Some(slot), slot.sge, PACKET - OVERHEAD);
+        (self.borrowed, self.open, self.room) = (borrowed, slot.sge, PACKET - OVERHEAD);
         true
     }
 
@@ -178,7 +187,7 @@ impl Outbox {
         let holds = self.borrowed.is_some() || slice.is_some();
         let flags = Flags {
             inline: head.len <= self.inline && slice.is_none(),
-            signalled: holds,
+            signalled: holds || self.own_taken_until > self.queue.next,
         };
         let signalled = self.queue.push(head, Opcode::Send(tail), flags);
         if holds {

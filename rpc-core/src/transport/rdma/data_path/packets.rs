@@ -100,7 +100,25 @@ impl<N: Nic> Packets<N> {
 
     #[inline]
     fn open_with_any_credit(&mut self, len: usize) -> bool {
-        self.outbox.queue.has_room() && self.outbox.open(len, &self.inbox.seat)
+        if !self.outbox.queue.has_room() {
+            return false;
+        }
+        let is_open = self.outbox.open(len, &self.inbox.seat);
+        if !is_open {
+            self.ask_for_completion();
+        }
+        is_open
+    }
+
+    /// Sees to it that the link learns when its own buffer is free. If not even an empty packet can
+    /// be opened, a completion is on its way.
+    #[cold]
+    fn ask_for_completion(&mut self) {
+        if !self.outbox.queue.ends_signalled() && self.outbox.open(0, &self.inbox.seat) {
+            self.seal();
+            self.outbox.queue.signal_last();
+            self.changed = true;
+        }
     }
 
     #[inline]
@@ -158,6 +176,7 @@ impl<N: Nic> Packets<N> {
     #[inline(never)]
     pub(super) fn send_early(&mut self) {
         if self.fault.is_none() {
+            self.repost_if_urgent();
             self.seal();
             self.post();
         }
@@ -179,11 +198,7 @@ impl<N: Nic> Packets<N> {
             return self.wind_up();
         }
         self.changed = false;
-        // Reposting waits until the doorbell has rung, unless the peer is short of credit.
-        let spent = self.receives.spent.len() as u32;
-        if spent > 0 && self.credits.is_overdue_with(spent) {
-            self.repost();
-        }
+        self.repost_if_urgent();
         if self.has_remote {
             self.catch_up();
         }
@@ -209,6 +224,16 @@ impl<N: Nic> Packets<N> {
             self.seal();
         }
         self.has_remote = self.remote.is_behind() || self.pending.is_some();
+    }
+
+    /// Reposting waits until the doorbell has rung, unless one more packet from the peer would call
+    /// for a bare grant. The credit then rides on the packet that is about to go.
+    #[inline]
+    fn repost_if_urgent(&mut self) {
+        let spent = self.receives.spent.len() as u32;
+        if spent > 0 && self.credits.is_overdue_with(spent + 1) {
+            self.repost();
+        }
     }
 
     fn repost(&mut self) {
@@ -341,7 +366,7 @@ impl<N: Nic> Packets<N> {
         self.outbox.queue.complete(id);
         while let Some(held) = self.outbox.queue.take_completed() {
             (self.inbox.spent).extend(held.buffer.map(|slot| slot.index));
-            // Others may be waiting for the buffer, so the poll that returns it is not skipped.
+            // Others may be short of buffers, so the poll that returns it is not skipped.
             self.drained = false;
         }
     }

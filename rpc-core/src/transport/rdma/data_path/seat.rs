@@ -27,7 +27,7 @@ use crate::types::Status;
 pub(super) struct Bell {
     /// Its place has events. It is written under the group's lock.
     pub(super) has_events: AtomicBool,
-    /// Something that it waits for is there: a lane, a buffer or a registration.
+    /// Something that it waits for is there: a lane or a registration.
     has_mail: AtomicBool,
     has_fired: AtomicBool,
     waker: AtomicWaker,
@@ -36,12 +36,8 @@ pub(super) struct Bell {
 impl Bell {
     /// Tells the link of mail, and wakes it whether or not it is armed.
     pub(super) fn ring(&self) {
-        self.post();
-        self.wake();
-    }
-
-    pub(super) fn post(&self) {
         self.has_mail.store(true, Release);
+        self.wake();
     }
 
     pub(super) fn wake(&self) {
@@ -102,15 +98,12 @@ impl<N: Nic> Seat<N> {
         std::mem::take(&mut lock(&self.first))
     }
 
-    /// A buffer to send from. If there is none, the bell rings when there is.
+    /// A buffer to send from. If there is none, the group tries to get more.
     pub(super) fn borrow(&self) -> Option<Slot> {
         self.group.with(|state| {
             let slot = state.buffers.take();
             if slot.is_none() {
                 state.want_more();
-                if !state.starved.iter().any(|it| Arc::ptr_eq(it, &self.bell)) {
-                    state.starved.push(self.bell.clone());
-                }
             }
             slot
         })
@@ -223,6 +216,7 @@ fn sit_down<N: Nic>(
         bell: bell.clone(),
         events: VecDeque::new(),
         packets: 0,
+        next_receive: state.receives.taken,
         is_armed: false,
         has_failed: false,
         reserved: own,
@@ -248,6 +242,7 @@ impl<N: Nic> Drop for Seat<N> {
             let unread = place.events.iter().filter_map(Event::buffer);
             (unread.chain(first)).for_each(|slot| state.buffers.put_back(slot.index));
             state.reserved -= place.reserved;
+            state.receives.is_in_doubt = true;
             state.armed_links -= u32::from(place.is_armed);
             set_links(&self.group, state, self.group.members() - 1);
         });

@@ -18,7 +18,7 @@ pub(super) struct SendQueue<T> {
     /// The number of the next request.
     pub(super) next: u64,
     /// Every request below this number has completed.
-    completed: u64,
+    pub(super) completed: u64,
     /// How many requests have been pushed since the last signalled one, and how many may be.
     unsignalled: u32,
     signal_interval: u32,

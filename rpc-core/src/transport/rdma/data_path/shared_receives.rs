@@ -3,6 +3,13 @@
 //! Its links promise their peers more receives than it holds. Whoever polls the group replaces
 //! those that were taken, so a link that is not read holds up no other, and a sender that finds
 //! the queue empty is told by the NIC to try again.
+//!
+//! A queue pair takes a receive when a packet begins to arrive. If its peer dies before the end,
+//! that receive may never complete. So receives are numbered: a completion shows that all before it
+//! are taken, and that its own queue pair holds none of those. One that no live queue pair can hold
+//! is taken back.
+
+use std::collections::VecDeque;
 
 use super::buffers::Buffers;
 use super::nic::{Nic, RECEIVE, Receive};
@@ -14,9 +21,6 @@ const MAX_DEPTH: u32 = 512;
 /// Receives are posted this many at a time, so the queue is this much deeper.
 const BATCH: u32 = 8;
 
-/// Receives are numbered in these bits of their ids, above the index of the buffer.
-const NUMBERS: u32 = u32::MAX >> 1;
-
 #[derive(Default)]
 pub(super) struct SharedReceives {
     /// The credits that its links may grant, all told.
@@ -24,11 +28,13 @@ pub(super) struct SharedReceives {
     /// The depth that the group keeps buffers for, and what it has on top while they are spare.
     pub(super) depth: u32,
     pub(super) extra: u32,
-    /// The number of the next receive, and how many are posted. The queue is used in order, so a
-    /// completion shows that all before it are taken, even if their own completions were lost with
-    /// a queue pair, as they can be on mlx5.
-    next: u32,
-    posted: u32,
+    /// The receives that are known to be taken, and the buffers of those after them.
+    pub(super) taken: u64,
+    posted: VecDeque<u32>,
+    /// The numbers and buffers of those that are taken and have not completed.
+    skipped: Vec<(u64, u32)>,
+    /// A queue pair has gone, and may have taken one of those that count as posted.
+    pub(super) is_in_doubt: bool,
     batch: Vec<Receive>,
 }
 
@@ -46,17 +52,43 @@ impl SharedReceives {
         (self.promised, self.depth) = (links * window, Self::depth_for(links, window));
     }
 
-    /// Notes the end of a receive, and returns the index of its buffer.
+    /// Notes the end of a receive, and returns the index of its buffer, unless that was taken back.
     #[inline]
-    pub(super) fn complete(&mut self, id: u64) -> u32 {
-        let later = self.next.wrapping_sub((id >> 32) as u32).wrapping_sub(1) & NUMBERS;
-        self.posted = self.posted.min(later);
-        id as u32
+    pub(super) fn complete(&mut self, number: u64) -> Option<u32> {
+        while self.taken <= number {
+            let buffer = self.posted.pop_front()?;
+            self.taken += 1;
+            if self.taken > number {
+                return Some(buffer);
+            }
+            self.skipped.push((self.taken - 1, buffer));
+        }
+        let place = self.skipped.iter().position(|(it, _)| *it == number)?;
+        Some(self.skipped.swap_remove(place).1)
+    }
+
+    pub(super) fn has_skipped(&self) -> bool {
+        !self.skipped.is_empty()
+    }
+
+    /// Takes back those before `oldest`, the first that a live queue pair may hold.
+    pub(super) fn reclaim<N: Nic>(&mut self, oldest: u64, buffers: &mut Buffers<N>) {
+        let lost = self.skipped.extract_if(.., |(number, _)| *number < oldest);
+        lost.for_each(|(_, buffer)| buffers.put_back(buffer));
+    }
+
+    /// Posts one more, in case all the others are lost. Its completion would then show that.
+    pub(super) fn settle_doubt<N: Nic>(
+        &mut self,
+        queue: &N::SharedQueue,
+        buffers: &mut Buffers<N>,
+    ) {
+        self.is_in_doubt = self.is_in_doubt && self.post(queue, buffers, 1) == 0;
     }
 
     #[inline]
     pub(super) fn is_low(&self) -> bool {
-        self.posted + BATCH <= self.depth + self.extra
+        self.posted.len() as u32 + BATCH <= self.depth + self.extra
     }
 
     /// Posts what is missing, of which `spare` buffers may go beyond the depth. Says whether it
@@ -69,28 +101,38 @@ impl SharedReceives {
         spare: u32,
     ) -> bool {
         let mut is_short = false;
-        let now = self.depth + self.extra;
-        if self.next > 0 && self.posted < now / 4 {
+        let (now, posted) = (self.depth + self.extra, self.posted.len() as u32);
+        if self.taken > 0 && posted < now / 4 {
             let wanted = (2 * now).min(self.promised).min(MAX_DEPTH);
             let wanted = wanted.saturating_sub(self.depth).max(self.extra);
             is_short = wanted > spare;
             self.extra = wanted;
         }
         self.extra = self.extra.min(spare);
-        let missing = (self.depth + self.extra).saturating_sub(self.posted);
+        let missing = (self.depth + self.extra).saturating_sub(posted);
+        self.post(queue, buffers, missing) < missing || is_short
+    }
+
+    /// Posts up to `count`, and says how many.
+    fn post<N: Nic>(
+        &mut self,
+        queue: &N::SharedQueue,
+        buffers: &mut Buffers<N>,
+        count: u32,
+    ) -> u32 {
+        let (before, next) = (self.posted.len(), self.taken + self.posted.len() as u64);
         self.batch.clear();
-        self.batch.extend((0..missing).map_while(|place| {
-            let (slot, number) = (buffers.take()?, self.next.wrapping_add(place) & NUMBERS);
-            let id = RECEIVE | u64::from(number) << 32 | u64::from(slot.index);
-            let buffer = slot.sge;
-            Some(Receive { id, buffer })
-        }));
-        // SAFETY: the buffers were free, and are given to a link only on their completion. The
-        // group drops its queue before its buffers.
+        self.batch
+            .extend((next..next + u64::from(count)).map_while(|number| {
+                let slot = buffers.take()?;
+                self.posted.push_back(slot.index);
+                let (id, buffer) = (RECEIVE + number, slot.sge);
+                Some(Receive { id, buffer })
+            }));
+        // SAFETY: the buffers were free, and are used again only on their completion, or once the
+        // queue pair that took them is gone. The group drops its queue before its buffers.
         let accepted = unsafe { N::post_shared(queue, &self.batch) };
-        (self.batch[accepted..].iter()).for_each(|refused| buffers.put_back(refused.id as u32));
-        self.next = self.next.wrapping_add(accepted as u32);
-        self.posted += accepted as u32;
-        is_short || self.batch.len() < missing as usize
+        (self.posted.drain(before + accepted..)).for_each(|refused| buffers.put_back(refused));
+        accepted as u32
     }
 }
