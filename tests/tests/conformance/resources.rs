@@ -106,9 +106,13 @@ async fn closed_connections_leave_nothing_at_either_end(route: Route) {
                 .all(|(now, then)| *now <= then)
         })
         .await;
-        usage()
     };
-    let warm = churn(connections / 10).await;
+    churn(connections / 10).await;
+    // The connection that is left is busy at the end, and RDMA may give a busy one more buffers.
+    for _ in 0..300 {
+        client.ping().await;
+    }
+    let warm = usage();
     churn(connections).await;
     // RDMA's shared buffers go back after some seconds, as the connection that is left uses them.
     until(async || {

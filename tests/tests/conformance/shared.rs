@@ -169,9 +169,13 @@ async fn the_application_s_own_memory_arrives_whole_and_rdma_does_not_copy_it(ro
 
     let mut file = tempfile::tempfile().unwrap();
     (0..4).for_each(|id| file.write_all(&Blob::new(id, BLOCK).data).unwrap());
+    let options = memmap2::MmapOptions::new();
     // SAFETY: nothing else has the file.
-    let mapped = Pool::adopt(unsafe { memmap2::Mmap::map(&file) }.unwrap());
-    send(2, mapped.slice(2 * BLOCK..3 * BLOCK)).await;
+    let mappings = unsafe { [options.map_copy_read_only(&file), options.map(&file)] };
+    let [private, shared] = mappings.map(|mapping| Pool::adopt(mapping.unwrap()));
+    send(2, private.slice(2 * BLOCK..3 * BLOCK)).await;
+    // Before Linux 6.2 no device can register a mapping that is both shared and read-only.
+    (depot.take(0, BLOCK, shared.slice(..BLOCK)).await).unwrap();
 
     let alive = Arc::new(());
     let pool = Pool::from_memory(Arena(vec![9; MIB], alive.clone()), BLOCK).unwrap();

@@ -44,8 +44,11 @@ async fn a_lone_small_call_is_one_inline_send_and_one_doorbell_each_way(route: R
     const CALLS: u64 = 500;
     let (_server, client) = route.pair().await;
     // A method's first call carries its name.
-    client.ping().await;
     client.probe.work().await.unwrap();
+    // A connection's own receive queue starts with three, and grows with its first six packets.
+    for _ in 0..8 {
+        client.ping().await;
+    }
 
     let both = async || {
         let theirs = client.probe.work().await.unwrap();

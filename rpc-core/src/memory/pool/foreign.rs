@@ -52,6 +52,7 @@ impl Pool {
 
     /// Makes memory that is filled already, such as a mapped file, a pool of one frozen buffer.
     /// RDMA sends any slice of the result with no copy, if the memlock limit has room for all of it.
+    /// Before Linux 6.2, a read-only mapping must be private for that.
     ///
     /// ```
     /// let file = ringcall::Pool::adopt(vec![7; 1 << 20]);
