@@ -39,7 +39,7 @@ const SOFT_IWARP: u32 = 0x62_6d74;
 
 /// Its library takes one offset of a queue's mapping, 0x90000, to mean failure, and the kernel then
 /// offers that offset for every new queue. A first queue of this depth covers it for good.
-const COVERING_DEPTH: u32 = 16384;
+const COVERING_DEPTH: u32 = 32768;
 
 pub(crate) struct Card {
     pub(super) context: Arc<DeviceContext>,
