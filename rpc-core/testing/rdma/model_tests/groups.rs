@@ -98,7 +98,9 @@ fn stalled_peers_that_hold_every_send_buffer_hold_up_no_other_link() {
         };
         let mut floods = Vec::from_iter(all.iter().map(|_| large(40)));
         for (links, flood) in all.iter_mut().zip(&mut floods) {
-            call(&fabric, links);
+            // This returns the probe's credit.
+            let greeting = &mut [Traffic::small(0, 1), Traffic::small(1, 0)];
+            finish(&fabric, links, greeting);
             fabric.stall(&links[0], true);
             flood[0].turn(&mut links[0]).unwrap();
             fabric.settle();
