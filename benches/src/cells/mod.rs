@@ -9,9 +9,9 @@ use crate::contenders::ringcall_name;
 use crate::job::Transport::{self, Rdma, Shm, Tcp, UcxShm, UcxTcp};
 use crate::job::handler::Handler;
 use crate::job::load::Scenario::{
-    Appends, BesideBlocked, BesideReads, BesideStream, Blocks, Chat, Connect, Cut, Download, HandOver, Idle,
-    InTurn, Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead, Repeated, Stop,
-    Store, Upload, WriteAndRead,
+    Appends, BesideBlocked, BesideReads, BesideStream, Blocks, Chat, Connect, Cut, Download,
+    HandOver, Idle, InTurn, Kill, Neighbours, Nested, OpenLoop, Overload, OwnTime, RegionRead,
+    Repeated, Stop, Store, Upload, WriteAndRead,
 };
 use crate::job::load::{BASE, Blocking, CallerKind, Extra, Load, Placement, Stub};
 

@@ -127,7 +127,11 @@ async fn region_reads(job: &Job, into_own_buffer: bool) -> Result<Round> {
     let (size, all) = (job.load.size, message(region.size()));
     let start = Instant::now() + job.warm_up();
     let stop = start + job.length;
-    let batch = if job.transport == Transport::Shm { 64 } else { 1 };
+    let batch = if job.transport == Transport::Shm {
+        64
+    } else {
+        1
+    };
     let reader = tokio::spawn(async move {
         let (mut latencies, mut own) = (Vec::new(), vec![0; size]);
         for first in 0.. {
