@@ -55,3 +55,6 @@ pub(crate) fn floors(load: Load, transport: Transport, stub: Stub) -> &'static [
         _ => &["floor-shm"],
     }
 }
+
+/// The rows of the peer for RDMA. A target holds against the best of them.
+pub(crate) const RUAPC: [&str; 3] = ["ruapc-rdma", "ruapc-rdma-stock", "ruapc-rdma-unpinned"];

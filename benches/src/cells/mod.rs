@@ -58,6 +58,7 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
     let pooled = or(&["ringcall-shm-bare", "ringcall-shm-pooled"], &[]);
     let views = or(&["ringcall-shm-bare", "ringcall-shm-view", "ringcall-shm-view-encoded", "floor-bincode"], &[]);
     let tonic = or(&["tonic-tcp"], &[]);
+    let ruapc = or(&[], &baselines::RUAPC);
     let floating = Load { placement: Placement::Floating, ..BASE };
     let workers = |workers, load| Load { placement: Placement::Workers(workers), ..load };
     let in_turn = Load { scenario: InTurn, connections: 128, ..BASE };
@@ -73,9 +74,9 @@ pub(crate) fn all(rdma: bool) -> Vec<Cell> {
             cell("service", with(Extra::Service), 11, 40).beside(or(&["floor-shm", "iceoryx2-shm"], &["ib_send_lat"]))
                 .beside_bare(plain).beside(or(&["floor-tcp"], &[])),
             cell("lone", BASE, 11, 40).beside(or(&["iceoryx2-shm"], &["ib_send_lat"])).compare(plain, codecs).compare(every, proto)
-                .beside(or(&["ucp_am_lat-shm", "ucp_am_lat-tcp"], &[])),
-            cell("many", MANY, 7, 40).beside(or(&["iceoryx2-shm"], &["ib_send_bw"])).compare(plain, both).compare(every, proto),
-            cell("4k", sized(4 * KIB), 7, 30).beside(or(&["iceoryx2-shm"], &[])).compare(every, proto),
+                .beside(or(&["ucp_am_lat-shm", "ucp_am_lat-tcp"], &[])).beside(ruapc),
+            cell("many", MANY, 7, 40).beside(or(&["iceoryx2-shm"], &["ib_send_bw"])).compare(plain, both).compare(every, proto).beside(ruapc),
+            cell("4k", sized(4 * KIB), 7, 30).beside(or(&["iceoryx2-shm"], &[])).compare(every, proto).beside(ruapc),
             cell("rdma-model", of(OwnTime, BASE), 5, 40).beside(or(&["floor-rdma-model", "ringcall-rdma-model"], &[])),
             cell("idle", of(Idle, BASE), 1, 700).rows(every, ""),
         ]),

@@ -43,6 +43,9 @@ pub(super) fn named() -> Vec<Target> {
 
         target("lone", "ringcall-rdma", "p50_ns", AtMost(1.5)).times(&["ib_send_lat"]),
         target("many", "ringcall-rdma", "calls_per_s", AtLeast(3.0)).times(&["ib_send_bw"]),
+        target("lone", "ringcall-rdma", "p50_ns", AtMost(0.25)).times(&baselines::RUAPC),
+        target("4k", "ringcall-rdma", "p50_ns", AtMost(0.25)).times(&baselines::RUAPC),
+        target("many", "ringcall-rdma", "calls_per_s", AtLeast(4.0)).times(&baselines::RUAPC),
         target("rdma-model", "ringcall-rdma-model", "own_time_ns", AtMost(400.0)),
         target("plain-main", "ringcall-rdma-trait", "p50_ns", AtMost(2.0)).times(&["ib_send_lat"]),
         target("blocks", "ringcall-rdma-blocks", "calls_per_s", AtLeast(0.9)).times(&["ib_read_bw"]),
@@ -101,7 +104,7 @@ pub(super) fn named() -> Vec<Target> {
         let (own, ucx) = (&row(""), matches!(transport, UcxShm | UcxTcp));
         targets.extend([
             target("idle", own, "cpu_of_both_percent", AtMost(1.0)),
-            target("busy-64", own, "calls_per_s", AtLeast(if ucx { 0.7 } else { 0.5 })).times(&[&row("-one-connection")]),
+            target("busy-64", own, "calls_per_s", AtLeast(if ucx || transport == Rdma { 0.7 } else { 0.5 })).times(&[&row("-one-connection")]),
             target("rate-1k", own, "cpu_of_client_percent", AtMost(10.0)).above(&["floor-pacer"]),
             target("rate-1k", own, "cpu_of_server_percent", AtMost(10.0)),
             target("kill", own, "max_time_to_fail_ns", AtMost(100e6)),

@@ -1,6 +1,8 @@
 //! The other frameworks.
 
 mod iceoryx2;
+#[cfg(feature = "ruapc")]
+mod ruapc;
 mod tarpc;
 pub(super) mod tonic;
 
@@ -9,6 +11,8 @@ use super::contender::Contender;
 pub(super) fn contenders() -> Vec<Contender> {
     let files = [
         iceoryx2::contenders(),
+        #[cfg(feature = "ruapc")]
+        ruapc::contenders(),
         tarpc::contenders(),
         tonic::contenders(),
     ];
