@@ -350,6 +350,10 @@ impl Task {
         self.places.remove(&member.token());
         (self.places).extend(self.members.get(index).map(|moved| (moved.token(), index)));
         (member.in_epoll.iter()).for_each(|socket| self.sockets.remove(socket));
+        if self.members.len() == FEW {
+            self.sockets = Sockets::default();
+            (self.members.iter_mut()).for_each(|member| member.in_epoll = None);
+        }
         member.leave()
     }
 
