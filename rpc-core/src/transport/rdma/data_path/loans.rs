@@ -20,7 +20,7 @@ use crate::types::{Counters, Status};
 /// From this size, pooled bytes are not copied by the sender.
 pub(super) const LEND_THRESHOLD: usize = 4 << 10;
 
-/// From this size, a loan waits to be pulled. docs/rdma.md has the method.
+/// From this size, a loan waits to be pulled.
 pub(super) const PULL_THRESHOLD: usize = 64 << 10;
 
 /// The most buffers that one side has lent and not sent.

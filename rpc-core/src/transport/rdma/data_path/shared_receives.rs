@@ -110,7 +110,9 @@ impl SharedReceives {
         }
         self.extra = self.extra.min(spare);
         let missing = (self.depth + self.extra).saturating_sub(posted);
-        self.post(queue, buffers, missing) < missing || is_short
+        // More buffers would not help if the NIC refused those that it was offered.
+        self.post(queue, buffers, missing);
+        self.batch.len() < missing as usize || is_short
     }
 
     /// Posts up to `count`, and says how many.
