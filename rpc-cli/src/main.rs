@@ -44,7 +44,7 @@ struct Arguments {
 
 #[derive(Subcommand)]
 enum Command {
-    /// Say which transports work on this host, and how to mend the others
+    /// Say which transports work on this host, and how to fix the others
     Doctor(doctor::Options),
     /// Time calls that do nothing
     Ping(ping::Options),

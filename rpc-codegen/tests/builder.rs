@@ -264,6 +264,7 @@ fn a_bad_setting_is_an_error() {
             project.builder().run_to_completion("Echo.Sya"),
             "selects no method",
         ),
+        (project.builder().local("Ehco"), "selects no service"),
         (
             project.builder().views("Echo.Sya"),
             "no method and no message",

@@ -11,7 +11,6 @@ use tokio::sync::oneshot;
 use tokio::task::JoinHandle;
 
 use super::health::Progress;
-use super::order::Order;
 use super::resolver::{Found, Resolver};
 use super::runtime::Runtime;
 use super::subchannel::{Driver, Subchannel};
@@ -20,6 +19,7 @@ use crate::service::telemetry::Target;
 use crate::sys::dice::Dice;
 use crate::sys::fork::Generation;
 use crate::sys::lock;
+use crate::sys::tickets::Order;
 use crate::sys::timer::Clock;
 use crate::sys::watch::Watch;
 use crate::transport::Refusal;
@@ -37,6 +37,8 @@ pub(super) struct Balancer {
     pub(super) balanced: bool,
     pub(super) clock: Clock,
     pub(super) dice: Dice,
+    /// Keeps ordered calls in the order of their first polls, until a connection has them. One that
+    /// waits for a connection or a layer takes a ticket, as does each that comes while one is out.
     pub(super) order: Arc<Order>,
     pub(super) config: Arc<ChannelBuilder>,
     progress: Progress,

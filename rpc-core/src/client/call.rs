@@ -7,19 +7,21 @@ use std::task::{Context, Poll, ready};
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
+use futures_util::FutureExt;
 use futures_util::future::BoxFuture;
 use http::Extensions;
-use tokio::task::{JoinHandle, coop};
+use tokio::task::{JoinError, JoinHandle, coop};
+use tracing::Instrument;
 
 use super::Channel;
 use super::balancer::Balancer;
-use super::order::Ticket;
 use super::subchannel::{Carrier, InFlight, Subchannel, choose};
 use crate::connection::{Connection, Incoming, send_requests};
 use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Protocol, Reply, Urgency};
-use crate::service::middleware::{CallResult, watched};
+use crate::service::middleware::{CallResult, Next, watched};
 use crate::service::telemetry::Observation;
+use crate::sys::tickets::Ticket;
 use crate::types::deadline::{TimeLeft, before, inherited};
 use crate::types::nesting;
 use crate::types::{Code, MetadataMap, Method, Request, Response, Status, Streaming};
@@ -254,8 +256,8 @@ impl<'a> Untyped<'a> {
         if let Some(layers) = middleware.layers(self.method)
             && let Some(Ok(mut request)) = self.request.take()
         {
-            if self.method.ordered {
-                self.take_ticket(&mut request);
+            if self.method.ordered && !self.take_ticket(&mut request).is_due(None) {
+                return self.layers_in_turn(layers.clone(), request).map(|()| None);
             }
             let call = before(clock, deadline, layers.run(request));
             self.wait = Some(Wait::Boxed(Box::pin(async { call.await.map(Some) })));
@@ -388,8 +390,8 @@ impl<'a> Untyped<'a> {
             return Err(self.unsendable());
         };
         let ticket = self.take_ticket(&mut request);
-        let (channel, method, depth) = (self.channel.clone(), self.method, nesting::depth());
-        let task = self.channel.balancer.spawn(async move {
+        let (channel, method) = (self.channel.clone(), self.method);
+        self.go_on_in_task(async move {
             let ready = async {
                 channel.balancer.connect().await?;
                 ticket.due().await;
@@ -400,12 +402,41 @@ impl<'a> Untyped<'a> {
             drop(ticket);
             let mut call = channel.call(method, Ok(request), |it| it).continued();
             call.untyped.has_task = true;
-            poll_fn(|cx| nesting::at(depth, || Pin::new(&mut call).poll(cx))).await
-        });
+            call.await
+        })
+    }
+
+    /// The same for the layers. In them a call could take a permit that an earlier one waits for.
+    #[cold]
+    fn layers_in_turn(&mut self, layers: Next, mut request: Request<Body>) -> Result<(), Status> {
+        let ticket = self.take_ticket(&mut request);
+        let (clock, deadline) = (self.channel.balancer.clock, request.context.deadline());
+        // The channel's own timeout may be among the layers, and must cover the wait too.
+        let timeout = self.channel.balancer.config.timeout;
+        let timeout = timeout.and_then(|timeout| clock.now().checked_add(timeout));
+        let deadline = deadline.into_iter().chain(timeout).min();
+        self.go_on_in_task(async move {
+            let due = before(clock, deadline, ticket.due().map(Ok)).await;
+            due.map_err(Status::never_ran)?;
+            drop(ticket);
+            before(clock, deadline, layers.run(request)).await
+        })
+    }
+
+    fn go_on_in_task(
+        &mut self,
+        rest: impl Future<Output = CallResult> + Send + 'static,
+    ) -> Result<(), Status> {
+        let (mut rest, depth) = (Box::pin(rest), nesting::depth());
+        let rest = poll_fn(move |cx| nesting::at(depth, || rest.as_mut().poll(cx)));
+        let task = self.channel.balancer.spawn(rest.in_current_span());
         let mut task = AbortOnDrop(task.ok_or_else(super::balancer::no_runtime)?);
         self.wait = Some(Wait::Boxed(Box::pin(async move {
-            let stopped = |_| Status::unavailable("the channel's runtime has stopped");
-            (&mut task.0).await.map_err(stopped)?.map(Some)
+            match (&mut task.0).await.map_err(JoinError::try_into_panic) {
+                Ok(result) => result.map(Some),
+                Err(Ok(panic)) => std::panic::resume_unwind(panic),
+                Err(Err(_)) => Err(Status::unavailable("the channel's runtime has stopped")),
+            }
         })));
         Ok(())
     }

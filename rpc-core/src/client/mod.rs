@@ -12,7 +12,6 @@ mod happy_eyeballs;
 mod health;
 pub mod inspect;
 mod middleware;
-mod order;
 mod resolver;
 mod runtime;
 mod subchannel;

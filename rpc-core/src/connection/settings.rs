@@ -95,7 +95,8 @@ macro_rules! shared_setters {
 
         /// Trusts a shared-memory peer even if it has another user or PID namespace: its buffers
         /// are used in place, and it can read all that the connection's `alloc` gives. By default
-        /// bytes are copied to and from such a peer.
+        /// bytes are copied to and from such a peer. A trusted peer also maps the regions that are
+        /// exposed to it, and the kernel then enforces neither their rights nor their end.
         pub fn trust_shared_memory(mut self, trust: bool) -> Self {
             self.settings.transports.trust_shared_memory = trust;
             self

@@ -5,7 +5,7 @@ use std::task::{Wake, Waker};
 use std::time::{Duration, Instant};
 
 use super::{Connection, LinkOwner, State};
-use crate::protocol::Key;
+use crate::protocol::{Key, TURNOVER};
 use crate::sys::timer::{Alarm, Clock};
 use crate::sys::{clock, deferred_drop};
 use crate::types::Status;
@@ -223,6 +223,12 @@ impl State {
             return self.close(Status::resource_exhausted(format!(
                 "the client has held part of max_buffered_bytes for {stall:?}, and has neither sent \
                  the message that it began nor read its replies"
+            )));
+        }
+        if self.protocol.trickles(self.timers.beat) {
+            return self.close(Status::resource_exhausted(format!(
+                "other clients wait for max_buffered_bytes, and this one has taken more than \
+                 {TURNOVER:?} to send or read what it holds of that"
             )));
         }
         self.protocol.heartbeat(&mut *self.link);

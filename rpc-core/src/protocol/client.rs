@@ -84,7 +84,7 @@ impl Protocol {
         let lane = method.ordered.then(|| self.lanes.of(method.service()));
         // The frame goes first, so that the rest is done while it is on its way.
         if let Some(payload) = message.filter(|_| !state.sends_stream && !self.has_backlog())
-            && lane.is_none_or(|lane| self.lanes.is_empty(lane))
+            && lane.is_none_or(|lane| self.is_clear(lane))
             && let weight = payload.len() + OVERHEAD + cost_of(metadata)
             && self.credit.covers(weight)
             && let Some(place) = self.client.place_for(state.depth)
@@ -102,7 +102,7 @@ impl Protocol {
             if whole.write(wire, &mut state, encoder, self.limits.metadata) {
                 state.note_written(true);
                 let key = self.insert(state);
-                self.take_id(key, place, weight, Ask::None).is_one_way = method.one_way;
+                self.take_id(key, place, weight, Ask::None, (method.one_way, lane));
                 if method.one_way {
                     self.one_way.note_written(key);
                 }
@@ -196,31 +196,37 @@ impl Protocol {
     }
 
     #[inline]
-    fn take_id(&mut self, key: Key, place: Place, weight: usize, ask: Ask) -> &mut CallId {
+    fn take_id(
+        &mut self,
+        key: Key,
+        place: Place,
+        weight: usize,
+        ask: Ask,
+        (is_one_way, lane): (bool, Option<Lane>),
+    ) {
         let id = self.client.free_ids.pop().expect("`next_id` has made one");
         self.client.ids.add(place, 1);
         self.credit.spend(weight);
-        let taken = &mut self.call_ids[id as usize];
-        *taken = CallId {
+        lane.inspect(|lane| self.lanes.take_id(*lane));
+        self.call_ids[id as usize] = CallId {
             in_use: true,
             call: Some(key),
             weight,
             place,
             ask,
-            is_one_way: false,
+            is_one_way,
+            lane,
         };
-        taken
     }
 
     /// Frees an id that the server is done with, or never saw, and offers it to the next call.
     #[inline(always)]
     pub(super) fn free_id(&mut self, id: u32) {
         let freed = std::mem::take(&mut self.call_ids[id as usize]);
-        let mut is_in_lane = false;
         if let Some(key) = freed.call
             && let Some(call) = self.calls.get(key)
         {
-            (call.state.id, is_in_lane) = (None, call.state.lane.is_some());
+            call.state.id = None;
             wake(&mut call.sender, &mut self.woken);
             if call.queues.is_some() {
                 self.clear_outbox(key);
@@ -232,9 +238,10 @@ impl Protocol {
         self.credit.refund(freed.weight);
         self.client.ids.remove(freed.place, 1);
         self.client.free_ids.push(id);
-        // The server may have refused an ordered call before all of it was written.
-        if let Some(key) = freed.call.filter(|_| is_in_lane) {
-            self.leave_lane(key);
+        if let Some(lane) = freed.lane {
+            // The server may have refused the call before all of it was written.
+            freed.call.inspect(|key| self.leave_lane(*key));
+            self.free_id_of(lane);
         }
         self.admit();
     }
@@ -282,15 +289,16 @@ impl Protocol {
     /// Gives a queued call an id, and credit or else the right to ask.
     fn let_go(&mut self, key: Key, place: Place, class: Class, weight: usize) {
         let (id, is_covered) = (self.next_id(), self.credit.covers(weight));
+        let mode = (self.calls.get(key)).map(|call| (call.state.is_one_way, call.state.lane));
+        let mode = mode.unwrap_or_default();
         if is_covered {
-            self.take_id(key, place, weight, Ask::None);
+            self.take_id(key, place, weight, Ask::None, mode);
         } else {
-            self.take_id(key, place, 0, Ask::Waiting(class));
+            self.take_id(key, place, 0, Ask::Waiting(class), mode);
             self.credit.begin_ask(class);
         }
         if let Some(call) = self.calls.get(key) {
             call.state.id = Some(id);
-            self.call_ids[id as usize].is_one_way = call.state.is_one_way;
             match is_covered {
                 true => call.queues().send_window = weight,
                 false => call.queues().outbox.push_front(Item::ask(weight)),

@@ -167,6 +167,18 @@ impl Protocol {
         }
     }
 
+    /// On a closed connection, frees all of the credit's memory but what the requests that are left
+    /// may be in.
+    pub(super) fn shrink_credit(&mut self) {
+        let credit = &mut self.credit;
+        if self.calls.len() == 0 {
+            *credit = Credit::default();
+        } else if let Some(charge) = &mut credit.charge {
+            let needed = credit.used.max(SHARE);
+            charge.release(std::mem::replace(&mut credit.limit, needed) - needed);
+        }
+    }
+
     fn send_credit(&mut self, bytes: usize) {
         let frame = Header::new(Kind::Credit, 0, 0).to_payload(&frame::length(bytes));
         self.control.push_back(frame);

@@ -121,7 +121,7 @@ pub(crate) struct Binding {
     #[prost(bool, tag = "6")]
     pub(super) ordered: bool,
     #[prost(bool, tag = "7")]
-    pub(super) one_way: bool,
+    pub(crate) one_way: bool,
 }
 
 impl Binding {

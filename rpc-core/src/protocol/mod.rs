@@ -15,6 +15,7 @@ mod item;
 mod metadata_table;
 mod one_way;
 mod order;
+mod progress;
 mod receive;
 mod region;
 mod send;
@@ -32,10 +33,11 @@ use std::time::Instant;
 
 pub(crate) use batch::{Packer, StreamItem, Unpacker};
 pub(crate) use call::Key;
-use call::{Ask, Queues, Received, Table};
+use call::{Ask, Received, Table};
 pub(crate) use client::{Reply, Urgency};
 pub(crate) use fields::Binding;
 pub(crate) use frame::{HEADER, violation};
+pub(crate) use progress::TURNOVER;
 pub use region::one_sided::Completion;
 pub(crate) use region::one_sided::{Action, OneSided, Reach, RemoteKey, Work};
 pub(crate) use region::{Command, Mapping};
@@ -97,13 +99,7 @@ struct CallId {
     /// On a client, it is kept here since it lasts as long as the id.
     ask: Ask,
     is_one_way: bool,
-}
-
-/// Whether part of a large message has moved since the last heartbeat.
-#[derive(Default)]
-struct Progress {
-    received: bool,
-    sent: bool,
+    lane: Option<order::Lane>,
 }
 
 /// One side of one connection.
@@ -132,7 +128,7 @@ pub(crate) struct Protocol {
     loans: VecDeque<(Ticket, usize, Option<u64>)>,
     fetches: HashMap<u64, assembly::Fetch>,
     serial: u64,
-    progress: Progress,
+    progress: progress::Progress,
 
     client: client::Client,
     server: server::Server,
@@ -167,7 +163,7 @@ impl Protocol {
             loans: VecDeque::new(),
             fetches: HashMap::new(),
             serial: 0,
-            progress: Progress::default(),
+            progress: Default::default(),
             client: client::Client::new(limits.calls),
             server: server::Server::default(),
             regions: region::Regions::default(),
@@ -238,7 +234,6 @@ impl Protocol {
     /// since the last.
     pub(crate) fn tidy(&mut self) -> bool {
         self.calls.shrink();
-        let Progress { received, sent } = std::mem::take(&mut self.progress);
         if self.side == Side::Client {
             self.return_credit();
             return false;
@@ -249,27 +244,7 @@ impl Protocol {
             self.call_ids.shrink_to(call::KEPT);
             self.server.shrink();
         }
-        let any = |is: fn(&Queues) -> bool| {
-            let mut calls = self.calls.iter();
-            calls.any(|(_, call)| call.queues.as_deref().is_some_and(is))
-        };
-        let unsent = self.account.unsent();
-        let sent = sent | (unsent < std::mem::replace(&mut self.server.unsent, unsent));
-        let is_fetching = self.waiting.promised > 0 || !self.fetches.is_empty();
-        let awaits_request = is_fetching || any(|queues| queues.assembly.is_some());
-        let awaits_reader = unsent > 0 || (any(Queues::is_withheld) && self.others_wait());
-        (awaits_request && !received) || (awaits_reader && !sent)
-    }
-
-    /// Notes that the link has moved part of a loan, one way or the other.
-    #[inline]
-    pub(crate) fn link_moved(&mut self) {
-        (self.progress.received, self.progress.sent) = (true, true);
-    }
-
-    /// Whether another connection waits for the server's memory.
-    pub(crate) fn others_wait(&self) -> bool {
-        self.account.others_wait()
+        self.has_stalled()
     }
 
     /// Fails every call, because the link has gone.
@@ -284,9 +259,6 @@ impl Protocol {
         }
         self.fetches.clear();
         self.waiting.clear();
-        if self.side == Side::Server {
-            self.credit = Default::default();
-        }
         self.close_regions();
         self.control.clear();
         self.sending.clear();

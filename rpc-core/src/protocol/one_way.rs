@@ -106,6 +106,7 @@ impl Protocol {
         self.send_releases(false);
         if self.one_way.is_closed {
             self.woken.push(self.waiting.waker.clone());
+            self.shrink_credit();
         }
     }
 
@@ -190,5 +191,6 @@ impl Protocol {
                 self.stop(key, status.clone());
             }
         }
+        self.shrink_credit();
     }
 }

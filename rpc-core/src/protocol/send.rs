@@ -323,6 +323,7 @@ impl Protocol {
                     }
                     Step::Done => {
                         self.progress.sent |= cost > UNCHARGED;
+                        self.progress.finished += if cost > UNCHARGED { cost } else { 0 };
                         (written, put_off) = (written + cost.min(wire.max_frame()), 0);
                         is_done = true;
                     }

@@ -46,8 +46,6 @@ pub(super) struct Server {
     pub(super) accepted: Queue,
     /// Those that have waited for memory for their replies, and have it now.
     pub(super) reserved: VecDeque<Key>,
-    /// The bytes of unsent replies at the last heartbeat.
-    pub(super) unsent: usize,
 }
 
 impl Server {

@@ -260,7 +260,9 @@ impl Protocol {
     pub(super) fn forget_promise(&mut self, key: Key) {
         if let Some(call) = self.calls.get(key).filter(|call| call.state.is_promised) {
             call.state.is_promised = false;
-            self.waiting.promised -= std::mem::take(&mut call.queues().promised);
+            let bytes = std::mem::take(&mut call.queues().promised);
+            self.waiting.promised -= bytes;
+            self.progress.finished += bytes;
         }
     }
 }

@@ -28,14 +28,19 @@ impl Shared {
         });
         let grace = self.config.max_connection_age_grace;
         let end = age.zip(grace).map(|(age, grace)| age.saturating_add(grace));
-        tokio::select! {
-            biased;
-            () = self.greet_and_serve(socket, age) => {}
-            () = after(clock, end) => tracing::debug!("closed a connection after its age and grace"),
-        }
+        let cut = async {
+            after(clock, end).await;
+            tracing::debug!("closed a connection after its age and grace");
+        };
+        self.greet_and_serve(socket, age, cut).await;
     }
 
-    async fn greet_and_serve(self: &Arc<Self>, socket: Socket, age: Option<Duration>) {
+    async fn greet_and_serve(
+        self: &Arc<Self>,
+        socket: Socket,
+        age: Option<Duration>,
+        cut: impl Future<Output = ()>,
+    ) {
         let settings = &self.config.settings;
         let clock = socket.clock();
         let ready_by = clock::after(clock.now(), settings.hello_timeout);
@@ -67,12 +72,13 @@ impl Shared {
                         () = aged => {}
                     }
                 };
-                self.drive(established, unwanted).await;
+                self.drive(established, unwanted, cut).await;
             }
             #[cfg(feature = "grpc")]
             Ok(Accepted::Http2(http)) => {
                 let stopping = self.shutdown.signalled();
-                Box::pin(super::grpc::carry(self, http, ready_by, stopping, aged)).await;
+                let carried = Box::pin(super::grpc::carry(self, http, ready_by, stopping, aged));
+                futures_util::future::select(carried, pin!(cut)).await;
             }
             #[cfg(feature = "http")]
             Ok(Accepted::Http1(http)) => {
@@ -83,7 +89,8 @@ impl Shared {
                         () = aged => {}
                     }
                 };
-                Box::pin(super::http::carry(self, http, draining)).await;
+                let carried = Box::pin(super::http::carry(self, http, draining));
+                futures_util::future::select(carried, pin!(cut)).await;
             }
             Err(reason) => {
                 if let Some(suppressed) = self.turned_away.admit(Instant::now()) {
@@ -94,11 +101,12 @@ impl Shared {
     }
 
     /// Carries a connection that has had its hello. Once it is `unwanted`, its client is asked to
-    /// make new calls elsewhere.
+    /// make new calls elsewhere. `cut` closes it, but the one-way calls that have arrived still run.
     pub(super) async fn drive(
         self: &Arc<Self>,
         mut established: Established,
         unwanted: impl Future<Output = ()>,
+        cut: impl Future<Output = ()>,
     ) {
         let open = self.open(&mut established.peer);
         let settings = &self.config.settings;
@@ -111,20 +119,27 @@ impl Shared {
         let dispatchers = Arc::new(InFlight::default());
         let dispatcher = Dispatcher::new(self.clone(), connection.clone(), dispatchers.clone());
         let last = dispatcher.copy();
-        let mut driven = pin!(connection::drive(connection.clone(), companion, dispatcher));
-        let send_away = async {
-            unwanted.await;
-            connection.lock().ask_to_leave();
-            pending().await
+        let carried = async {
+            let mut driven = pin!(connection::drive(connection.clone(), companion, dispatcher));
+            let send_away = async {
+                unwanted.await;
+                connection.lock().ask_to_leave();
+                pending().await
+            };
+            tokio::select! {
+                biased;
+                reason = &mut driven => reason,
+                () = self.shutdown.signalled() => {
+                    connection.lock().go_away();
+                    driven.await
+                }
+                never = send_away => never,
+            }
         };
         let reason = tokio::select! {
             biased;
-            reason = &mut driven => reason,
-            () = self.shutdown.signalled() => {
-                connection.lock().go_away();
-                driven.await
-            }
-            never = send_away => never,
+            reason = carried => reason,
+            () = cut => Status::unavailable("the connection has outlived its age and grace"),
         };
         open.close();
         connection::drain(&connection, last).await;

@@ -131,6 +131,14 @@ impl Dispatcher {
     fn bind(&self, new: &Binding) -> Option<Served> {
         let routes = &self.server.config.routes;
         let found = routes.find((&new.service, &new.name), Some(new.shape()), &new.codec);
+        // Such a call cannot be cancelled and outlives its connection, which is the server's choice.
+        let found = found.and_then(|route| match new.one_way && !route.method.one_way {
+            true => Err(Status::unimplemented(format!(
+                "{} is one-way on the client, but not on the server; upgrade servers first",
+                route.method
+            ))),
+            false => Ok(route),
+        });
         let served = found.as_ref().ok().map(|route| Served {
             replies: route.reply_size.clone(),
             is_ordered: route.method.ordered,

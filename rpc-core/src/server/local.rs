@@ -45,7 +45,10 @@ impl Routes {
         let service = Confined(Some(SendWrapper::new(service.clone())));
         let way = Arc::new((service, handler, method));
         self.add(method, &way, |way, request| match way.0.get() {
-            Some(service) => Either::Left(SendWrapper::new(way.1(service.clone(), request))),
+            // Another thread leaks the box. Freeing a pinned future without dropping it is unsound.
+            Some(service) => {
+                Either::Left(SendWrapper::new(Box::pin(way.1(service.clone(), request))))
+            }
             None => Either::Right(ready(Err(misplaced(way.2)))),
         });
     }

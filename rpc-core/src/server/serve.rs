@@ -107,7 +107,8 @@ impl Server {
 #[cfg(feature = "rdma-model")]
 impl Server {
     pub(crate) async fn serve_only(self, established: transport::Established) {
-        self.shared.drive(established, std::future::pending()).await;
+        let never = std::future::pending;
+        self.shared.drive(established, never(), never()).await;
     }
 }
 

@@ -22,11 +22,17 @@ const LIMITS: Limits = Limits {
     buffered: 2 * MAX_MESSAGE,
 };
 
-static METHODS: [Method; 4] = [
+static METHODS: [Method; 8] = [
     Method::new("fuzz", "a", Shape::new(false, false), "raw"),
     Method::new("fuzz", "b", Shape::new(true, false), "raw"),
     Method::new("fuzz", "c", Shape::new(false, true), "raw"),
     Method::new("fuzz", "d", Shape::new(true, true), "raw"),
+    Method::new("fuzz", "e", Shape::Unary, "raw").ordered(),
+    Method::new("fuzz", "f", Shape::Unary, "raw").one_way(),
+    Method::new("fuzz", "g", Shape::Unary, "raw")
+        .ordered()
+        .one_way(),
+    Method::new("other", "h", Shape::Unary, "raw").ordered(),
 ];
 
 /// The first byte chooses the side and the link. The rest is steps of the peer and of this side.
@@ -215,7 +221,7 @@ impl Victim {
     }
 
     fn open(&mut self, choice: u8, input: &mut Input<'_>, link: &mut dyn Link) {
-        let method = &METHODS[usize::from(choice % 4)];
+        let method = &METHODS[usize::from(choice & 3 | choice >> 3 & 4)];
         let (shape, left) = (method.shape(), Duration::from_millis(100));
         let sending = shape.streams_requests();
         let message = (!sending).then(|| zeros(input.size(MAX_MESSAGE)).into());

@@ -14,6 +14,10 @@ trait Methods {
     async fn other_twin(&self) -> Result<(), Status>;
     #[rpc(fast)]
     async fn unknown_option(&self) -> Result<(), Status>;
+    #[rpc(one_way)]
+    async fn answered(&self) -> Result<u32, Status>;
+    #[rpc(one_way)]
+    async fn streamed(&self, items: ringcall::Streaming<u32>) -> Result<(), Status>;
     type Key;
 }
 

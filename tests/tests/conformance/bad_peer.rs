@@ -10,8 +10,8 @@ use tokio::io::AsyncWriteExt;
 
 use crate::harness::{Client, KIB, MIB, Remote, Route, assert_mentions, endless, until};
 use crate::mock::{
-    ASK, BATCH, CHUNK, CREDIT, DEADLINE, GO_AWAY, HEADERS, LAST, LOAN, MESSAGE, Mock, OPEN, RUN,
-    SPLIT, WINDOW, bind, frame, length,
+    ASK, BATCH, CHUNK, CREDIT, DEADLINE, GO_AWAY, HEADERS, LAST, LOAN, MESSAGE, Mock, OPEN,
+    RELEASE, RUN, SPLIT, WINDOW, bind, frame, length,
 };
 
 on!([socket_file: SocketFile, tcp: Tcp] [
@@ -71,7 +71,8 @@ async fn a_malformed_frame_ends_its_connection_with_the_reason(route: Route) {
         (vec![frame(HEADERS, OPEN | DEADLINE, 0, b"1")], "deadline"),
         (vec![frame(HEADERS, OPEN, u32::MAX, b"")], "more calls"),
         (vec![frame(HEADERS, OPEN, 0, b"\xff\xff")], "metadata"),
-        (vec![frame(GO_AWAY, 0, 0, b"")], "unexpected"),
+        (vec![frame(RELEASE, 0, 0, b"")], "unexpected"),
+        (vec![frame(GO_AWAY, 0, 0, b""), open()], "makes no more"),
         (vec![open(), open()], "running"),
         (vec![open(), length(WINDOW, 0, 0, u64::MAX)], "window"),
         (vec![open(), length(MESSAGE, SPLIT, 0, u64::MAX)], "limit"),

@@ -1,4 +1,4 @@
-//! A peer that speaks the wire format of docs/wire.md by hand, and so can get it wrong.
+//! A peer that speaks the wire format of rpc-core/WIRE.md by hand, and so can get it wrong.
 
 use std::fs::File;
 use std::io::{self, IoSliceMut};
@@ -24,6 +24,7 @@ pub(crate) const GO_AWAY: u8 = 11;
 const CLOSE: u8 = 12;
 pub(crate) const BATCH: u8 = 18;
 pub(crate) const ASK: u8 = 21;
+pub(crate) const RELEASE: u8 = 23;
 pub(crate) const CREDIT: u8 = 22;
 
 pub(crate) const OPEN: u8 = 1;

@@ -9,6 +9,7 @@ use futures_util::{FutureExt, poll};
 use ringcall::{Bytes, Channel, Code, ServerBuilder, Status};
 use ringcall_tests::role::Settings;
 use tokio::sync::{Semaphore, mpsc};
+use tower::limit::ConcurrencyLimitLayer;
 
 use crate::harness::{Client, KIB, Local, MIB, Route, assert_mentions, failure};
 
@@ -23,6 +24,9 @@ on_any_transport!(
     a_balanced_channel_refuses_ordered_calls_and_its_members_take_them,
     a_one_way_call_ends_before_its_handler_and_a_flood_is_held_back,
     one_way_calls_wait_for_a_server_at_its_max_calls,
+    one_way_calls_that_have_arrived_outlive_the_age_and_grace_of_their_connection,
+    only_the_server_makes_a_method_one_way,
+    a_channels_timeout_covers_the_wait_for_an_earlier_call_in_a_layer,
 );
 
 #[ringcall::service]
@@ -150,7 +154,9 @@ async fn the_order_holds_while_connecting_and_through_layers(route: Route) {
             tokio::time::sleep(pause).then(|()| tower::ServiceExt::oneshot(next, request))
         })
     });
-    let log = LogClient::from(layered.layer(dawdle).connect().await.unwrap());
+    // A call that overtook another would get the only permit, and wait for that one.
+    let layered = layered.layer(dawdle).layer(ConcurrencyLimitLayer::new(1));
+    let log = LogClient::from(layered.connect().await.unwrap());
     let mut calls = Vec::from_iter((0..25).map(|number| log.append(number, data(number))));
     try_join_all(&mut calls).await.unwrap();
     assert_eq!(rig.take(25).await, Vec::from_iter(0..25));
@@ -232,4 +238,51 @@ async fn one_way_calls_wait_for_a_server_at_its_max_calls(route: Route) {
     let mut seen = rig.take(50).await;
     seen.sort_unstable();
     assert!(seen.into_iter().eq(0..50));
+}
+
+async fn one_way_calls_that_have_arrived_outlive_the_age_and_grace_of_their_connection(
+    route: Route,
+) {
+    let mut rig = Rig::new(route, |server| {
+        let server = server.max_connection_age(Duration::from_secs(1));
+        server.max_connection_age_grace(Duration::from_millis(10))
+    })
+    .await;
+    let log = rig.connect().await;
+    let mut paused = log.pause();
+    assert!(poll!(&mut paused).is_pending());
+    log.post(7, Bytes::new()).await.unwrap();
+    failure(paused.await, Code::Unavailable);
+    assert_eq!(rig.take(1).await, [7]);
+}
+
+mod changed {
+    #[ringcall::service]
+    pub(super) trait Log {
+        #[rpc(one_way)]
+        async fn pause(&self) -> Result<(), ringcall::Status>;
+    }
+}
+
+async fn only_the_server_makes_a_method_one_way(route: Route) {
+    let rig = Rig::new(route, |it| it).await;
+    let log = rig.connect().await;
+    let changed = changed::LogClient::from(log.as_ref().clone());
+    changed.pause().await.unwrap();
+    // This would wait behind it for ever, as would the server's end.
+    log.append(1, Bytes::new()).await.unwrap();
+    drop((log, changed, rig.server.shutdown));
+    rig.server.serving.await.unwrap().unwrap();
+}
+
+async fn a_channels_timeout_covers_the_wait_for_an_earlier_call_in_a_layer(route: Route) {
+    let rig = Rig::new(route, |it| it).await;
+    let channel = Settings::default().channel(&rig.server.address);
+    let channel = channel.timeout(Duration::from_millis(20));
+    let log = LogClient::from(channel.layer(ConcurrencyLimitLayer::new(0)).lazy());
+    let log = log.max_decoding_message_size(KIB);
+    // The first is polled only once, so it stays in the layers.
+    let mut first = log.append(0, Bytes::new());
+    assert!(poll!(&mut first).is_pending());
+    failure(log.append(1, Bytes::new()).await, Code::DeadlineExceeded);
 }

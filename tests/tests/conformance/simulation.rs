@@ -111,6 +111,8 @@ fn the_same_seed_gives_the_same_run() {
 fn deadlines_keepalives_and_reconnects_go_by_simulated_time() {
     let mut sim = cluster(0);
     sim.client("client", async {
+        // Hosts start in a random order.
+        tokio::time::sleep(Duration::from_millis(100)).await;
         let work = connect(Channel::builder("a:7000"));
         let (_, first) = work.work(0).await?;
         let began = turmoil::elapsed();

@@ -12,6 +12,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
 use super::{STREAM_WINDOW, narrow};
 use crate::connection::Settings;
 use crate::memory::budget::{Account, Charge, Class, Purpose};
+use crate::protocol::TURNOVER;
 use crate::sys::timer::Clock;
 use crate::types::Status;
 
@@ -130,6 +131,18 @@ impl Memory {
             }
         }
         Status::deadline_exceeded("the client stopped sending in the middle of a message")
+    }
+
+    /// The same for a message that does make progress.
+    pub(super) async fn trickled(&self, clock: Clock) -> Status {
+        clock.sleep(TURNOVER).await;
+        while !self.account.others_wait() {
+            clock.sleep(self.patience / 4).await;
+        }
+        Status::resource_exhausted(format!(
+            "other clients wait for max_buffered_bytes, and this one has taken more than \
+             {TURNOVER:?} to send a message"
+        ))
     }
 }
 

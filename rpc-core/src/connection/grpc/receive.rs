@@ -180,6 +180,22 @@ impl Messages {
         if len <= self.frame.len() {
             return Ok(self.frame.split_to(len));
         }
+        let shared = self.shared.clone();
+        let Some(memory) = shared.memory.as_ref().filter(|_| has_memory) else {
+            return self.gather(len, false).await;
+        };
+        let watched = async {
+            tokio::select! {
+                biased;
+                bytes = self.gather(len, true) => bytes,
+                status = memory.trickled(shared.peer.clock) => Err(status),
+            }
+        };
+        Box::pin(watched).await
+    }
+
+    /// The same, from several frames.
+    async fn gather(&mut self, len: usize, has_memory: bool) -> Result<Bytes, Status> {
         let mut bytes = Vec::new();
         while bytes.len() < len {
             if !self.fill(has_memory).await? {

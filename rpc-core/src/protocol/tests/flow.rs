@@ -208,6 +208,32 @@ fn a_request_that_is_announced_and_never_sent_counts_as_a_stall() {
 }
 
 #[test]
+fn a_client_that_trickles_is_found_out_only_while_others_wait() {
+    let (budget, rng) = (tight(), &mut Rng::with_seed(0));
+    let asking = |rng: &mut Rng| {
+        let mut pair = Pair::within(&budget, MANY, 1, false);
+        pair.open_at(0, MIB);
+        while pair.step(1, rng) | pair.step(1, rng) {}
+        pair
+    };
+    // Three frames of at most 4 KiB move in each beat.
+    let beats_to_cut = |pair: &mut Pair, seconds, rng: &mut Rng| {
+        (1..=35).find(|_| {
+            (0..3).for_each(|_| _ = pair.step(1, rng));
+            assert!(!pair.sides[1].tidy());
+            pair.sides[1].trickles(Duration::from_secs(seconds))
+        })
+    };
+    let mut slow = asking(rng);
+    while slow.step(0, rng) {}
+    assert_eq!(beats_to_cut(&mut slow, 1, rng), None);
+    let _others = [(); 3].map(|()| asking(rng));
+    assert_eq!(beats_to_cut(&mut slow, 1, rng), Some(31));
+    slow.sides[1].progress = Default::default();
+    assert_eq!(beats_to_cut(&mut slow, 60, rng), Some(5));
+}
+
+#[test]
 fn a_stream_that_nobody_reads_stops_at_its_window_and_goes_on_when_it_is_read() {
     let mut pair = Pair::new(100, true);
     let key = pair.open(&BOTH_WAYS, None);

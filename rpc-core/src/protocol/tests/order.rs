@@ -1,6 +1,7 @@
 //! Ordered and one-way calls.
 
 use super::*;
+use crate::protocol::credit::SHARE;
 
 static FIRST: Method = Method::new("log", "append", Shape::Unary, "raw").ordered();
 static SECOND: Method = Method::new("log", "trim", Shape::Unary, "raw")
@@ -125,7 +126,9 @@ fn a_client_that_is_done_closes_once_the_server_has_its_one_way_calls_which_outl
     let mut pair = Pair::new(100, false);
     let keys = [1, 2].map(|number| pair.open(&SECOND, Some(numbered(number))));
     pair.settle();
-    keys.map(|key| pair.sides[0].take_reply(key).unwrap().unwrap());
+    for key in keys {
+        pair.sides[0].take_reply(key).unwrap().unwrap();
+    }
     pair.sides[0].retire();
     assert!(!pair.sides[0].is_spent());
     pair.settle();
@@ -138,4 +141,38 @@ fn a_client_that_is_done_closes_once_the_server_has_its_one_way_calls_which_outl
         pair.answer(call.key);
     }
     assert_eq!(pair.sides[1].calls(), 0);
+}
+
+#[test]
+fn a_lane_that_is_stuck_leaves_ids_for_other_methods() {
+    let mut pair = Pair::new(100, false);
+    (0..2 * LIMITS.calls).for_each(|_| _ = pair.open(&FIRST, Some(Payload::default())));
+    pair.settle();
+    assert_eq!(pair.sides[1].calls(), LIMITS.calls / 2);
+    let _stuck = pair.accept().unwrap();
+    let other = pair.open(&UNARY, Some(Payload::default()));
+    pair.settle();
+    let call = pair.accept().unwrap();
+    pair.answer(call.key);
+    pair.settle();
+    assert!(pair.sides[0].take_reply(other).unwrap().is_ok());
+}
+
+#[test]
+fn one_way_requests_stay_in_the_budget_after_their_connection_has_closed() {
+    let mut pair = Pair::new(100, false);
+    let request = || Some(Payload::copy_from_slice(&[0; 100_000]));
+    // The first asks for its memory, and earns the credit on which the second goes.
+    pair.open(&NOTE, request());
+    pair.settle();
+    let first = pair.accept().unwrap();
+    pair.answer(first.key);
+    pair.open(&NOTE, request());
+    pair.settle();
+
+    pair.sides[1].close(&Status::unavailable("closed"));
+    assert!((100_000 - SHARE..100_000).contains(&pair.budget.used()));
+    let second = pair.accept().unwrap();
+    pair.answer(second.key);
+    assert_eq!(pair.budget.used(), 0);
 }

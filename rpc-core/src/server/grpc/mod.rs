@@ -2,7 +2,6 @@
 
 mod descriptors;
 mod health;
-mod order;
 mod reflection;
 mod turns;
 
@@ -11,9 +10,8 @@ use std::pin::pin;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures_util::{FutureExt, stream};
+use futures_util::stream;
 use http::request::Parts;
-use order::Order;
 pub(super) use reflection::Reflection;
 pub(super) use turns::Turns;
 
@@ -27,6 +25,7 @@ use crate::protocol::Side;
 use crate::service::health::{CHECK, SERVICE, WATCH};
 use crate::service::telemetry::{self, Observation, UNKNOWN};
 use crate::sys::clock::Moment;
+use crate::sys::tickets::{Order, Ticket};
 use crate::sys::timer::Clock;
 use crate::transport::Http;
 use crate::types::nesting::InHandler;
@@ -63,7 +62,7 @@ pub(super) async fn carry(
     stopping: impl Future<Output = ()>,
     aged: impl Future<Output = ()>,
 ) {
-    let (_open, mut order) = (server.open(&mut connection.peer), Order::default());
+    let (_open, order) = (server.open(&mut connection.peer), Arc::default());
     let (peer, config) = (connection.peer.clone(), &server.config);
     tracing::debug!(?peer, "connected");
     #[cfg(feature = "http")]
@@ -78,7 +77,7 @@ pub(super) async fn carry(
             return;
         }
         if let Some((exchange, head, unread)) = Exchange::begin(arrival) {
-            start(server, &peer, &mut order, exchange, &head, unread);
+            start(server, &peer, &order, exchange, &head, unread);
         }
     };
     let limit = usize::try_from(config.settings.parameters.buffered).unwrap_or(usize::MAX);
@@ -99,7 +98,7 @@ pub(super) async fn carry(
 fn start(
     server: &Arc<Shared>,
     peer: &Peer,
-    order: &mut Order,
+    order: &Arc<Order>,
     mut exchange: Exchange,
     head: &Parts,
     unread: Unread,
@@ -118,19 +117,13 @@ fn start(
     }
     match route.and_then(|route| Ok((route, admit(server)?))) {
         Ok((route, running)) => {
-            let place = (route.method.ordered).then(|| order.join(route.method.service()));
-            let call = answer(server.clone(), exchange, (context, unread), route, running);
-            if scope.is_none() && place.is_none() {
-                return drop(tokio::spawn(call));
+            let ticket = (route.method.ordered).then(|| order.ticket(route.method.service()));
+            let held = (running, ticket);
+            let call = answer(server.clone(), exchange, (context, unread), route, held);
+            match scope {
+                Some(scope) => drop(tokio::spawn(scope.around(Box::pin(call)))),
+                None => drop(tokio::spawn(call)),
             }
-            let call = match scope {
-                Some(scope) => scope.around(Box::pin(call)).boxed(),
-                None => call.boxed(),
-            };
-            tokio::spawn(match place {
-                Some(place) => place.run(call).boxed(),
-                None => call,
-            });
         }
         Err(status) => exchange.fail(&status),
     }
@@ -173,13 +166,21 @@ async fn answer(
     mut exchange: Exchange,
     (mut context, unread): (Context, Unread),
     route: Arc<Route>,
-    running: Permit,
+    (running, ticket): (Permit, Option<Ticket>),
 ) {
     let config = &server.config;
     // They need no message, so a caller whom they refuse has none read or decompressed.
     let intercept = || config.middleware.leading.apply(&mut context);
     if let Ok(Err(status)) | Err(status) = guarded(exchange.deadline(), intercept) {
         return fail(exchange, &status, running);
+    }
+    // An ordered call takes no memory before its turn, since an earlier one may need that.
+    if let Some(ticket) = &ticket {
+        tokio::select! {
+            biased;
+            status = exchange.interrupted() => return fail(exchange, &status, running),
+            () = ticket.due() => {}
+        }
     }
     let limit = config.decoding_limits.get(route.method.service()).copied();
     let (message, charge) = match exchange

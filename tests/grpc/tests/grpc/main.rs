@@ -11,6 +11,7 @@ mod flow_control;
 mod http_port;
 mod in_memory;
 mod interop;
+mod journal;
 mod limits;
 mod listening;
 mod middleware;

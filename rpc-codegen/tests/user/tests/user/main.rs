@@ -39,6 +39,7 @@ async fn collect<T>(mut stream: Streaming<T>) -> Result<Vec<T>, Status> {
 fn assert_refused<T: std::fmt::Debug>(outcome: Result<T, Status>, words: &str) {
     let status = outcome.unwrap_err();
     assert!(status.message().contains(words), "{status}");
+    assert!(!status.may_have_run(), "{status}");
     let before_the_handler = "cannot decode the request of ";
     assert!(status.message().starts_with(before_the_handler), "{status}");
 }

@@ -1,7 +1,4 @@
-//! Keeps ordered calls in the order of their first polls, until a connection has them.
-//!
-//! Most are given to their connection in that poll. One that waits for a connection or a layer
-//! takes a ticket, and so does each that comes while a ticket is out.
+//! A queue for each name, in which a task holds a place until it gives that up or drops it.
 
 use std::collections::BTreeMap;
 use std::future::poll_fn;
@@ -9,13 +6,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, Waker};
 
-use crate::sys::{deferred_drop, lock};
+use super::{deferred_drop, lock};
 
 /// A service's name, and a number that rises.
 type Place = (&'static str, u64);
 
 #[derive(Default)]
-pub(super) struct Order {
+pub(crate) struct Order {
     /// The number of tickets that are out, which can be read with no lock.
     out: AtomicUsize,
     tickets: Mutex<Tickets>,
@@ -33,20 +30,20 @@ impl Tickets {
     }
 }
 
-/// Travels in a request's extensions. The last clone gives the place up.
+/// The last clone gives the place up.
 #[derive(Clone)]
-pub(super) struct Ticket(Arc<Held>);
+pub(crate) struct Ticket(Arc<Held>);
 
 struct Held(Arc<Order>, Place);
 
 impl Order {
     /// Whether a call with no ticket may go.
     #[inline]
-    pub(super) fn is_clear(&self, service: &'static str) -> bool {
+    pub(crate) fn is_clear(&self, service: &'static str) -> bool {
         self.out.load(Ordering::Acquire) == 0 || lock(&self.tickets).first(service).is_none()
     }
 
-    pub(super) fn ticket(self: &Arc<Self>, service: &'static str) -> Ticket {
+    pub(crate) fn ticket(self: &Arc<Self>, service: &'static str) -> Ticket {
         let mut tickets = lock(&self.tickets);
         tickets.serial += 1;
         let place = (service, tickets.serial);
@@ -58,7 +55,7 @@ impl Order {
 
 impl Ticket {
     /// Whether no earlier ticket is out. If one is, `waker` is woken when that may have changed.
-    pub(super) fn is_due(&self, waker: Option<&Waker>) -> bool {
+    pub(crate) fn is_due(&self, waker: Option<&Waker>) -> bool {
         let Held(order, place) = &*self.0;
         let mut tickets = lock(&order.tickets);
         if tickets
@@ -76,7 +73,7 @@ impl Ticket {
         false
     }
 
-    pub(super) async fn due(&self) {
+    pub(crate) async fn due(&self) {
         poll_fn(|cx| match self.is_due(Some(cx.waker())) {
             true => Poll::Ready(()),
             false => Poll::Pending,
@@ -85,7 +82,7 @@ impl Ticket {
     }
 
     /// Lets the next call go, though a layer may keep a copy of this one.
-    pub(super) fn give_up(&self) {
+    pub(crate) fn give_up(&self) {
         self.0.give_up();
     }
 }
