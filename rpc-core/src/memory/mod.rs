@@ -36,5 +36,9 @@ pub(crate) fn reserve(len: usize) -> Result<Vec<u8>, Status> {
     let mut heap = Vec::new();
     let lacking = |_| Status::resource_exhausted(format!("no memory for a message of {len} bytes"));
     heap.try_reserve_exact(len).map_err(lacking)?;
+    // glibc maps so much afresh each time, and its page faults would cost more than the transfer.
+    if len >= 32 << 20 {
+        pages::prefer_huge_pages(heap.spare_capacity_mut());
+    }
     Ok(heap)
 }

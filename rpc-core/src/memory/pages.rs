@@ -1,5 +1,6 @@
 //! Mapped memory, private or shared with other processes.
 
+use std::mem::MaybeUninit;
 use std::ops::Range;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::ptr::{self, NonNull};
@@ -197,6 +198,15 @@ impl Pages {
     pub(crate) fn len(&self) -> usize {
         self.len
     }
+}
+
+/// Asks for huge pages wherever they fit in `memory`, which a host may lack the means to give.
+pub(super) fn prefer_huge_pages(memory: &mut [MaybeUninit<u8>]) {
+    let before = memory.as_ptr().align_offset(HUGE_PAGE).min(memory.len());
+    let aligned = &mut memory[before..];
+    let (start, len) = (aligned.as_mut_ptr(), aligned.len() / HUGE_PAGE * HUGE_PAGE);
+    // SAFETY: the range is in `memory`, whose contents the advice does not change.
+    let _ = unsafe { mm::madvise(start.cast(), len, Advice::LinuxHugepage) };
 }
 
 /// Leaves only the mappings that exist able to write a file. None of its pages can be freed then.
