@@ -9,7 +9,7 @@ use bytes::Bytes;
 /// The capacity of the first size class. Each of the others has twice that of the one before.
 pub(super) const SMALLEST: usize = 256;
 
-const CLASSES: usize = 4;
+const CLASSES: usize = 6;
 
 /// The most bytes that a reused buffer holds.
 pub(super) const LARGEST: usize = SMALLEST << (CLASSES - 1);

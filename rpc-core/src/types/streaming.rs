@@ -167,8 +167,11 @@ impl<T> Streaming<T> {
     where
         T: Send + 'static,
     {
-        let rest = stream::iter(self.0.source.map(SyncWrapper::into_inner)).flatten();
-        Self::new(stream::iter([Ok(first)]).chain(rest))
+        let (mut first, mut rest) = (Some(first), self.0.source.map(SyncWrapper::into_inner));
+        Self::new(stream::poll_fn(move |cx| match (first.take(), &mut rest) {
+            (None, Some(rest)) => rest.poll_next_unpin(cx),
+            (first, _) => Poll::Ready(first.map(Ok)),
+        }))
     }
 
     /// Like `poll_next`, but yields the trailers as they came: as an error whose code is `Ok`.

@@ -46,12 +46,19 @@ pub(super) struct Input<'de> {
 impl<'de> Input<'de> {
     /// The sender cuts a payload only around the contents of a `Bytes`. If the transport has cut
     /// it within a value, it is joined, so that every value can be borrowed.
-    #[inline]
+    #[inline(always)]
     pub(super) fn new(payload: &'de mut Payload) -> Self {
-        if payload.as_slice().is_none() && !Input::over(payload).reads_to_the_end() {
-            *payload = std::mem::take(payload).into_bytes().into();
+        if payload.as_slice().is_none() {
+            Self::join_if_cut(payload);
         }
         Self::over(payload)
+    }
+
+    #[inline(never)]
+    fn join_if_cut(payload: &mut Payload) {
+        if !Input::over(payload).reads_to_the_end() {
+            *payload = std::mem::take(payload).into_bytes().into();
+        }
     }
 
     #[inline]

@@ -67,14 +67,20 @@ impl Serializer {
         value.serialize(self)
     }
 
-    #[inline]
+    #[inline(always)]
     fn shared(&mut self, bytes: &Bytes) -> Done {
-        wrote(encode::write_bin_len(
-            &mut self.writer,
-            length(bytes.len())?,
-        ))?;
+        self.bin_header(bytes.len())?;
         self.writer.put_shared(bytes);
         Ok(())
+    }
+
+    #[inline(always)]
+    fn bin_header(&mut self, len: usize) -> Done {
+        match length(len)? {
+            len @ ..0x100 => self.marked(Marker::Bin8, &[len as u8]),
+            len @ 0x100..0x1_0000 => self.marked(Marker::Bin16, &(len as u16).to_be_bytes()),
+            len => self.marked(Marker::Bin32, &len.to_be_bytes()),
+        }
     }
 
     /// Goes one level deeper. Whoever calls it comes back up, unless the message fails.
@@ -288,10 +294,7 @@ impl<'s> ser::Serializer for &'s mut Serializer {
 
     #[inline]
     fn serialize_bytes(self, value: &[u8]) -> Done {
-        wrote(encode::write_bin_len(
-            &mut self.writer,
-            length(value.len())?,
-        ))?;
+        self.bin_header(value.len())?;
         self.writer.put_slice(value);
         Ok(())
     }
