@@ -5,7 +5,7 @@ use std::task::{Context, Poll, ready};
 
 use rustix::time::{ClockId, clock_gettime};
 
-use super::waiter::{Pause, Spin, next_epoch};
+use super::waiter::{Pause, Spin, next_epoch, offer_core};
 use super::{LinkOwner, Locked, State};
 use crate::protocol::{Key, Protocol, Reply, register};
 use crate::sys::clock::Moment;
@@ -313,7 +313,10 @@ impl Locked<'_> {
             if !self.waiter.spins(now) {
                 return Spun::GaveUp;
             }
-            if let Some(pause) = self.waiter.pause(now) {
+            if self.waiter.offers(now) && self.spin == Spin::Adaptive {
+                let is_taken = self.unlocked(|| offer_core(now));
+                self.waiter.offered(is_taken, Moment::now());
+            } else if let Some(pause) = self.waiter.pause(now) {
                 return Spun::Paused(pause);
             }
         }

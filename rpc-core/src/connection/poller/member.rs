@@ -51,7 +51,7 @@ pub(super) struct Member {
     /// Its link will wake it, so the poller may sleep. It is looked at only while that spins.
     pub(super) is_parked: bool,
     /// It is never to be parked.
-    is_endless: bool,
+    pub(super) is_endless: bool,
     may_be_armed: bool,
     is_socket: bool,
     dispatch: Box<dyn Dispatch>,

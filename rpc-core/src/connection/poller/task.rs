@@ -14,7 +14,7 @@ use super::sockets::Sockets;
 use super::{Batch, Dispatched, Poller, Pollers, WORK_PER_WORKER};
 use crate::connection::Connection;
 use crate::connection::caller::POLLS_PER_CLOCK;
-use crate::connection::waiter::{Epoch, Waiter, next_epoch};
+use crate::connection::waiter::{Epoch, Waiter, next_epoch, offer_core};
 use crate::sys::clock::Moment;
 use crate::sys::fork::Generation;
 use crate::sys::lock;
@@ -180,7 +180,11 @@ impl Task {
             }
             // One that is about to park need not yield first.
             let parks = !std::mem::replace(&mut has_expired, !spins) && !spins;
-            if !parks && (woke || self.waiter.pause(now).is_some()) {
+            if !woke && self.waiter.offers(now) && !self.members.iter().any(|it| it.is_endless) {
+                let is_taken = offer_core(now);
+                now = Moment::now();
+                self.waiter.offered(is_taken, now);
+            } else if !parks && (woke || self.waiter.pause(now).is_some()) {
                 return End::Yield;
             }
             if self.poller.has_mail.load(Ordering::Relaxed) && !self.collect() {

@@ -3,6 +3,7 @@
 //! [`Waiter`] does no I/O, and is told the time. All lengths of time are in nanoseconds.
 
 mod epoch;
+mod offer;
 #[cfg(test)]
 mod tests;
 
@@ -10,6 +11,7 @@ use std::sync::LazyLock;
 
 pub(super) use epoch::Epoch;
 pub(crate) use epoch::next_epoch;
+pub(super) use offer::offer_core;
 
 use crate::sys::clock::Moment;
 
@@ -67,6 +69,12 @@ const TURN: u64 = 1_000;
 /// A longer gap between two readings of the clock was not spent on calls.
 const GAP: u64 = SLICE / 2;
 
+/// A spin that has lasted this long may be keeping its peer from the core.
+const SUSPECT: u64 = 20_000;
+
+/// The offers of the core that must go untaken before it counts as this thread's alone.
+const UNTAKEN: u8 = 8;
+
 /// Why to yield.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pause {
@@ -98,6 +106,9 @@ enum Wait {
 /// **Yield.** One that spins keeps every other task on its thread from sending, so 64 tasks would
 /// each seem alone and take turns. Each yield therefore notes whether others used the thread. While
 /// they do it yields at every look, and then ever less often, down to once in a slice.
+///
+/// **Share the core.** A long spin offers its core to other threads once after each yield. While
+/// they take it, every look that finds nothing is followed by an offer, unless a yield is due.
 #[derive(Default)]
 pub(super) struct Waiter {
     wait: Wait,
@@ -117,6 +128,11 @@ pub(super) struct Waiter {
     slice_end: Option<Moment>,
     /// The last reading of the clock.
     seen: Moment,
+
+    /// The runtime's other tasks have had their turn since the last work or offer.
+    has_yielded: bool,
+    /// Above zero while other threads want the core.
+    crowd: u8,
 }
 
 impl Waiter {
@@ -131,10 +147,10 @@ impl Waiter {
         matches!(self.wait, Wait::Spinning { .. })
     }
 
-    /// Whether other tasks used the thread during the last yield.
+    /// Whether other tasks used the thread during the last yield, or other threads want its core.
     #[inline]
     pub(super) fn is_contended(&self) -> bool {
-        self.patience == 0
+        self.patience == 0 || self.crowd > 0
     }
 
     /// Notes the time, and says whether it follows closely on the last. If not, the task has been
@@ -199,6 +215,7 @@ impl Waiter {
     /// Ends the wait with something to do. `clock` is read only if it slept.
     #[inline]
     pub(super) fn found(&mut self, clock: impl FnOnce() -> Moment) {
+        self.has_yielded = false;
         match std::mem::take(&mut self.wait) {
             Wait::None => {}
             Wait::Spinning { began, .. } => {
@@ -233,7 +250,12 @@ impl Waiter {
             self.slice_end = None;
             return Some(Pause::SliceEnd);
         }
-        (self.patience < SLICE && now >= self.next_probe).then_some(Pause::Probe)
+        self.probes(now).then_some(Pause::Probe)
+    }
+
+    #[inline]
+    fn probes(&self, now: Moment) -> bool {
+        self.patience < SLICE && now >= self.next_probe
     }
 
     /// Slices end at the same moments all over a host, so two peers yield together, and between
@@ -251,18 +273,45 @@ impl Waiter {
 
     /// Ends a yield. `shared` says that other tasks used the thread meanwhile.
     pub(super) fn resume(&mut self, now: Moment, shared: bool) {
-        // Their time does not count toward a spin, which costs only a few looks meanwhile.
+        self.come_back(now);
+        self.has_yielded = true;
+        self.patience = match shared {
+            true => 0,
+            false => (2 * self.patience + TURN).min(SLICE),
+        };
+        self.next_probe = now + self.patience;
+    }
+
+    /// Says, after a look that found nothing, whether to offer the core to other threads.
+    #[inline]
+    pub(super) fn offers(&mut self, now: Moment) -> bool {
+        let has_yielded = std::mem::take(&mut self.has_yielded);
+        match self.wait {
+            Wait::Spinning { began, .. } if has_yielded => self.crowd > 0 || now >= began + SUSPECT,
+            Wait::Spinning { .. } if self.crowd > 0 => {
+                now < self.slice_end(now) && !self.probes(now)
+            }
+            _ => false,
+        }
+    }
+
+    /// Ends an offer.
+    pub(super) fn offered(&mut self, is_taken: bool, now: Moment) {
+        match is_taken {
+            true => self.crowd = UNTAKEN,
+            false => self.crowd = self.crowd.saturating_sub(1),
+        }
+        self.come_back(now);
+    }
+
+    /// The time that others had does not count toward a spin, which cost only a look meanwhile.
+    fn come_back(&mut self, now: Moment) {
         if self.was_kept_waiting(now)
             && let Wait::Spinning { began, end } = &mut self.wait
         {
             let absence = now.0 - self.seen.0 - TURN;
             (*began, *end) = (*began + absence, *end + absence);
         }
-        self.patience = match shared {
-            true => 0,
-            false => (2 * self.patience + TURN).min(SLICE),
-        };
-        self.next_probe = now + self.patience;
         self.seen = now;
     }
 

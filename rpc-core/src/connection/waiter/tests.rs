@@ -173,3 +173,48 @@ fn a_spin_lasts_longer_the_more_links_would_have_to_be_woken() {
     };
     assert_eq!([1, 1000, 100_000].map(spun), [100, 2000, 4000].map(Some));
 }
+
+/// The offers of the core in a millisecond of waits that each last `each` microseconds.
+fn offers(waiter: &mut Waiter, from: u64, each: u64, is_taken: bool) -> usize {
+    let mut offers = 0;
+    for micros in from..from + 1000 {
+        let now = Moment(micros * US);
+        if micros % each == 0 {
+            waiter.found(|| now);
+        }
+        assert!(waiter.spins(now));
+        if waiter.offers(now) {
+            offers += 1;
+            waiter.offered(is_taken, now);
+        } else if waiter.pause(now).is_some() {
+            waiter.resume(now, false);
+        }
+    }
+    offers
+}
+
+#[test]
+fn only_a_long_spin_offers_its_core_and_then_every_look_does_while_others_take_it() {
+    let mut waiter = Waiter::default();
+    assert_eq!(offers(&mut waiter, 0, 10, true), 0);
+    assert!((1..=13).contains(&offers(&mut waiter, 1000, 50, false)));
+    offers(&mut waiter, 2000, 50, true);
+    // The rest are the yields to the runtime, which go on.
+    assert!((987..=988).contains(&offers(&mut waiter, 3000, 10, true)));
+    assert_eq!(offers(&mut waiter, 4000, 10, false), usize::from(UNTAKEN));
+}
+
+#[test]
+fn offers_all_but_stop_beside_a_thread_that_keeps_the_core() {
+    let offers_in_a_minute = |kept: u64| {
+        let mut offers = offer::Offers::default();
+        let times = (0..60_000).map(|millis| Moment(millis * 1000 * US));
+        let made = times.filter(|now| {
+            let is_due = offers.is_due(*now);
+            is_due.then(|| offers.taken(*now, *now + kept)).is_some()
+        });
+        made.count()
+    };
+    assert_eq!(offers_in_a_minute(200 * US), 60_000);
+    assert!(offers_in_a_minute(3000 * US) <= 12);
+}
