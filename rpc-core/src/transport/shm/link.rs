@@ -38,7 +38,8 @@ pub(super) struct ShmLink {
     loans: Loans,
     /// What has happened since the peer's flag was last looked at.
     news: u32,
-    armed: bool,
+    /// The events that it was last armed for, until it is disarmed.
+    armed: u32,
     /// The last append was refused.
     blocked: bool,
     /// The last record was so short that the peer had nothing more to send. Looking for the next
@@ -81,7 +82,7 @@ impl ShmLink {
             side,
             doorbell,
             news: 0,
-            armed: false,
+            armed: 0,
             blocked: false,
             drained: false,
             put_off: false,
@@ -242,23 +243,24 @@ impl Link for ShmLink {
     }
 
     fn arm(&mut self) -> Result<(), Status> {
-        self.armed = true;
         self.drained = false;
         let waits = std::mem::take(&mut self.put_off) || self.blocked;
-        self.flag(self.side)
-            .arm(if waits { DATA | ROOM } else { DATA });
+        self.armed = if waits { DATA | ROOM } else { DATA };
+        self.flag(self.side).arm(self.armed);
         Ok(())
     }
 
     fn disarm(&mut self) {
-        if std::mem::take(&mut self.armed) {
+        if std::mem::take(&mut self.armed) != 0 {
             self.flag(self.side).replace(0);
         }
     }
 
     fn poll_wake(&mut self, cx: &mut Context<'_>) -> Poll<()> {
+        // The first refusal may come after the arming, and the peer would then not ring for room.
+        let is_deaf = self.armed == DATA && (self.blocked || self.put_off);
         match self.doorbell.poll(cx) {
-            Poll::Pending if !self.loans.is_behind() => Poll::Pending,
+            Poll::Pending if !is_deaf && !self.loans.is_behind() => Poll::Pending,
             _ => Poll::Ready(()),
         }
     }
@@ -301,5 +303,34 @@ impl Link for ShmLink {
             bytes_copied: self.counters.bytes_copied + self.loans.bytes_copied(),
             ..self.counters
         }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::task::Waker;
+
+    use super::*;
+
+    #[tokio::test]
+    async fn a_link_that_fills_up_after_it_was_armed_is_armed_again_and_then_hears_of_room() {
+        let ((segment, file), sockets) = (
+            Segment::create(SEGMENT_SIZE).unwrap(),
+            UnixStream::pair().unwrap(),
+        );
+        let mut reader = ShmLink::new(segment, sockets.0, Side::Server, Options::default());
+        let segment = Segment::open(file, SEGMENT_SIZE).unwrap();
+        let mut writer = ShmLink::new(segment, sockets.1, Side::Client, Options::default());
+        let cx = &mut Context::from_waker(Waker::noop());
+
+        writer.arm().unwrap();
+        while writer.append(&[], &[0; 4000]) {}
+        assert!(writer.poll_wake(cx).is_ready());
+        writer.arm().unwrap();
+        assert!(writer.poll_wake(cx).is_pending());
+
+        while let LinkEvent::Packet(_) = reader.receive().unwrap() {}
+        reader.flush().unwrap();
+        assert_eq!(reader.counters().doorbells, 1);
     }
 }
