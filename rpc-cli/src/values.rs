@@ -26,7 +26,7 @@ pub(crate) fn address(text: &str) -> Result<Address, String> {
         // clap quotes the address too.
         let quoted = format!("bad address {text:?}: ");
         let cause = error.message().trim_start_matches(&quoted);
-        match mended(text) {
+        match corrected(text) {
             Some(meant) => format!("{cause}; did you mean `{meant}`?"),
             None => cause.into(),
         }
@@ -34,7 +34,7 @@ pub(crate) fn address(text: &str) -> Result<Address, String> {
 }
 
 /// The address that `text` becomes with the nearest scheme, written as a scheme must be.
-fn mended(text: &str) -> Option<Address> {
+fn corrected(text: &str) -> Option<Address> {
     let (scheme, rest) = match text.split_once(':') {
         None if text.starts_with('/') => ("shm", text),
         None => return format!("127.0.0.1:{text}").parse().ok(),

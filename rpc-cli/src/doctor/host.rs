@@ -101,7 +101,7 @@ impl Host {
         if limit > SMALL_MEMLOCK {
             check(&finding)
         } else {
-            check(&finding).mend(RAISE_MEMLOCK)
+            check(&finding).fix(RAISE_MEMLOCK)
         }
     }
 
@@ -112,7 +112,7 @@ impl Host {
             format!("transparent: {mode}; reserved pages of 2 MiB: {free} free of {reserved}");
         let check = Check::new("huge pages", true, finding);
         match (mode, free) {
-            ("never", 0) => check.mend("large messages are faster with them: write madvise to\n/sys/kernel/mm/transparent_hugepage/enabled, or set vm.nr_hugepages"),
+            ("never", 0) => check.fix("large messages are faster with them: write madvise to\n/sys/kernel/mm/transparent_hugepage/enabled, or set vm.nr_hugepages"),
             _ => check,
         }
     }
@@ -146,7 +146,7 @@ impl Host {
             format!("cores: {}; quota: {quota}", self.cores),
         );
         match self.cpu_quota {
-            Some(..2.0) if self.cores > 1 => check.mend("under a quota of less than 2 cores connections sleep where they would spin, which adds\nmicroseconds to a call; raise the quota, or give the process whole cores with a cpuset"),
+            Some(..2.0) if self.cores > 1 => check.fix("under a quota of less than 2 cores connections sleep where they would spin, which adds\nmicroseconds to a call; raise the quota, or give the process whole cores with a cpuset"),
             _ => check,
         }
     }

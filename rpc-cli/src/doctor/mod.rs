@@ -1,4 +1,4 @@
-//! `ringcall doctor`: says which transports work on this host, and how to mend the others.
+//! `ringcall doctor`: says which transports work on this host, and how to fix the others.
 
 mod devices;
 mod host;
@@ -46,7 +46,7 @@ impl Check {
     }
 
     /// The same check, failed.
-    fn mend(self, remedy: impl Into<String>) -> Self {
+    fn fix(self, remedy: impl Into<String>) -> Self {
         Self {
             ok: false,
             remedy: Some(remedy.into()),

@@ -36,12 +36,12 @@ pub(super) async fn check(transport: Transport, survey: &Result<RdmaSurvey, Stat
                 &devices
             };
             let finding = format!("this program was built without RDMA; the kernel has {devices}");
-            Check::new(name, false, finding).mend(ADD_RDMA)
+            Check::new(name, false, finding).fix(ADD_RDMA)
         }
         (Transport::Rdma, Ok(survey)) => return rdma(survey).await,
         (Transport::Rdma, Err(status)) => Check::new(name, false, status.message()),
         (Transport::Ucx, _) if !cfg!(feature = "ucx") => {
-            Check::new(name, false, "this program was built without UCX").mend(ADD_UCX)
+            Check::new(name, false, "this program was built without UCX").fix(ADD_UCX)
         }
         _ => match call_self(transport, RdmaOptions::new()).await {
             Ok(()) => Check::new(name, true, format!("{transport} works")),
@@ -59,7 +59,7 @@ async fn rdma(survey: &RdmaSurvey) -> Vec<Check> {
         } else {
             SHOW_DEVICE
         };
-        return vec![failed(problem.clone()).mend(remedy)];
+        return vec![failed(problem.clone()).fix(remedy)];
     }
     let mut checks = Vec::new();
     for device in &survey.devices {
@@ -68,10 +68,10 @@ async fn rdma(survey: &RdmaSurvey) -> Vec<Check> {
             checks.push(failed(format!("{name}: {problem}")));
         } else if !device.ports.iter().any(|port| port.active) {
             let remedy = "check its cable and `ip link set INTERFACE up`; InfiniBand also needs a subnet manager";
-            checks.push(failed(format!("{name} has no active port")).mend(remedy));
+            checks.push(failed(format!("{name} has no active port")).fix(remedy));
         } else if addresses.is_empty() {
             let remedy = "give its interface one with `ip address add`; on InfiniBand, first `modprobe ib_ipoib`";
-            checks.push(failed(format!("{name} has no IP address")).mend(remedy));
+            checks.push(failed(format!("{name} has no IP address")).fix(remedy));
         } else {
             for ip in addresses {
                 let call = async {

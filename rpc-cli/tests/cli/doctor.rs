@@ -129,7 +129,8 @@ pub(crate) mod rdma {
             "inline size",
         ];
         has(host, &device);
-        has(path, &["device", "GID", "MTU"]);
+        has(path, &["device", "MTU"]);
+        assert_ne!(path.contains("GID"), path.contains("iWARP"), "{path}");
     }
 
     #[test]

@@ -148,14 +148,21 @@ pub(crate) fn survey() -> Result<RdmaSurvey, Status> {
             let bound = id.filter(|id| id.bind(SocketAddr::new(interface.ip(), 0)).is_ok());
             if let Some((id, Ok(opened))) = bound.map(|id| (id.clone(), Opened::of(&id))) {
                 let name = opened.device.nic.attributes().name.clone();
-                _ = sender.send((name, examine(&opened, &id).await));
+                let place = (id.device_port(), interface.name);
+                _ = sender.send((name, place, examine(&opened, &id).await));
             }
         }
     });
-    for (name, result) in results {
+    for (name, (port, interface), result) in results {
         let Some(device) = survey.devices.iter_mut().find(|it| it.name == name) else {
             continue;
         };
+        // sysfs need not say which interface an iWARP device runs on.
+        if let Some(port) = device.ports.iter_mut().find(|it| it.number == port)
+            && !port.netdevs.contains(&interface)
+        {
+            port.netdevs.push(interface);
+        }
         match result {
             Ok((queues, capabilities)) => {
                 let most = &mut survey.connection_pinned_bytes;

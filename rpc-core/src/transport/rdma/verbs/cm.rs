@@ -130,6 +130,12 @@ impl Id {
         context.map_or(ptr::null_mut(), |context| context.device)
     }
 
+    /// The number of its device's port. The id is bound, or has a route.
+    pub(crate) fn device_port(&self) -> u8 {
+        // SAFETY: the id is live.
+        unsafe { (*self.raw()).port_num }
+    }
+
     /// The address of this end, with port 0. The id is bound, or has a route.
     pub(crate) fn source(&self) -> Option<SocketAddr> {
         let mut storage = SockAddrStorage::zeroed();

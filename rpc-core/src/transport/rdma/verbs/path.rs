@@ -12,14 +12,19 @@ const RATES: [&str; 23] = [
     "200", "300", "28", "50", "400", "600", "800", "1200",
 ];
 
-/// The port and its address, and then the path record. iWARP has no record.
+/// The port and its address, and then the path record. iWARP has no record, so the port's MTU stands in.
 pub(crate) fn describe(card: &Card, id: &Id) -> Vec<(&'static str, String)> {
     // SAFETY: the id is live. Its route is null or a record that lives as long as it does, and
     // changes only while one of its events is read.
-    let (port, path) = unsafe { ((*id.raw()).port_num, (*id.raw()).route.path_rec.as_ref()) };
+    let path = unsafe { (*id.raw()).route.path_rec.as_ref() };
+    let port = id.device_port();
+    // SAFETY: the context is open.
+    let attributes = unsafe { sys::query_port(card.context.raw(), port) };
     let address = id.source().map(|it| ("local address", it.ip().to_string()));
     let mut rows = Vec::from_iter([("port", port.to_string())].into_iter().chain(address));
     let Some(path) = path else {
+        rows.push(("protocol", "iWARP".into()));
+        rows.extend(attributes.map(|port| ("MTU", sys::mtu_bytes(port.active_mtu).to_string())));
         return rows;
     };
     // SAFETY: any GID is sixteen bytes.
@@ -32,8 +37,6 @@ pub(crate) fn describe(card: &Card, id: &Id) -> Vec<(&'static str, String)> {
         ("remote GID", gid(&path.dgid)),
     ]);
     // On Ethernet the kernel leaves rubbish in the LIDs.
-    // SAFETY: the context is open.
-    let attributes = unsafe { sys::query_port(card.context.raw(), port) };
     if attributes.is_ok_and(|port| port.link_layer != sys::LINK_LAYER_ETHERNET) {
         rows.push(("local LID", u16::from_be(path.slid).to_string()));
         rows.push(("remote LID", u16::from_be(path.dlid).to_string()));

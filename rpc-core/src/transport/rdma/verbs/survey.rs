@@ -169,6 +169,9 @@ fn describe(extended: &sys::ibv_device_attr_ex) -> RdmaAttributes {
     }
 }
 
+/// What an empty entry of a GID table may hold on Ethernet.
+const DEFAULT_PREFIX: u128 = 0xfe80 << 112;
+
 fn port(context: &Owned<sys::ibv_context>, device: &str, number: u8) -> Result<RdmaPort, Status> {
     // SAFETY: the context is open.
     let port = unsafe { sys::query_port(context.get(), number) };
@@ -177,8 +180,14 @@ fn port(context: &Owned<sys::ibv_context>, device: &str, number: u8) -> Result<R
     let gid = |index: u32| {
         let read = |table| sysfs::read(&format!("{folder}/{table}/{index}"));
         let address: Ipv6Addr = read("gids")?.parse().ok()?;
-        // InfiniBand shows the subnet's prefix even in an empty entry.
-        (address.to_bits() as u64 != 0).then(|| RdmaGid {
+        // InfiniBand shows the subnet's prefix even in an empty entry. iWARP has a MAC address there.
+        let is_used = match port.link_layer {
+            sys::LINK_LAYER_ETHERNET => {
+                !address.is_unspecified() && address.to_bits() != DEFAULT_PREFIX
+            }
+            _ => address.to_bits() as u64 != 0,
+        };
+        is_used.then(|| RdmaGid {
             index,
             address,
             kind: read("gid_attrs/types"),
