@@ -31,7 +31,7 @@ fn address(name: &str) -> IpAddr {
 }
 
 fn is_iwarp(link: &DeviceLink) -> bool {
-    !link.details().iter().any(|(name, _)| *name == "MTU")
+    link.details().contains(&("protocol", "iWARP".into()))
 }
 
 fn ends_at(address: IpAddr) -> Ends {

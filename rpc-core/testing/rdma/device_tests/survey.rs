@@ -23,11 +23,11 @@ async fn the_survey_agrees_with_what_a_connection_gets() {
 
         let port = &device.ports[details["port"].parse::<usize>().unwrap() - 1];
         assert!(port.active, "{port:?}");
+        assert!(!port.netdevs.is_empty(), "{port:?}");
+        assert_eq!(port.active_mtu.to_string(), details["MTU"]);
         if is_iwarp(&link) {
             continue;
         }
-        assert!(!port.netdevs.is_empty(), "{port:?}");
-        assert_eq!(port.active_mtu.to_string(), details["MTU"]);
         let mut gids = port.gids.iter().map(|gid| gid.address.to_string());
         assert!(gids.any(|gid| gid == details["local GID"]), "{details:?}");
     }
