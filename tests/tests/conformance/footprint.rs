@@ -8,7 +8,12 @@ use rustix::process::getpid;
 
 use crate::harness::{KIB, MIB, Route, connect, isolated, until};
 
-on!([shm: Shm, tcp: Tcp] [clients_that_store_a_value_and_go_leave_only_the_value]);
+on!([
+    shm: Shm,
+    tcp: Tcp,
+    #[cfg(any(feature = "rdma", feature = "rdma-dlopen"))]
+    rdma: Rdma
+] [clients_that_store_a_value_and_go_leave_only_the_value]);
 
 on!(pages [shm: Shm] [a_block_of_a_dead_peers_shared_pool_keeps_only_its_own_pages]);
 

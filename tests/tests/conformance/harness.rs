@@ -110,6 +110,8 @@ pub(crate) async fn on_a_thread<T: Send + 'static>(part: impl FnOnce() -> T + Se
 /// The copy gets true and goes on. The original gets false once the copy has passed.
 pub(crate) async fn isolated(wrapper: &[&str]) -> bool {
     let Some(copy) = rerun(wrapper) else {
+        // One huge page under a stack or the heap would look like a leak. Children inherit this.
+        rustix::thread::disable_transparent_huge_pages(true).unwrap();
         return true;
     };
     let output = Command::from(copy).kill_on_drop(true).output().await;

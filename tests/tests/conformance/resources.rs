@@ -80,8 +80,6 @@ async fn closed_connections_leave_nothing_at_either_end(route: Route) {
     if !isolated(settings).await {
         return;
     }
-    // One huge page under a stack or the heap would look like a leak. The server inherits this.
-    rustix::thread::disable_transparent_huge_pages(true).unwrap();
     // Under emulation an RDMA connection takes a thousand times as long to make.
     let connections = match route {
         _ if route.is_emulated() => 80,
