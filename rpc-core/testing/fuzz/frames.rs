@@ -134,8 +134,15 @@ fn run(
         }
     }
     victim.protocol.close(&Status::unavailable("closed"));
-    while let Some(call) = victim.calls.pop() {
-        victim.finish(call, link);
+    loop {
+        while let Some(call) = victim.calls.pop() {
+            victim.finish(call, link);
+        }
+        // One-way calls that have arrived still run.
+        victim.accept(link);
+        if victim.calls.is_empty() {
+            break;
+        }
     }
     victim.regions.finish(&mut victim.protocol);
     assert_eq!(victim.protocol.calls(), 0);
