@@ -7,6 +7,7 @@ pub(crate) mod dice;
 pub(crate) mod fork;
 pub(crate) mod mutex;
 pub(crate) mod stack;
+pub(crate) mod stealing;
 pub(crate) mod tickets;
 pub(crate) mod timer;
 pub(crate) mod watch;

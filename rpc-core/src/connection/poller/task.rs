@@ -17,7 +17,7 @@ use crate::connection::caller::POLLS_PER_CLOCK;
 use crate::connection::waiter::{Epoch, Waiter, next_epoch, offer_core};
 use crate::sys::clock::Moment;
 use crate::sys::fork::Generation;
-use crate::sys::lock;
+use crate::sys::{lock, stealing};
 use crate::transport::Sign;
 use crate::types::Status;
 
@@ -397,9 +397,7 @@ impl Task {
             }
             connection.wake();
         }
-        // The new task waits in this worker's own slot. A second one there moves it to the queue
-        // that others steal from.
-        tokio::spawn(async {});
+        stealing::share_last_task();
     }
 
     /// Hands every member over. The watchdog may have done so already, but visits since then may

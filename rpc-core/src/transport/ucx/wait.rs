@@ -15,6 +15,7 @@ use tokio::io::unix::AsyncFd;
 use super::host;
 use super::shared::{Shared, SharedWorker};
 use super::worker::Worker;
+use crate::sys::stealing;
 use crate::sys::timer::Alarm;
 use crate::transport::failed;
 use crate::types::Status;
@@ -104,7 +105,8 @@ impl Watcher {
             return Poll::Ready(());
         };
         let state = &mut *worker.lock();
-        state.wait.watcher.get_or_insert_with(|| cx.waker().clone());
+        // A poller that arms one link may go on to a handler that blocks.
+        (state.wait.watcher).get_or_insert_with(|| stealing::shared(cx.waker()));
         if let Err(status) = watch(state, cx) {
             state.worker.inboxes().fail(status);
         }
@@ -133,14 +135,17 @@ fn watch(state: &mut Shared, cx: &mut Context<'_>) -> Result<(), Status> {
         return Ok(());
     }
     state.wait.watch(cx)?;
-    let mut refusals = 0;
+    let (mut refusals, mut is_armed) = (0, false);
     for _ in 0..TURN {
         if state.progress() {
-            (refusals, state.wait.nap) = (0, FIRST_NAP);
-        } else if state.worker.arm()? {
+            (refusals, is_armed, state.wait.nap) = (0, false, FIRST_NAP);
+        } else if is_armed {
             state.wait.nap = FIRST_NAP;
             state.wait.alarm.clear();
             return Ok(());
+        } else if state.worker.arm()? {
+            // Verbs give no event for a completion that came between the last look and the arming.
+            is_armed = true;
         } else if refusals + 1 == ATTEMPTS {
             state.wait.nap(LONGEST_WHEN_REFUSED, cx);
             return Ok(());
