@@ -57,7 +57,7 @@ pub fn frames(input: &[u8]) -> usize {
         });
     }
     let (mut peer, mut link) = connected();
-    run(side, input, |step, input, victim| {
+    run(side, input, move |step, input, victim| {
         let bytes = match step {
             0..5 => {
                 let frame = frame(input);
@@ -133,6 +133,8 @@ fn run(
             break;
         }
     }
+    // Closing drops the link, and with it the buffers that it was lent.
+    drop(take_step);
     victim.protocol.close(&Status::unavailable("closed"));
     loop {
         while let Some(call) = victim.calls.pop() {
