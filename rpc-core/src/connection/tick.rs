@@ -219,7 +219,9 @@ impl State {
             false => Duration::ZERO,
         };
         let (stall, limit) = (timers.stall, timers.keepalive.max(STALL));
-        if stall > limit || (stall > limit / 4 && self.protocol.others_wait()) {
+        // rdma_cm repeats a lost message only after four seconds, which is not the client's doing.
+        let is_urgent = self.protocol.others_wait() && !self.link.is_connecting();
+        if stall > limit || (stall > limit / 4 && is_urgent) {
             return self.close(Status::resource_exhausted(format!(
                 "the client has held part of max_buffered_bytes for {stall:?}, and has neither sent \
                  the message that it began nor read its replies"

@@ -98,6 +98,11 @@ pub(crate) trait Link: Wire + Send {
         false
     }
 
+    /// Whether large buffers cannot move yet, because their path is still being connected.
+    fn is_connecting(&self) -> bool {
+        false
+    }
+
     /// Starts to fetch the `len` bytes that the peer lent, all to arrive under `token`. With no
     /// token the buffer is not wanted, and goes back to the peer. The ticket is the peer's word,
     /// and is not to be trusted. It is called before the next receive after the packet that held

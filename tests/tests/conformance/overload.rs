@@ -165,7 +165,8 @@ async fn stays_within_its_budget(route: Route, count: usize) {
         })
     });
     let clients = try_join_all(calls).await.unwrap();
-    assert!(clients.iter().all(Result::is_ok));
+    let failures: Vec<_> = clients.iter().filter_map(|it| it.as_ref().err()).collect();
+    assert!(failures.is_empty(), "{failures:#?}");
     let grown = server.process.usage().peak_memory - before;
     println!("the server grew by {} MiB", grown >> 20);
     assert!(grown <= most as u64, "the server grew by {grown} bytes");

@@ -191,6 +191,23 @@ fn without_further_lanes_loans_go_in_slices_and_work_on_regions_fails_alone() {
 }
 
 #[test]
+fn a_link_is_connecting_from_its_first_large_loan_until_the_lane_is_open_or_refused() {
+    for is_refused in [false, true] {
+        let (fabric, mut links) = connect(0, defaults());
+        if is_refused {
+            fabric.refuse_lanes();
+        }
+        let connecting = |links: &[ModelLink; 2]| links.each_ref().map(Link::is_connecting);
+        assert_eq!(connecting(&links), [false; 2]);
+        let ticket = lent(&fabric, &mut links[0], &pooled(&users_pool(), &[1; LARGE]));
+        assert_eq!(connecting(&links), [true, false]);
+        links[1].fetch(ticket, LARGE, None).unwrap();
+        hand_over(&fabric, &mut links, &[vec![1; LARGE].into()]);
+        assert_eq!(connecting(&links), [false; 2]);
+    }
+}
+
+#[test]
 fn a_lent_buffer_is_held_until_it_is_declined_or_the_link_is_gone() {
     let (fabric, mut links) = connect(0, defaults());
     let pool = users_pool();

@@ -220,6 +220,10 @@ impl<N: Nic> Link for RdmaLink<N> {
         self.0.has_remote && self.0.remote.is_behind()
     }
 
+    fn is_connecting(&self) -> bool {
+        self.0.remote.awaits_bulk_lane()
+    }
+
     fn fetch(&mut self, ticket: Ticket, len: usize, token: Option<u64>) -> Result<(), Status> {
         self.0.remote().fetch(ticket, len, token)
     }

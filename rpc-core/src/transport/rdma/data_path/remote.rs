@@ -106,6 +106,11 @@ impl<N: Nic> Remote<N> {
         }
     }
 
+    pub(super) fn awaits_bulk_lane(&self) -> bool {
+        let lane = &self.lanes[place(LaneKind::Bulk)];
+        matches!(lane, LaneState::Opening | LaneState::Accepted(_))
+    }
+
     pub(super) fn fetch(
         &mut self,
         [number, ..]: Ticket,
