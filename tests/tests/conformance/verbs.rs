@@ -233,7 +233,12 @@ async fn an_ordinary_user_holds_two_hundred_connections(route: Route) {
 }
 
 async fn a_thousand_connections_that_share_a_receive_queue_pin_little_each(route: Route) {
-    let server = route.remote(Settings::default()).await;
+    // A posted receive cannot be withdrawn. Heartbeats use up those that the burst left in its memory.
+    let beating = Settings {
+        keepalive: None,
+        ..Settings::default()
+    };
+    let server = route.remote(beating).await;
     let clients = call_on_many(&server.address, 1000).await;
     let each = match &*detail(&clients[0], "shared receive queue") {
         "yes" => 16 * KIB,
