@@ -28,6 +28,7 @@ pub use shared_buffer::SharedBuffer;
 pub(crate) use slab::{Lent, Slab};
 pub(crate) use words::{Words, check_range, check_word};
 pub use writer::PayloadWriter;
+pub(crate) use writer::is_kept;
 
 use crate::types::Status;
 

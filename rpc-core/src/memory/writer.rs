@@ -14,7 +14,7 @@ const BY_REFERENCE: usize = 8 << 10;
 
 /// Whether `bytes` are kept. Pooled ones are from half that size, since a NIC sends them in place.
 #[inline]
-fn is_kept(bytes: &[u8]) -> bool {
+pub(crate) fn is_kept(bytes: &[u8]) -> bool {
     let len = bytes.len();
     len >= BY_REFERENCE / 2 && (len >= BY_REFERENCE || super::Slab::of(bytes).is_some())
 }
@@ -109,38 +109,24 @@ impl PayloadWriter {
 
     /// The finished payload.
     #[inline(always)]
-    pub fn finish(mut self) -> Payload {
-        if self.has_parts() || self.data.capacity() > LARGEST {
-            self.end_part();
-        }
-        let mut storage = self.storage.unwrap_or_else(SmallBuf::hollow);
+    pub fn finish(self) -> Payload {
+        // Taken apart, it stays in registers. A copy of the whole would stall on the fresh length.
+        let Self { data, storage } = self;
+        let mut storage = storage.unwrap_or_else(SmallBuf::hollow);
         // Forgetting the empty `Vec` that `over` left spares the code that would drop another.
-        mem::forget(mem::replace(&mut storage.data, self.data));
+        mem::forget(mem::replace(&mut storage.data, data));
+        if !storage.parts.is_empty() || storage.data.capacity() > LARGEST {
+            let last = cut(&mut storage.data);
+            storage.append(last);
+        }
         Payload(storage)
-    }
-
-    /// Makes a part of the bytes that were copied since the last one.
-    #[inline(never)]
-    fn end_part(&mut self) {
-        let data = &mut self.data;
-        let part = match data.capacity() {
-            ..=LARGEST => copy_bytes(data),
-            _ => mem::replace(data, Vec::with_capacity(SMALLEST)).into(),
-        };
-        data.clear();
-        self.append(part);
     }
 
     #[inline(never)]
     fn put_reference(&mut self, bytes: Bytes) {
-        self.end_part();
-        self.append(deferred_drop::guard(bytes));
-    }
-
-    fn append(&mut self, part: Bytes) {
-        self.storage
-            .get_or_insert_with(SmallBuf::hollow)
-            .append(part);
+        let storage = self.storage.get_or_insert_with(SmallBuf::hollow);
+        storage.append(cut(&mut self.data));
+        storage.append(deferred_drop::guard(bytes));
     }
 
     /// The buffer, with room for `extra` more bytes.
@@ -177,6 +163,17 @@ impl PayloadWriter {
             }
         }
     }
+}
+
+/// Makes a part of the bytes that were copied since the last one.
+#[inline(never)]
+fn cut(data: &mut Vec<u8>) -> Bytes {
+    let part = match data.capacity() {
+        ..=LARGEST => copy_bytes(data),
+        _ => mem::replace(data, Vec::with_capacity(SMALLEST)).into(),
+    };
+    data.clear();
+    part
 }
 
 impl Default for PayloadWriter {

@@ -215,18 +215,29 @@ pub mod encoding {
         pub use prost::encoding::bytes::*;
 
         use super::{
-            Buf, BufMut, BytesAdapter, DecodeContext, SHORT, WireType, put_prefix, short_contents,
+            Buf, BufMut, BytesAdapter, DecodeContext, WireType, put_prefix, short_contents,
         };
+        use crate::memory::is_kept;
 
         /// Writes a field.
         #[inline]
         pub fn encode(tag: u32, value: &(impl BytesAdapter + AsRef<[u8]>), buf: &mut impl BufMut) {
             let bytes = value.as_ref();
-            if bytes.len() >= SHORT {
+            if is_kept(bytes) {
                 return plain::encode(tag, value, buf);
             }
             put_prefix(tag, bytes.len(), buf);
             buf.put_slice(bytes);
+        }
+
+        /// Writes a repeated field.
+        #[inline]
+        pub fn encode_repeated(
+            tag: u32,
+            values: &[impl BytesAdapter + AsRef<[u8]>],
+            buf: &mut impl BufMut,
+        ) {
+            values.iter().for_each(|value| encode(tag, value, buf));
         }
 
         /// Reads a field.
