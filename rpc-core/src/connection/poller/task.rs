@@ -275,6 +275,9 @@ impl Task {
             false => SIGNS_PER_CLOCK,
         };
         loop {
+            if let Some(Sign::Word(word)) = self.members.get(self.cursor).map(|last| &last.sign) {
+                word.prefetch();
+            }
             let due = self.next_due(&mut { count }, 0);
             signs = signs.saturating_sub(count.max(1));
             if due.is_some() || signs == 0 {

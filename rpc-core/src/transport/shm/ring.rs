@@ -22,6 +22,9 @@ const WORD: usize = 8;
 /// peer works on one record while the next is written.
 pub(super) const ENOUGH: usize = 512;
 
+/// A reader that prefetched records of this length would take lines back from their writer.
+const PREFETCHED: usize = 8 * LINE - WORD;
+
 /// Where a ring is in its segment.
 #[derive(Clone)]
 pub(super) struct Ring {
@@ -161,6 +164,7 @@ fn with_usual_len(header: &[u8], copy: impl FnOnce(&[u8])) {
 pub(crate) struct Word {
     header: NonNull<AtomicU64>,
     tag: u32,
+    expected: usize,
     segment: Arc<Segment>,
 }
 
@@ -174,12 +178,28 @@ impl Word {
         let header = unsafe { self.header.as_ref() };
         (header.load(Ordering::Relaxed) >> 32) as u32 == self.tag
     }
+
+    #[inline(always)]
+    pub(crate) fn prefetch(&self) {
+        prefetch(self.header.as_ptr(), self.expected);
+    }
+}
+
+/// Asks for the rest of a record that may take `footprint` bytes. Once it is written, those lines
+/// then cross beside its header, and not after that.
+#[inline(always)]
+fn prefetch(header: *const AtomicU64, footprint: usize) {
+    for line in 1..footprint / LINE {
+        crate::sys::prefetch(header.wrapping_byte_add(line * LINE));
+    }
 }
 
 pub(super) struct Reader {
     ring: Ring,
     position: u64,
     reported: u64,
+    /// The footprint of the last record, if the next is to be prefetched.
+    expected: usize,
     /// The last record, out of the writer's reach.
     copy: Vec<u8>,
 }
@@ -190,6 +210,7 @@ impl Reader {
             ring,
             position: 0,
             reported: 0,
+            expected: 0,
             copy: Vec::new(),
         }
     }
@@ -198,6 +219,7 @@ impl Reader {
         Word {
             header: self.ring.header(self.position).into(),
             tag: tag(self.position),
+            expected: self.expected,
             segment: self.ring.data.segment.clone(),
         }
     }
@@ -207,6 +229,7 @@ impl Reader {
     pub(super) fn advance(&self, word: &mut Word) {
         assert!(Arc::ptr_eq(&word.segment, &self.ring.data.segment));
         (word.header, word.tag) = (self.ring.header(self.position).into(), tag(self.position));
+        word.expected = self.expected;
     }
 
     /// Watches the next header for a moment.
@@ -214,6 +237,7 @@ impl Reader {
     pub(super) fn linger(&self) {
         let (header, tag) = (self.ring.header(self.position), tag(self.position));
         for _ in 0..12 {
+            prefetch(header, self.expected);
             if (header.load(Ordering::Relaxed) >> 32) as u32 == tag {
                 return;
             }
@@ -234,6 +258,11 @@ impl Reader {
         }
         let start = self.position + WORD as u64;
         self.position += footprint(len);
+        self.expected = if len < PREFETCHED {
+            footprint(len) as usize
+        } else {
+            0
+        };
         match self.copy.first_chunk_mut::<{ LINE - WORD }>() {
             Some(line) if len <= line.len() => self.ring.data.read(start, line),
             _ => self.ring.data.read(start, &mut self.copy[..len]),
