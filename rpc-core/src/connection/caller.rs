@@ -86,7 +86,7 @@ impl State {
     }
 
     /// Sends what the end of a call has left to send, or closes after the last call.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn after_call(&mut self) {
         if self.protocol.has_backlog() || self.protocol.is_draining() {
             self.commit();

@@ -27,9 +27,9 @@ pub(crate) struct Key {
 }
 
 /// Calls that wait, oldest first, each with an amount. Some may have ended since.
-pub(super) type Queue = VecDeque<(Key, usize)>;
+pub(super) type Queue<Amount = usize> = VecDeque<(Key, Amount)>;
 
-impl Queued<Table> for (Key, usize) {
+impl<Amount> Queued<Table> for (Key, Amount) {
     #[inline]
     fn serial(&self) -> u64 {
         self.0.serial
@@ -245,7 +245,7 @@ impl Table {
     }
 
     #[inline]
-    pub(super) fn enqueue(&self, queue: &mut Queue, key: Key, amount: usize) {
+    pub(super) fn enqueue<Amount>(&self, queue: &mut Queue<Amount>, key: Key, amount: Amount) {
         Triage::push(queue, self, self.len(), (key, amount));
     }
 

@@ -49,6 +49,22 @@ impl Client {
     }
 }
 
+/// What a call holds for as long as it has its id.
+#[derive(Clone, Copy)]
+pub(super) struct Lease {
+    credit: usize,
+    place: Place,
+    ask: Ask,
+    is_one_way: bool,
+    lane: Option<Lane>,
+}
+
+impl CallId {
+    pub(super) fn is_one_way(&self) -> bool {
+        self.lease.is_some_and(|lease| lease.is_one_way)
+    }
+}
+
 /// When a call must end, and how many handlers wait for it.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Urgency {
@@ -102,7 +118,14 @@ impl Protocol {
             if whole.write(wire, &mut state, encoder, self.limits.metadata) {
                 state.note_written(true);
                 let key = self.insert(state);
-                self.take_id(key, place, weight, Ask::None, (method.one_way, lane));
+                let lease = Lease {
+                    credit: weight,
+                    place,
+                    ask: Ask::None,
+                    is_one_way: method.one_way,
+                    lane,
+                };
+                self.take_id(key, lease);
                 if method.one_way {
                     self.one_way.note_written(key);
                 }
@@ -196,34 +219,21 @@ impl Protocol {
     }
 
     #[inline]
-    fn take_id(
-        &mut self,
-        key: Key,
-        place: Place,
-        weight: usize,
-        ask: Ask,
-        (is_one_way, lane): (bool, Option<Lane>),
-    ) {
+    fn take_id(&mut self, key: Key, lease: Lease) {
         let id = self.client.free_ids.pop().expect("`next_id` has made one");
-        self.client.ids.add(place, 1);
-        self.credit.spend(weight);
-        lane.inspect(|lane| self.lanes.take_id(*lane));
-        self.call_ids[id as usize] = CallId {
-            in_use: true,
-            call: Some(key),
-            weight,
-            place,
-            ask,
-            is_one_way,
-            lane,
-        };
+        self.client.ids.add(lease.place, 1);
+        self.credit.spend(lease.credit);
+        lease.lane.inspect(|lane| self.lanes.take_id(*lane));
+        let (call, lease) = (Some(key), Some(lease));
+        self.call_ids[id as usize] = CallId { call, lease };
     }
 
     /// Frees an id that the server is done with, or never saw, and offers it to the next call.
     #[inline(always)]
     pub(super) fn free_id(&mut self, id: u32) {
-        let freed = std::mem::take(&mut self.call_ids[id as usize]);
-        if let Some(key) = freed.call
+        let CallId { call, lease } = &mut self.call_ids[id as usize];
+        let (key, freed) = (call.take(), lease.take().expect("the id is in use"));
+        if let Some(key) = key
             && let Some(call) = self.calls.get(key)
         {
             call.state.id = None;
@@ -235,12 +245,12 @@ impl Protocol {
         if let Ask::Waiting(class) = freed.ask {
             self.credit.end_ask(class);
         }
-        self.credit.refund(freed.weight);
+        self.credit.refund(freed.credit);
         self.client.ids.remove(freed.place, 1);
         self.client.free_ids.push(id);
         if let Some(lane) = freed.lane {
             // The server may have refused the call before all of it was written.
-            freed.call.inspect(|key| self.leave_lane(*key));
+            key.inspect(|key| self.leave_lane(*key));
             self.free_id_of(lane);
         }
         self.admit();
@@ -289,21 +299,29 @@ impl Protocol {
     /// Gives a queued call an id, and credit or else the right to ask.
     fn let_go(&mut self, key: Key, place: Place, class: Class, weight: usize) {
         let (id, is_covered) = (self.next_id(), self.credit.covers(weight));
-        let mode = (self.calls.get(key)).map(|call| (call.state.is_one_way, call.state.lane));
-        let mode = mode.unwrap_or_default();
-        if is_covered {
-            self.take_id(key, place, weight, Ask::None, mode);
+        let Some(call) = self.calls.get(key) else {
+            return;
+        };
+        let (is_one_way, lane) = (call.state.is_one_way, call.state.lane);
+        call.state.id = Some(id);
+        let (credit, ask) = if is_covered {
+            call.queues().send_window = weight;
+            (weight, Ask::None)
         } else {
-            self.take_id(key, place, 0, Ask::Waiting(class), mode);
+            call.queues().outbox.push_front(Item::ask(weight));
             self.credit.begin_ask(class);
-        }
-        if let Some(call) = self.calls.get(key) {
-            call.state.id = Some(id);
-            match is_covered {
-                true => call.queues().send_window = weight,
-                false => call.queues().outbox.push_front(Item::ask(weight)),
-            }
-        }
+            (0, Ask::Waiting(class))
+        };
+        self.take_id(
+            key,
+            Lease {
+                credit,
+                place,
+                ask,
+                is_one_way,
+                lane,
+            },
+        );
         self.schedule(key);
         // They are to arrive in the order in which they were made, or the server would take the
         // oldest of them for the newest.
@@ -316,8 +334,10 @@ impl Protocol {
 
     /// The server has answered the `Ask` that opened a call, if there was one.
     pub(super) fn on_grant(&mut self, id: usize) {
-        if let Some(Ask::Waiting(class)) = self.call_ids.get(id).map(|id| id.ask) {
-            self.call_ids[id].ask = Ask::Granted;
+        if let Some(lease) = self.call_ids.get_mut(id).and_then(|id| id.lease.as_mut())
+            && let Ask::Waiting(class) = lease.ask
+        {
+            lease.ask = Ask::Granted;
             self.credit.end_ask(class);
             self.admit();
         }
@@ -409,13 +429,13 @@ impl Protocol {
         if !call.is_complete() {
             return None;
         }
-        let metadata = call.headers.take().unwrap_or_default();
-        let reply = match (call.status.take(), call.message.take()) {
-            (None, Some(message)) => Ok((metadata, message)),
-            (status, message) => conclude(metadata, message, status),
-        };
+        let error = call.status.take().and_then(|status| conclude(call, status));
+        let (metadata, message) = (call.headers.take(), call.message.take());
         self.remove(key);
-        Some(reply)
+        Some(match (error, message) {
+            (None, Some(message)) => Ok((metadata.unwrap_or_default(), message)),
+            (error, _) => Err(error.unwrap_or_else(no_reply)),
+        })
     }
 
     /// The metadata that begins a stream of replies, or the error that came instead.
@@ -441,19 +461,18 @@ fn cost_of(metadata: &MetadataMap) -> usize {
     }
 }
 
-/// The result of a call that has ended with a status, or with no reply.
+/// Gives back the `status` that a call ended with if that is an error, and else keeps its trailers.
 #[inline(never)]
-fn conclude(
-    mut metadata: MetadataMap,
-    message: Option<Payload>,
-    status: Option<Status>,
-) -> Result<Reply, Status> {
-    if let Some(mut status) = status {
-        if status.code() != Code::Ok {
-            return Err(status);
-        }
-        metadata.merge(std::mem::take(status.metadata_mut()));
+fn conclude(call: &mut Call, mut status: Status) -> Option<Status> {
+    if status.code() != Code::Ok {
+        return Some(status);
     }
-    let missing = || Status::internal("the server ended the call with no reply");
-    Ok((metadata, message.ok_or_else(missing)?))
+    let trailers = std::mem::take(status.metadata_mut());
+    call.headers.get_or_insert_default().merge(trailers);
+    None
+}
+
+#[cold]
+fn no_reply() -> Status {
+    Status::internal("the server ended the call with no reply")
 }

@@ -118,7 +118,13 @@ impl Header {
     #[inline]
     pub(super) fn prefix<T>(mut self, len: usize, write: impl FnOnce(&[u8]) -> T) -> T {
         self.len.set(len as u16);
-        write(self.as_bytes())
+        // A link copies it in words, which would stall on fields that were stored one by one.
+        let (first, rest) = self.as_bytes().split_at(8);
+        let words = [first, rest].map(|word| {
+            word.iter()
+                .rfold(0, |all, byte| all << 8 | u64::from(*byte))
+        });
+        write(&words.map(u64::to_le).as_bytes()[..HEADER])
     }
 
     /// The same for an item's first frame, which may carry a deadline and metadata.

@@ -122,12 +122,12 @@ impl Whole<'_> {
         let (Some(id), Some(body)) = (state.id, as_frame(self.payload, wire)) else {
             return false;
         };
-        let named =
-            (!self.metadata.is_empty()).then(|| encoder.encode(wire, self.metadata, max_metadata));
-        let indexes = match &named {
-            None => &[],
-            Some(Some(indexes)) => indexes.as_slice(),
-            Some(None) => return false,
+        let named = match self.metadata.is_empty() {
+            true => Some(&[][..]),
+            false => encoder.encode(wire, self.metadata, max_metadata),
+        };
+        let Some(indexes) = named else {
+            return false;
         };
         let header = Header::new(self.kind, if self.last { LAST } else { 0 }, id);
         append_first(

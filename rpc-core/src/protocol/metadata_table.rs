@@ -1,7 +1,7 @@
 //! Entries of metadata that cross once, and are then named by their index, as in HPACK.
 //!
 //! Each direction has a table. The sender chooses the places, and the receiver shares its decoded
-//! entries among calls, so a token that repeats costs one byte and no allocation.
+//! entries, or a whole map that repeats, among calls. So a token that repeats costs one byte and no allocation.
 
 use bytes::Bytes;
 
@@ -19,25 +19,13 @@ const MAX_ENTRY: usize = 2048;
 /// More than what an entry takes in headers beyond its key and value.
 const FRAMING: usize = 9;
 
-/// The indexes that stand for one map.
-#[derive(Default)]
-pub(super) struct Indexes {
-    list: [u8; MAX_INDEXES],
-    len: usize,
-}
-
-impl Indexes {
-    #[inline]
-    pub(super) fn as_slice(&self) -> &[u8] {
-        &self.list[..self.len]
-    }
-}
-
 #[derive(Default)]
 pub(super) struct Encoder {
     places: Vec<Place>,
     /// The next place to look at for one to reuse.
     hand: usize,
+    /// The indexes that stand for the last map.
+    indexes: [u8; MAX_INDEXES],
 }
 
 #[derive(Default)]
@@ -69,20 +57,20 @@ impl Encoder {
         wire: &mut dyn Wire,
         metadata: &MetadataMap,
         mut limit: usize,
-    ) -> Option<Indexes> {
-        let mut indexes = Indexes::default();
+    ) -> Option<&[u8]> {
+        let mut count = 0;
         for (key, value) in metadata.pairs() {
             limit = limit.checked_sub(key.len() + value.len() + FRAMING)?;
             let known = (self.places.iter()).position(|place| place.holds(key.as_bytes(), value));
             let index = match known {
                 Some(index) => index,
-                None => self.define(wire, key, value, indexes.as_slice())?,
+                None => self.define(wire, key, value, count)?,
             };
             self.places[index].reused = known.is_some();
-            *indexes.list.get_mut(indexes.len)? = index as u8;
-            indexes.len += 1;
+            *self.indexes.get_mut(count)? = index as u8;
+            count += 1;
         }
-        Some(indexes)
+        Some(&self.indexes[..count])
     }
 
     #[inline(never)]
@@ -91,14 +79,14 @@ impl Encoder {
         wire: &mut dyn Wire,
         key: &str,
         value: &[u8],
-        in_use: &[u8],
+        named: usize,
     ) -> Option<usize> {
         let key_len = u8::try_from(key.len()).ok()?;
         let len = 1 + key.len() + value.len();
         if len > MAX_ENTRY.min(wire.max_frame() - MAX_PREFIX) {
             return None;
         }
-        let index = self.choose_place(in_use);
+        let index = self.choose_place(named);
         let definition = &mut self.places[index].definition;
         definition.clear();
         definition.push(key_len);
@@ -112,7 +100,9 @@ impl Encoder {
         Some(index)
     }
 
-    fn choose_place(&mut self, in_use: &[u8]) -> usize {
+    /// It spares the places of the first `named` indexes.
+    fn choose_place(&mut self, named: usize) -> usize {
+        let in_use = &self.indexes[..named];
         if self.places.len() < PLACES {
             self.places.push(Place::default());
             return self.places.len() - 1;
@@ -127,9 +117,14 @@ impl Encoder {
     }
 }
 
-/// Each entry, with its size.
 #[derive(Default)]
-pub(super) struct Decoder(Vec<Option<(Entry, usize)>>);
+pub(super) struct Decoder {
+    /// Each entry, with its size.
+    places: Vec<Option<(Entry, usize)>>,
+    /// The indexes that came last, and their map once they have come twice.
+    last: Vec<u8>,
+    repeated: Option<(MetadataMap, usize)>,
+}
 
 impl Decoder {
     pub(super) fn define(&mut self, frame: &Frame<'_>) -> Result<(), Status> {
@@ -141,17 +136,31 @@ impl Decoder {
             parts.ok_or_else(|| violation("metadata that does not fit the table"))?;
         let entry = Entry::new(&String::from_utf8_lossy(key), Bytes::copy_from_slice(value));
         let entry = entry.map_err(|error| violation(format_args!("bad metadata: {error}")))?;
-        self.0.resize(self.0.len().max(index + 1), None);
-        self.0[index] = Some((entry, size));
+        self.places.resize(self.places.len().max(index + 1), None);
+        self.places[index] = Some((entry, size));
+        self.repeated = None;
         Ok(())
     }
 
     /// The map that `indexes` stand for, and its size.
     #[inline]
-    pub(super) fn decode(&self, indexes: &[u8]) -> Result<(MetadataMap, usize), Status> {
+    pub(super) fn decode(&mut self, indexes: &[u8]) -> Result<(MetadataMap, usize), Status> {
+        match &self.repeated {
+            _ if !self.last.iter().eq(indexes) => {
+                indexes.clone_into(&mut self.last);
+                self.repeated = None;
+                self.collect(indexes)
+            }
+            Some(repeated) => Ok(repeated.clone()),
+            None => Ok(self.repeated.insert(self.collect(indexes)?).clone()),
+        }
+    }
+
+    #[inline(never)]
+    fn collect(&self, indexes: &[u8]) -> Result<(MetadataMap, usize), Status> {
         let (mut metadata, mut total) = (MetadataMap::new(), 0);
         for &index in indexes {
-            let Some(Some((entry, size))) = self.0.get(usize::from(index)) else {
+            let Some(Some((entry, size))) = self.places.get(usize::from(index)) else {
                 return Err(violation("metadata that it has not defined"));
             };
             metadata.push(entry.clone());
@@ -212,12 +221,28 @@ mod tests {
             let sent = map((0..count).map(pair));
             peer.full = rng.u8(..8) == 0;
             if let Some(indexes) = encoder.encode(&mut peer, &sent, usize::MAX) {
-                let (arrived, _) = peer.decoder.decode(indexes.as_slice()).unwrap();
+                let (arrived, _) = peer.decoder.decode(indexes).unwrap();
                 assert!(arrived.pairs().eq(sent.pairs()));
                 named += 1;
             }
         }
         assert!(named > 2000, "{named}");
+    }
+
+    #[test]
+    fn a_map_that_repeats_is_untouched_by_changes_to_its_copies_and_follows_the_table() {
+        let mut decoder = Decoder::default();
+        for value in ["first", "second"] {
+            let frame =
+                Header::new(Kind::Define, 0, 0).to_payload(format!("\x01k{value}").as_bytes());
+            define(&mut decoder, &frame.into_bytes()).unwrap();
+            for _ in 0..4 {
+                let (mut arrived, _) = decoder.decode(&[0]).unwrap();
+                assert_eq!(arrived, map([("k".into(), value.into())]));
+                arrived.remove("k");
+                arrived.append_pair("other", "changed".into()).unwrap();
+            }
+        }
     }
 
     #[test]

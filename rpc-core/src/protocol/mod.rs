@@ -43,14 +43,14 @@ pub(crate) use region::one_sided::{Action, OneSided, Reach, RemoteKey, Work};
 pub(crate) use region::{Command, Mapping};
 #[cfg(feature = "grpc")]
 pub(crate) use send::too_large;
-pub(crate) use server::{Accepted, Served};
+pub(crate) use server::{Accepted, Arrived, Served};
 #[cfg(feature = "grpc")]
 pub(crate) use triage::{Queued, Triage};
 pub(crate) use waiting::ReplySize;
 pub(crate) use wire::{Lend, MIN_FRAME, Ticket, Wire};
 
 use crate::memory::Payload;
-use crate::memory::budget::{Account, Place};
+use crate::memory::budget::Account;
 use crate::types::{Status, deadline_passed};
 
 /// What an item costs in windows and credit beyond its bytes.
@@ -90,16 +90,9 @@ pub(crate) struct Limits {
 /// A call's id on the wire, and what it stands for.
 #[derive(Clone, Copy, Default)]
 struct CallId {
-    in_use: bool,
-    /// A client's id stays in use, with no call, from its cancel until the server's answer.
     call: Option<Key>,
-    /// On a client, the credit that the call has, and its place among the ids.
-    weight: usize,
-    place: Place,
-    /// On a client, it is kept here since it lasts as long as the id.
-    ask: Ask,
-    is_one_way: bool,
-    lane: Option<order::Lane>,
+    /// A client's id stays in use, with no call, from its cancel until the server's answer.
+    lease: Option<client::Lease>,
 }
 
 /// One side of one connection.
@@ -303,7 +296,7 @@ impl Protocol {
         };
         self.credit.refund(call.state.charged);
         if let Some(id) = call.state.id {
-            self.call_ids[id as usize] = CallId::default();
+            self.call_ids[id as usize].call = None;
         }
         wake(&mut call.receiver, &mut self.woken);
         wake(&mut call.sender, &mut self.woken);

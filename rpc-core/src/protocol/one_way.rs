@@ -75,7 +75,7 @@ impl Protocol {
         let ids = <[U32]>::ref_from_bytes(frame.body);
         for id in ids.map_err(|_| violation("a frame of the wrong size"))? {
             let known = self.call_ids.get(id.get() as usize);
-            let known = known.filter(|known| known.is_one_way);
+            let known = known.filter(|known| known.is_one_way());
             let is_sent = |key| self.calls.get(key).is_none_or(|call| call.state.launched);
             if !known.is_some_and(|known| known.call.is_none_or(is_sent)) {
                 return Err(violation("the end of a one-way call that was not made"));
@@ -88,7 +88,7 @@ impl Protocol {
     /// Whether the server is known to have every request. If not it is asked, since some of them
     /// could be lost with the link.
     pub(super) fn has_delivered_all(&mut self) -> bool {
-        let has_all = !self.call_ids.iter().any(|id| id.is_one_way);
+        let has_all = !self.call_ids.iter().any(CallId::is_one_way);
         if !has_all && !std::mem::replace(&mut self.one_way.is_leaving, true) {
             (self.control).push_back(Header::new(Kind::GoAway, 0, 0).to_payload(&[]));
         }
@@ -115,7 +115,7 @@ impl Protocol {
             return;
         };
         if let Some(id) = state.id.take() {
-            self.call_ids[id as usize] = CallId::default();
+            self.call_ids[id as usize].call = None;
             self.one_way.ended.push(id.into());
             self.one_way.weight += match state.ask {
                 Ask::None => state.charged,
@@ -166,7 +166,7 @@ impl Protocol {
     /// Queues the calls again for which the server had no room.
     pub(crate) fn retry_deferred(&mut self) {
         for key in self.one_way.deferred.drain(..).rev() {
-            self.server.accepted.push_front((key, 0));
+            self.server.accepted.push_front((key, ()));
         }
         self.woken.push(self.waiting.waker.clone());
     }

@@ -104,7 +104,7 @@ impl Protocol {
             if has_id && std::mem::take(&mut call.state.awaits_turn) {
                 match self.side {
                     Side::Client => self.wait_for_id(next, weight),
-                    Side::Server => self.calls.enqueue(&mut self.server.accepted, next, 0),
+                    Side::Server => self.calls.enqueue(&mut self.server.accepted, next, ()),
                 }
             }
             return;

@@ -130,11 +130,11 @@ impl Protocol {
         take: impl FnOnce(&mut Self, Key, &Frame<'_>) -> Result<(), Status>,
     ) -> Result<(), Status> {
         let id = frame.header.call.get();
-        let number = self.call_ids.get(id as usize).copied().unwrap_or_default();
-        let known = number
-            .call
+        let number = self.call_ids.get(id as usize);
+        let known = (number.and_then(|it| it.call))
             .and_then(|key| Some((key, &self.calls.get(key)?.state)));
-        if self.side == Side::Client && !(number.in_use && known.is_none_or(|(_, s)| s.opened)) {
+        let in_use = number.is_some_and(|it| it.lease.is_some());
+        if self.side == Side::Client && !(in_use && known.is_none_or(|(_, s)| s.opened)) {
             return Err(violation("an answer to a call that was not made"));
         }
         match known {
@@ -221,7 +221,7 @@ impl Protocol {
         let is_request = (call.state.receives_stream || call.is_complete())
             && !std::mem::replace(&mut call.state.accepted, true);
         if is_request {
-            self.calls.enqueue(&mut self.server.accepted, key, 0);
+            self.calls.enqueue(&mut self.server.accepted, key, ());
             if self.one_way.is_leaving {
                 self.release_early(key);
             }

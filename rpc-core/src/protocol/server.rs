@@ -43,7 +43,7 @@ pub(super) struct Server {
     bindings: Vec<Binding>,
     pub(super) known_methods: usize,
     /// Calls whose requests are here.
-    pub(super) accepted: Queue,
+    pub(super) accepted: Queue<()>,
     /// Those that have waited for memory for their replies, and have it now.
     pub(super) reserved: VecDeque<Key>,
 }
@@ -74,6 +74,7 @@ impl Server {
 }
 
 /// A call whose handler is to start now. It must be answered.
+#[derive(Clone, Copy)]
 pub(crate) struct Accepted {
     pub(crate) key: Key,
     pub(crate) method: usize,
@@ -84,10 +85,10 @@ pub(crate) struct Accepted {
     pub(crate) is_one_way: bool,
     /// The handlers that wait for it.
     pub(crate) depth: u8,
-    pub(crate) metadata: MetadataMap,
-    /// The request, unless it is a stream.
-    pub(crate) message: Option<Payload>,
 }
+
+/// A request's metadata, and its message unless it is a stream.
+pub(crate) type Arrived = (MetadataMap, Option<Payload>);
 
 impl Protocol {
     /// Says how many methods the server has, which bounds those that the client may name.
@@ -151,7 +152,7 @@ impl Protocol {
             }
             self.call_ids.resize(id as usize + 1, CallId::default());
         }
-        if self.call_ids[id as usize].in_use {
+        if self.call_ids[id as usize].call.is_some() {
             return Err(violation("a new call under the number of a running one"));
         }
         let key = self.insert(State {
@@ -166,11 +167,7 @@ impl Protocol {
             deadline: frame.deadline(clock).filter(|_| !is_one_way),
             ..State::default()
         });
-        self.call_ids[id as usize] = CallId {
-            in_use: true,
-            call: Some(key),
-            ..CallId::default()
-        };
+        self.call_ids[id as usize].call = Some(key);
         if lane.is_some() | self.draining | self.one_way.has_ended() | self.one_way.is_leaving {
             return self.on_unusual_open(key, lane, is_one_way);
         }
@@ -221,7 +218,7 @@ impl Protocol {
         &mut self,
         has_room: bool,
         clock: impl Fn() -> Instant,
-    ) -> Option<Accepted> {
+    ) -> Option<(Accepted, Arrived)> {
         loop {
             let key = match self.server.reserved.pop_front() {
                 Some(key) => key,
@@ -258,16 +255,16 @@ impl Protocol {
                 if is_late {
                     self.triage.lost(key.serial);
                 }
-                return Some(Accepted {
+                let accepted = Accepted {
                     key,
                     method: call.state.method.into(),
                     deadline: call.state.deadline,
                     is_late,
                     is_one_way,
                     depth: call.state.depth,
-                    metadata: call.headers.take().unwrap_or_default(),
-                    message: call.message.take(),
-                });
+                };
+                let metadata = call.headers.take().unwrap_or_default();
+                return Some((accepted, (metadata, call.message.take())));
             }
         }
     }

@@ -33,12 +33,17 @@ pub(crate) struct Triage {
 
 impl Triage {
     /// Adds a call. At most `live` others wait, and the rest are forgotten once they are the most.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn push<C, Q: Queued<C>>(queue: &mut VecDeque<Q>, calls: &C, live: usize, call: Q) {
         if queue.len() > 2 * live {
-            queue.retain(|call| call.is_live(calls));
+            Self::prune(queue, calls);
         }
         queue.push_back(call);
+    }
+
+    #[cold]
+    fn prune<C>(queue: &mut VecDeque<impl Queued<C>>, calls: &C) {
+        queue.retain(|call| call.is_live(calls));
     }
 
     /// Notes that a call was cancelled, or ran out of time, before it was served.

@@ -6,21 +6,23 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use super::admission::Admission;
+use super::handler::{Boxed, guarded};
 use super::in_flight::{InFlight, Permit};
-use super::routes::{Handler, Route, Started, poll_handler};
-use super::running::{Running, answer};
+use super::routes::Route;
+use super::running::{Rest, Running, answer};
 use super::serve::Shared;
 use crate::connection::{Batch, Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
-use crate::protocol::{Accepted, Binding, Key, Reply, Served};
+use crate::protocol::{Accepted, Arrived, Binding, Key, Reply, Served};
+use crate::service::middleware::CallResult;
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::types::nesting::InHandler;
-use crate::types::{self, Expiry, Origin, Request, Response, Status, deadline_passed};
+use crate::types::{self, Expiry, MetadataMap, Origin, Request, Response, Status, deadline_passed};
 
 /// The calls that are started for one reading of the clock.
 const BATCH: usize = 16;
@@ -45,21 +47,25 @@ type Found = Result<Arc<Route>, Status>;
 
 struct Bound {
     route: Arc<Route>,
-    handler: Box<dyn Handler>,
+    handler: Boxed,
     /// The last round in which it ran in place.
     polled: u64,
     unheld: u8,
 }
 
-/// A call whose handler has been started, and has not given its only reply.
-struct Unfinished {
-    key: Key,
-    depth: u8,
-    method: usize,
-    is_one_way: bool,
-    deadline: Option<Instant>,
-    started: Started,
-    observation: Observation,
+impl Bound {
+    /// The handler with its call, for which another is left in its place.
+    fn take_handler(&mut self) -> Boxed {
+        let next = self.handler.copy();
+        std::mem::replace(&mut self.handler, next)
+    }
+
+    /// The error of its call, which may have panicked and left the handler unfit for the next.
+    #[cold]
+    fn failed(&mut self, status: Status) -> Status {
+        self.take_handler();
+        self.route.has_run(status)
+    }
 }
 
 /// What has become of a call.
@@ -83,9 +89,9 @@ pub(super) struct Dispatcher {
     common: Arc<Common>,
     /// The routes that this one has come to.
     methods: Vec<Result<Bound, Status>>,
-    /// A handler that waits, perhaps only for another task's turn. It is polled once more before it
-    /// gets a task of its own.
-    held: Option<Unfinished>,
+    /// A handler that waits, perhaps only for another task's turn. It stays in its place, and is
+    /// polled once more before it gets a task of its own.
+    held: Option<(Accepted, Observation)>,
     is_overloaded: bool,
     /// Counts the batches.
     round: u64,
@@ -162,17 +168,23 @@ impl Dispatcher {
     }
 
     #[inline(never)]
-    fn observe(&self, call: &Accepted, observation: &mut Observation) {
-        let bound = self.methods[call.method].as_ref().ok();
+    fn observe(&self, method: usize, metadata: &MetadataMap, observation: &mut Observation) {
+        let bound = self.methods[method].as_ref().ok();
         let method = bound.map(|bound| bound.route.method);
-        observation.begin_server(method, &call.metadata, self.connection.peer());
+        observation.begin_server(method, metadata, self.connection.peer());
+    }
+
+    fn bound(&mut self, method: usize) -> &mut Bound {
+        let bound = self.methods[method].as_mut();
+        bound.expect("its handler has been started")
     }
 
     /// Starts one handler. `place` says how many of the batch came before, if others wait behind.
-    #[inline]
+    #[inline(always)]
     fn start(
         &mut self,
-        call: Accepted,
+        call: &Accepted,
+        (metadata, message): Arrived,
         batch: &mut Batch,
         place: Option<usize>,
         cx: &mut Context<'_>,
@@ -181,154 +193,160 @@ impl Dispatcher {
             self.catch_up();
         }
         let mut observation = Observation::default();
-        if telemetry::observes(|key| call.metadata.contains_key(key)) {
-            self.observe(&call, &mut observation);
+        if telemetry::observes(|key| metadata.contains_key(key)) {
+            self.observe(call.method, &metadata, &mut observation);
         }
-        let (key, method, deadline, depth) = (call.key, call.method, call.deadline, call.depth);
-        let is_one_way = call.is_one_way;
-        let entered = (observation.enter(), InHandler::enter(depth));
-        let (started, in_place) = match self.poll_first(call, batch, place, cx) {
-            Ok((started, in_place)) => (self.only_reply(method, started), in_place),
-            Err(status) => (Ok(Err(status.never_ran())), false),
+        let bound = match &mut self.methods[call.method] {
+            Err(status) => Err(status.clone()),
+            Ok(_) if call.is_late => Err(deadline_passed()),
+            Ok(_) if !call.is_one_way && !self.server.has_room() => Err(self.server.busy()),
+            Ok(bound) => Ok(bound),
         };
-        drop(entered);
-        match started {
-            Ok(answer) => self.conclude((method, is_one_way), &mut observation, answer),
-            Err(started) => {
-                let call = Unfinished {
-                    key,
-                    depth,
-                    method,
-                    is_one_way,
-                    deadline,
-                    started,
-                    observation,
-                };
-                let may_hold = in_place && batch.is_quiet && place.is_none();
-                Outcome::Unfinished(self.put_off(call, in_place, may_hold, batch))
-            }
-        }
-    }
-
-    /// Makes the handler's future, and says whether it has been polled in place.
-    #[inline(always)]
-    fn poll_first(
-        &mut self,
-        call: Accepted,
-        batch: &Batch,
-        place: Option<usize>,
-        cx: &mut Context<'_>,
-    ) -> Result<(Started, bool), Status> {
-        let Accepted { key, deadline, .. } = call;
-        let bound = self.methods[call.method].as_mut();
-        let bound = bound.map_err(|status| status.clone())?;
-        if call.is_late {
-            return Err(deadline_passed());
-        }
-        if !call.is_one_way && !self.server.has_room() {
-            return Err(self.server.busy());
-        }
-        let message = match call.message {
+        let bound = match bound {
+            Ok(bound) => bound,
+            Err(refusal) => return self.fail(call, observation, refusal.never_ran()),
+        };
+        let message = match message {
             Some(message) => Body::One(message),
-            None => Body::Many(Incoming::new(self.connection.clone(), key).into_stream()),
+            None => Body::Many(Incoming::new(self.connection.clone(), call.key).into_stream()),
         };
-        let route = &bound.route;
-        let context = types::Context {
-            metadata: call.metadata,
-            extensions: http::Extensions::new(),
-            expiry: deadline.map_or(Expiry::Never, Expiry::At),
-            clock: self.connection.peer().clock,
-            method: Some(route.method),
-            origin: Some(self.connection.clone()),
-        };
-        let place = place.filter(|_| batch.has_workers);
+        let (route, shared) = (&bound.route, place.filter(|_| batch.has_workers));
         let in_place = batch.may_run_in_place
             && route.runs_in_place()
-            && !(place.is_some() && route.is_weighty());
+            && !(shared.is_some() && route.is_weighty());
         if in_place {
             bound.polled = self.round;
         }
-        let timed = (in_place && place == Some(0)).then(Moment::now);
-        let request = Request { context, message };
-        let started = bound.handler.start(request, in_place.then_some(cx));
+        let timed = (in_place && shared == Some(0)).then(Moment::now);
+        let entered = (observation.enter(), InHandler::enter(call.depth));
+        let poll = guarded(call.deadline, || {
+            let context = types::Context {
+                origin: Some(self.connection.clone()),
+                metadata,
+                extensions: http::Extensions::new(),
+                expiry: call.deadline.map_or(Expiry::Never, Expiry::At),
+                clock: self.connection.peer().clock,
+                method: Some(route.method),
+            };
+            bound.handler.as_mut().start(Request { context, message });
+            match in_place {
+                true => bound.handler.as_mut().poll(cx),
+                false => Poll::Pending,
+            }
+        });
+        drop(entered);
         if let Some(began) = timed {
             route.weigh(Moment::now().since(began));
         }
-        Ok((started, in_place))
+        let may_hold = batch.is_quiet && place.is_none();
+        self.follow(call, observation, poll, (in_place, may_hold), batch)
     }
 
-    /// Holds a call, or gives it a task.
+    /// Holds a call whose handler has not finished, or gives it a task.
     #[inline(never)]
     fn put_off(
         &mut self,
-        call: Unfinished,
+        call: &Accepted,
+        observation: Observation,
         polled: bool,
         may_hold: bool,
         batch: &mut Batch,
     ) -> Dispatched {
-        let bound = self.methods[call.method].as_mut();
-        let bound = bound.expect("its handler has been started");
-        if may_hold && matches!(call.started, Started::Pending(_)) {
+        let bound = self.bound(call.method);
+        if polled && may_hold {
             let Some(left) = bound.unheld.checked_sub(1) else {
-                self.held = Some(call);
+                self.held = Some((*call, observation));
                 return Dispatched::Holding;
             };
             bound.unheld = left;
         }
-        let cost = (TASK + bound.route.cost()) / if self.is_overloaded { 1 } else { AT_EASE };
+        let handler = Rest::Handler(bound.take_handler());
+        self.spawn(call, observation, handler, polled, batch)
+    }
+
+    #[inline(never)]
+    fn spawn(
+        &mut self,
+        call: &Accepted,
+        observation: Observation,
+        rest: Rest,
+        polled: bool,
+        batch: &mut Batch,
+    ) -> Dispatched {
+        let route = self.bound(call.method).route.clone();
+        let cost = (TASK + route.cost()) / if self.is_overloaded { 1 } else { AT_EASE };
         batch.room = batch.room.saturating_sub(cost);
         let permit = self.server.config.counts.running.enter();
-        let running = Running::new(
-            permit,
-            self.connection.clone(),
-            (call.key, call.depth),
-            call.observation,
-            call.is_one_way.then(|| self.server.clone()),
-        );
-        tokio::spawn(running.run(bound.route.clone(), call.started, polled, call.deadline));
+        let log = call.is_one_way.then(|| self.server.clone());
+        let running = Running::new(permit, self.connection.clone(), *call, observation, log);
+        tokio::spawn(running.run(route, rest, polled));
         Dispatched::Spawned
     }
 
     /// Polls the handler that was held.
     #[inline(never)]
-    fn resume(&mut self, mut call: Unfinished, batch: &mut Batch, cx: &mut Context<'_>) -> Outcome {
-        let bound = self.methods[call.method].as_mut();
-        let bound = bound.expect("its handler has been started");
-        bound.polled = self.round;
-        let entered = (call.observation.enter(), InHandler::enter(call.depth));
-        if let Started::Pending(handler) = &mut call.started {
-            match poll_handler(handler, call.deadline, cx) {
-                Poll::Ready(outcome) => call.started = Started::Finished(outcome),
-                Poll::Pending => bound.unheld = UNHELD,
-            }
-        }
+    fn resume(
+        &mut self,
+        (call, observation): (Accepted, Observation),
+        batch: &mut Batch,
+        cx: &mut Context<'_>,
+    ) -> Outcome {
+        let round = self.round;
+        let bound = self.bound(call.method);
+        bound.polled = round;
+        let entered = (observation.enter(), InHandler::enter(call.depth));
+        let poll = guarded(call.deadline, || bound.handler.as_mut().poll(cx));
         drop(entered);
-        match self.only_reply(call.method, call.started) {
-            Ok(answer) => self.conclude(
-                (call.method, call.is_one_way),
-                &mut call.observation,
-                answer,
-            ),
-            Err(started) => {
-                call.started = started;
-                Outcome::Unfinished(self.put_off(call, true, false, batch))
+        if matches!(poll, Ok(Poll::Pending)) {
+            bound.unheld = UNHELD;
+        }
+        self.follow(&call, observation, poll, (true, false), batch)
+    }
+
+    /// Takes the step that follows from a [`guarded`] poll of the call's handler.
+    #[inline(always)]
+    fn follow(
+        &mut self,
+        call: &Accepted,
+        mut observation: Observation,
+        poll: Result<Poll<CallResult>, Status>,
+        (polled, may_hold): (bool, bool),
+        batch: &mut Batch,
+    ) -> Outcome {
+        match poll {
+            // Its extensions may run the user's code when dropped, which is not under the lock here.
+            Ok(Poll::Ready(Ok(Response {
+                metadata,
+                message,
+                extensions: _dropped,
+            }))) => match message {
+                Body::One(message) => {
+                    observation.end(None);
+                    Outcome::Answer(Ok((metadata, message)))
+                }
+                Body::Many(replies) => {
+                    let replies = Rest::Replies(metadata, replies);
+                    Outcome::Unfinished(self.spawn(call, observation, replies, true, batch))
+                }
+            },
+            Ok(Poll::Pending) => {
+                Outcome::Unfinished(self.put_off(call, observation, polled, may_hold, batch))
+            }
+            Ok(Poll::Ready(Err(status))) | Err(status) => {
+                let status = self.bound(call.method).failed(status);
+                self.fail(call, observation, status)
             }
         }
     }
 
     #[inline(always)]
-    fn conclude(
-        &self,
-        (method, is_one_way): (usize, bool),
-        observation: &mut Observation,
-        answer: Result<Reply, Status>,
-    ) -> Outcome {
-        observation.end(answer.as_ref().err());
-        if let (Err(status), true) = (&answer, is_one_way) {
-            let bound = self.methods[method].as_ref().ok();
-            (self.server).report_unheard(bound.map(|bound| bound.route.method), status);
+    fn fail(&self, call: &Accepted, mut observation: Observation, status: Status) -> Outcome {
+        observation.end(Some(&status));
+        if call.is_one_way {
+            let bound = self.methods[call.method].as_ref().ok();
+            (self.server).report_unheard(bound.map(|bound| bound.route.method), &status);
         }
-        Outcome::Answer(answer)
+        Outcome::Answer(Err(status))
     }
 
     /// Has the deferred calls tried again soon. Nothing tells when another connection makes room.
@@ -342,28 +360,6 @@ impl Dispatcher {
                 common.will_retry.store(false, Ordering::Relaxed);
                 state.protocol.retry_deferred();
             });
-        }
-    }
-
-    /// The answer of a handler that has finished with one reply or an error.
-    #[inline(always)]
-    fn only_reply(
-        &self,
-        method: usize,
-        started: Started,
-    ) -> Result<Result<Reply, Status>, Started> {
-        match started {
-            // Its extensions may run the user's code when dropped, which is not under the lock here.
-            Started::Finished(Ok(Response {
-                metadata,
-                message: Body::One(message),
-                ..
-            })) => Ok(Ok((metadata, message))),
-            Started::Finished(Err(status)) => Ok(Err(match &self.methods[method] {
-                Ok(bound) => bound.route.has_run(status),
-                Err(_) => status,
-            })),
-            unfinished => Err(unfinished),
         }
     }
 }
@@ -399,7 +395,7 @@ impl Dispatch for Dispatcher {
         if self.held.is_some()
             && let Some(call) = self.held.take()
         {
-            let key = call.key;
+            let key = call.0.key;
             let outcome = state.unlocked(|| self.resume(call, batch, cx));
             settle(state, key, outcome, &mut dispatched);
             return dispatched;
@@ -408,14 +404,14 @@ impl Dispatch for Dispatcher {
         for place in 0..BATCH {
             state.protocol.resolve(|binding| self.bind(binding));
             let has_room = self.server.has_room();
-            let Some(call) = state
+            let Some((call, request)) = state
                 .protocol
                 .next_accepted(has_room, || batch.now.instant())
             else {
                 break;
             };
             let (key, place) = (call.key, state.protocol.has_accepted().then_some(place));
-            let outcome = state.unlocked(|| self.start(call, batch, place, cx));
+            let outcome = state.unlocked(|| self.start(&call, request, batch, place, cx));
             settle(state, key, outcome, &mut dispatched);
             if place.is_none() || batch.room == 0 {
                 break;

@@ -1,26 +1,24 @@
 //! Calls routes from outside a connection's dispatcher, and so puts middleware in front of them.
 
 use std::future::poll_fn;
+use std::pin::Pin;
 use std::sync::Arc;
-use std::task::Context;
+use std::task::{Context, Poll};
+use std::time::Instant;
 
-use futures_util::FutureExt;
-
-use super::routes::{CallResult, Handler, Route, Routes, Started, guarded, poll_handler};
+use super::handler::{Boxed, Handler, guarded};
+use super::routes::{Route, Routes};
 use crate::memory::Body;
 use crate::protocol::Side;
-use crate::service::middleware::{Interceptors, Options, Stack, shaped};
-use crate::types::{Method, Request, Response};
+use crate::service::middleware::{CallResult, Interceptors, Options, Stack, shaped};
+use crate::types::{Method, Request, Response, deadline};
 
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.
     pub(super) async fn call(&self, request: Request<Body>) -> CallResult {
-        let deadline = request.context.deadline();
-        let mut handler = match self.handler().start(request, None) {
-            Started::Finished(outcome) => return outcome,
-            Started::Pending(handler) => handler,
-        };
-        poll_fn(|cx| poll_handler(&mut handler, deadline, cx)).await
+        let (deadline, mut handler) = (request.context.deadline(), self.handler());
+        guarded(deadline, || handler.as_mut().start(request))?;
+        poll_fn(|cx| guarded(deadline, || handler.as_mut().poll(cx))?).await
     }
 }
 
@@ -58,10 +56,9 @@ impl Routes {
     pub(super) fn behind_interceptors(&self, interceptors: &Interceptors) -> Self {
         let mut outer = Self::new();
         for route in self.routes() {
-            let way = Arc::new((interceptors.clone(), route.clone()));
             let handler = match interceptors.is_empty() {
                 true => route.handler(),
-                false => Box::new(Intercepting { way, inner: None }),
+                false => intercepting(Arc::new(interceptors.clone()), route.handler()),
             };
             outer.insert(route.method, handler);
         }
@@ -97,34 +94,44 @@ impl Routes {
 }
 
 struct Intercepting {
-    way: Arc<(Interceptors, Arc<Route>)>,
-    /// The route's handler, for calls that run in place.
-    inner: Option<Box<dyn Handler>>,
+    interceptors: Arc<Interceptors>,
+    inner: Boxed,
+    /// They see it at the first poll, so slow ones keep their method spawned.
+    request: Option<Request<Body>>,
+    /// As they have left it.
+    deadline: Option<Instant>,
+}
+
+fn intercepting(interceptors: Arc<Interceptors>, inner: Boxed) -> Boxed {
+    Box::pin(Intercepting {
+        interceptors,
+        inner,
+        request: None,
+        deadline: None,
+    })
 }
 
 impl Handler for Intercepting {
-    fn copy(&self) -> Box<dyn Handler> {
-        let way = self.way.clone();
-        Box::new(Self { way, inner: None })
+    fn copy(&self) -> Boxed {
+        intercepting(self.interceptors.clone(), self.inner.copy())
     }
 
-    fn start(&mut self, mut request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started {
-        if cx.is_none() {
-            // The interceptors run in the call's task too, so slow ones keep its method spawned.
-            let way = self.way.clone();
-            let call = async move {
-                way.0.apply(&mut request.context)?;
-                way.1.call(request).await
-            };
-            return Started::Pending(Box::pin(call.map(Some)));
+    fn start(mut self: Pin<&mut Self>, request: Request<Body>) {
+        self.request = Some(request);
+    }
+}
+
+impl Future for Intercepting {
+    type Output = CallResult;
+
+    fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<CallResult> {
+        let this = self.get_mut();
+        if let Some(mut request) = this.request.take() {
+            this.interceptors.apply(&mut request.context)?;
+            this.deadline = request.context.deadline();
+            deadline::scope(this.deadline, || this.inner.as_mut().start(request));
         }
-        let (interceptors, route) = &*self.way;
-        match guarded(request.context.deadline(), || {
-            interceptors.apply(&mut request.context)
-        }) {
-            Ok(Ok(())) => (self.inner.get_or_insert_with(|| route.handler())).start(request, cx),
-            Ok(Err(status)) | Err(status) => Started::Finished(Err(status)),
-        }
+        deadline::scope(this.deadline, || this.inner.as_mut().poll(cx))
     }
 }
 

@@ -7,6 +7,7 @@ mod completion;
 mod dispatch;
 #[cfg(feature = "grpc")]
 mod grpc;
+mod handler;
 mod health;
 #[cfg(feature = "http")]
 mod http;

@@ -1,19 +1,17 @@
-//! The table of methods, and the typed code behind each.
+//! The table of methods, and what is known of the time that each takes.
 
 use std::collections::HashMap;
-use std::panic::{AssertUnwindSafe, catch_unwind};
-use std::pin::{Pin, pin};
+use std::pin::pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
-use std::task::{Context, Poll};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
-use futures_util::future::OptionFuture;
-
+use super::handler::{Boxed, typed};
 use crate::memory::Body;
 use crate::protocol::ReplySize;
+use crate::service::middleware::CallResult;
 use crate::service::telemetry::UNKNOWN;
-use crate::types::{Code, Method, Request, Response, Shape, Status, deadline};
+use crate::types::{Code, Method, Request, Response, Shape, Status};
 
 /// Quick finishes in a row that earn a method the right to run in a poller.
 const QUICK_CALLS: u8 = 16;
@@ -27,11 +25,6 @@ const WEIGHTY: Duration = Duration::from_micros(4);
 /// What a call is taken to cost before one has been timed, and the most that one counts for.
 const FIRST_COST: Duration = Duration::from_micros(50);
 const MAX_COST: Duration = Duration::from_millis(10);
-
-pub(super) type CallResult = Result<Response<Body>, Status>;
-
-/// A handler's future. It is empty only while its box waits for the next call.
-pub(super) type Boxed = Pin<Box<dyn Future<Output = Option<CallResult>> + Send>>;
 
 /// A set of methods that a server can add. Generated servers implement it.
 pub trait Service {
@@ -67,17 +60,12 @@ impl Routes {
         &mut self,
         method: &'static Method,
         service: &Arc<S>,
-        handler: fn(Arc<S>, Request<Body>) -> F,
+        handler: impl Fn(Arc<S>, Request<Body>) -> F + Copy + Send + 'static,
     ) where
         S: Send + Sync + 'static,
         F: Future<Output = Result<Response<Body>, Status>> + Send + 'static,
     {
-        let handler = Box::new(Typed {
-            service: service.clone(),
-            handler,
-            spare: None,
-        });
-        self.insert(method, handler);
+        self.insert(method, typed(service.clone(), handler));
     }
 
     /// Lists `service` in gRPC's reflection. `descriptors` is an encoded `FileDescriptorSet` with
@@ -86,7 +74,7 @@ impl Routes {
         self.descriptors.push((service, descriptors));
     }
 
-    pub(super) fn insert(&mut self, method: &'static Method, handler: Box<dyn Handler>) {
+    pub(super) fn insert(&mut self, method: &'static Method, handler: Boxed) {
         let route = Arc::new(Route {
             method,
             handler: std::sync::Mutex::new(handler),
@@ -168,7 +156,7 @@ impl std::fmt::Debug for Routes {
 pub(super) struct Route {
     pub(super) method: &'static Method,
     /// The original that each connection copies.
-    handler: std::sync::Mutex<Box<dyn Handler>>,
+    handler: std::sync::Mutex<Boxed>,
     quick_calls: AtomicU8,
     /// One bit for each of the last calls that were timed.
     weighty_calls: AtomicU8,
@@ -177,11 +165,11 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub(super) fn handler(&self) -> Box<dyn Handler> {
+    pub(super) fn handler(&self) -> Boxed {
         crate::sys::lock(&self.handler).copy()
     }
 
-    pub(super) fn set_handler(&self, handler: Box<dyn Handler>) {
+    pub(super) fn set_handler(&self, handler: Boxed) {
         *crate::sys::lock(&self.handler) = handler;
     }
 
@@ -258,71 +246,4 @@ impl Route {
     pub(super) fn demote(&self) {
         self.quick_calls.store(0, Ordering::Relaxed);
     }
-}
-
-/// One connection's means of starting one method.
-pub(super) trait Handler: Send {
-    fn copy(&self) -> Box<dyn Handler>;
-
-    /// Begins a call. With `cx` it is polled once, in a box that is reused if it finishes.
-    fn start(&mut self, request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started;
-}
-
-pub(super) enum Started {
-    Finished(CallResult),
-    Pending(Boxed),
-}
-
-struct Typed<S, F> {
-    service: Arc<S>,
-    handler: fn(Arc<S>, Request<Body>) -> F,
-    spare: Option<Pin<Box<OptionFuture<F>>>>,
-}
-
-impl<S, F> Handler for Typed<S, F>
-where
-    S: Send + Sync + 'static,
-    F: Future<Output = CallResult> + Send + 'static,
-{
-    fn copy(&self) -> Box<dyn Handler> {
-        Box::new(Self {
-            service: self.service.clone(),
-            handler: self.handler,
-            spare: None,
-        })
-    }
-
-    fn start(&mut self, request: Request<Body>, cx: Option<&mut Context<'_>>) -> Started {
-        let started = guarded(request.context.deadline(), || {
-            let mut future = self.spare.take().unwrap_or_else(|| Box::pin(None.into()));
-            future.set(Some((self.handler)(self.service.clone(), request)).into());
-            let Some(Poll::Ready(Some(outcome))) = cx.map(|cx| future.as_mut().poll(cx)) else {
-                return Started::Pending(future);
-            };
-            future.set(None.into());
-            self.spare = Some(future);
-            Started::Finished(outcome)
-        });
-        started.unwrap_or_else(|status| Started::Finished(Err(status)))
-    }
-}
-
-/// Runs a handler's code under its deadline, and turns a panic into the failure of its call.
-#[inline]
-pub(super) fn guarded<T>(deadline: Option<Instant>, code: impl FnOnce() -> T) -> Result<T, Status> {
-    catch_unwind(AssertUnwindSafe(|| deadline::scope(deadline, code))).map_err(|_| panicked())
-}
-
-/// Polls a handler that has been started.
-pub(super) fn poll_handler(
-    handler: &mut Boxed,
-    deadline: Option<Instant>,
-    cx: &mut Context<'_>,
-) -> Poll<CallResult> {
-    let poll = guarded(deadline, || handler.as_mut().poll(cx))?;
-    poll.map(|outcome| outcome.unwrap_or_else(|| Err(panicked())))
-}
-
-pub(super) fn panicked() -> Status {
-    Status::internal("the handler panicked; the server's log has the cause")
 }

@@ -4,14 +4,16 @@ use std::future::poll_fn;
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::Poll;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
+use super::handler::{Boxed, guarded, panicked};
 use super::in_flight::Permit;
-use super::routes::{Boxed, CallResult, Route, Started, guarded, panicked, poll_handler};
+use super::routes::Route;
 use super::serve::Shared;
 use crate::connection::{Connection, State, next_epoch, send_stream};
 use crate::memory::{Body, Payload};
-use crate::protocol::{Key, Reply};
+use crate::protocol::{Accepted, Key, Reply};
+use crate::service::middleware::CallResult;
 use crate::service::telemetry::Observation;
 use crate::sys::clock::Moment;
 use crate::types::nesting::InHandler;
@@ -27,13 +29,18 @@ pub(super) fn answer(state: &mut State, key: Key, answer: Result<Reply, Status>)
     }
 }
 
+/// What is left of a call whose handler has been started.
+pub(super) enum Rest {
+    Handler(Boxed),
+    Replies(MetadataMap, Streaming<Payload>),
+}
+
 /// Counts toward the server's calls, and answers its call even if its task is dropped.
 pub(super) struct Running {
     /// Given up with the answer.
     permit: Option<Permit>,
     connection: Arc<Connection>,
-    key: Key,
-    depth: u8,
+    call: Accepted,
     observation: Observation,
     /// For a one-way call, who is told of a failure.
     log: Option<Arc<Shared>>,
@@ -43,37 +50,30 @@ impl Running {
     pub(super) fn new(
         permit: Permit,
         connection: Arc<Connection>,
-        (key, depth): (Key, u8),
+        call: Accepted,
         observation: Observation,
         log: Option<Arc<Shared>>,
     ) -> Self {
         Self {
             permit: Some(permit),
             connection,
-            key,
-            depth,
+            call,
             observation,
             log,
         }
     }
 
     /// Takes the call to its end. `polled` says that the handler has been polled in place.
-    pub(super) async fn run(
-        mut self,
-        route: Arc<Route>,
-        started: Started,
-        polled: bool,
-        deadline: Option<Instant>,
-    ) {
-        let outcome = match started {
-            Started::Finished(outcome) => outcome,
-            Started::Pending(handler) => self.handle(&route, handler, polled, deadline).await,
+    pub(super) async fn run(mut self, route: Arc<Route>, rest: Rest, polled: bool) {
+        let outcome = match rest {
+            Rest::Replies(metadata, replies) => Ok((metadata, Body::Many(replies))),
+            // Extensions may run the user's code when dropped, which must not be under the lock.
+            Rest::Handler(handler) => (self.handle(&route, handler, polled).await)
+                .map(|reply| (reply.metadata, reply.message)),
         };
-        // Extensions may run the user's code when dropped, which must not be under the lock.
-        let outcome = outcome.map(|reply| (reply.metadata, reply.message));
         match outcome {
             Ok((metadata, Body::Many(replies))) => {
-                let end = self.stream(&metadata, replies, deadline).await;
+                let end = self.stream(&metadata, replies).await;
                 let end = end.unwrap_or_else(|status| Some(status.with_may_have_run(true)));
                 self.observation.end(end.as_ref());
                 self.finish(|state, key| state.protocol.end(&mut *state.link, key, end.as_ref()));
@@ -90,31 +90,29 @@ impl Running {
     }
 
     /// Polls the handler until it returns or, unless it runs to completion, its call fails.
-    async fn handle(
-        &self,
-        route: &Route,
-        mut handler: Boxed,
-        polled: bool,
-        deadline: Option<Instant>,
-    ) -> CallResult {
+    async fn handle(&self, route: &Route, mut handler: Boxed, polled: bool) -> CallResult {
         let now = || self.connection.peer().clock.now();
-        if !polled && deadline.is_some_and(|deadline| deadline <= now()) {
+        if !polled && self.call.deadline.is_some_and(|deadline| deadline <= now()) {
             return Err(deadline_passed().never_ran());
         }
         let (mut is_first, mut busy) = (!polled, Duration::ZERO);
         let handler = poll_fn(|cx| {
             next_epoch();
-            let _entered = (self.observation.enter(), InHandler::enter(self.depth));
+            let _entered = (self.observation.enter(), InHandler::enter(self.call.depth));
             let began = Moment::now();
-            let poll = poll_handler(&mut handler, deadline, cx);
+            let poll = guarded(self.call.deadline, || handler.as_mut().poll(cx));
             busy += Moment::now().since(began);
             if std::mem::take(&mut is_first) {
                 route.record(busy);
             }
-            poll
+            poll?
         });
         let interrupted = poll_fn(|cx| {
-            let watched = self.connection.lock().protocol.watch(self.key, cx.waker());
+            let watched = self
+                .connection
+                .lock()
+                .protocol
+                .watch(self.call.key, cx.waker());
             watched.err().map_or(Poll::Pending, Poll::Ready)
         });
         let outcome = route.supervise(handler, interrupted).await;
@@ -126,19 +124,18 @@ impl Running {
         &self,
         metadata: &MetadataMap,
         replies: Streaming<Payload>,
-        deadline: Option<Instant>,
     ) -> Result<Option<Status>, Status> {
         {
             let mut state = self.connection.lock();
             let state = &mut *state;
             state
                 .protocol
-                .send_headers(&mut *state.link, self.key, metadata)?;
+                .send_headers(&mut *state.link, self.call.key, metadata)?;
         }
-        let mut sending = pin!(send_stream(&self.connection, self.key, replies));
+        let mut sending = pin!(send_stream(&self.connection, self.call.key, replies));
         poll_fn(|cx| -> Poll<Result<_, Status>> {
-            let _entered = (self.observation.enter(), InHandler::enter(self.depth));
-            guarded(deadline, || sending.as_mut().poll(cx))?
+            let _entered = (self.observation.enter(), InHandler::enter(self.call.depth));
+            guarded(self.call.deadline, || sending.as_mut().poll(cx))?
         })
         .await
     }
@@ -147,7 +144,7 @@ impl Running {
         // The call leaves the server's count first, so that whoever has its answer finds room.
         self.permit = None;
         let mut state = self.connection.lock();
-        end(&mut state, self.key);
+        end(&mut state, self.call.key);
         state.commit();
     }
 }

@@ -2,6 +2,7 @@
 
 pub(crate) mod background;
 pub(crate) mod clock;
+pub(crate) mod cold;
 pub(crate) mod deferred_drop;
 pub(crate) mod dice;
 pub(crate) mod fork;

@@ -265,12 +265,12 @@ impl Victim {
                 is_ordered,
             })
         });
-        let Some(call) = self.protocol.next_accepted(true, || self.now) else {
+        let Some((call, (_, message))) = self.protocol.next_accepted(true, || self.now) else {
             return;
         };
         let (key, shape) = (call.key, self.shapes[call.method]);
-        assert_eq!(call.message.is_none(), shape.streams_requests());
-        self.count(call.message);
+        assert_eq!(message.is_none(), shape.streams_requests());
+        self.count(message);
         let sending = shape.streams_replies();
         if sending {
             let _ = self.protocol.send_headers(link, key, &MetadataMap::new());

@@ -28,6 +28,19 @@ const LIMITS: Limits = Limits {
     buffered: 64 * WINDOW,
 };
 
+struct Accepted {
+    call: super::Accepted,
+    message: Option<Payload>,
+}
+
+impl std::ops::Deref for Accepted {
+    type Target = super::Accepted;
+
+    fn deref(&self) -> &Self::Target {
+        &self.call
+    }
+}
+
 #[derive(Default)]
 struct TestWire {
     frames: VecDeque<Vec<u8>>,
@@ -115,7 +128,8 @@ impl Pair {
 
     fn accept(&mut self) -> Option<Accepted> {
         self.sides[1].resolve(|_| served(Arc::default()));
-        self.sides[1].next_accepted(true, Instant::now)
+        let (call, (_, message)) = self.sides[1].next_accepted(true, Instant::now)?;
+        Some(Accepted { call, message })
     }
 
     /// Moves one frame and one fetch toward `to`, and says whether anything moved.
@@ -161,7 +175,11 @@ impl Pair {
                 (0, 0, 0)
             );
             assert!(side.credit.is_unused() && side.account.spare() == 0);
-            assert!(side.call_ids.iter().all(|number| !number.in_use));
+            assert!(
+                side.call_ids
+                    .iter()
+                    .all(|id| id.call.is_none() && id.lease.is_none())
+            );
             assert!(side.fetches.is_empty() && wire.lent.is_empty());
         }
         assert_eq!(self.budget.used(), 0);

@@ -16,13 +16,15 @@ pub(super) use reflection::Reflection;
 pub(super) use turns::Turns;
 
 use super::Health;
+use super::handler::guarded;
 use super::in_flight::Permit;
-use super::routes::{CallResult, Route, Routes, guarded};
+use super::routes::{Route, Routes};
 use super::serve::Shared;
 use crate::connection::grpc::{self, Arrival, Exchange, Unread};
 use crate::memory::{Body, Payload};
 use crate::protocol::Side;
 use crate::service::health::{CHECK, SERVICE, WATCH};
+use crate::service::middleware::CallResult;
 use crate::service::telemetry::{self, Observation, UNKNOWN};
 use crate::sys::clock::Moment;
 use crate::sys::tickets::{Order, Ticket};

@@ -44,8 +44,13 @@ fn intercept(context: &mut types::Context, interceptor: &Interceptor) -> Result<
         message: (),
     };
     // It may return a request of its own making, which stands for the same call.
-    let changed = interceptor(head).map_err(Status::never_ran)?.context;
-    (context.metadata, context.extensions) = (changed.metadata, changed.extensions);
+    let mut returned = interceptor(head);
+    let changed = match &mut returned {
+        Ok(request) => &mut request.context,
+        Err(_) => return returned.map(drop).map_err(Status::never_ran),
+    };
+    std::mem::swap(&mut context.metadata, &mut changed.metadata);
+    std::mem::swap(&mut context.extensions, &mut changed.extensions);
     if let Expiry::After(nanos) = changed.expiry {
         let own = clock::after(context.clock.now(), Duration::from_nanos(nanos));
         context.expiry = Expiry::At(context.deadline().map_or(own, |before| before.min(own)));

@@ -46,7 +46,7 @@ pub fn requests<C: DecodeOwned<T>, T>(
 }
 
 /// Encodes a reply of one message.
-#[inline]
+#[inline(always)]
 pub fn respond<C: Encode<T>, T>(
     outcome: Result<Response<T>, Status>,
 ) -> Result<Response<Body>, Status> {

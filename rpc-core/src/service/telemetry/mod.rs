@@ -18,6 +18,7 @@ pub use span::in_current_trace;
 use span::{Entered, Scope};
 
 use crate::protocol::Side;
+use crate::sys::cold::ColdOption;
 use crate::types::{Address, Code, MetadataMap, Method, Peer, Shape, Status};
 
 /// Stands for every method that a server does not have, so that no peer can make up labels.
@@ -81,7 +82,7 @@ impl Observation {
 
     /// Puts this thread inside the call's span.
     #[inline]
-    pub(crate) fn enter(&self) -> Option<Entered> {
+    pub(crate) fn enter(&self) -> ColdOption<Entered> {
         self.scope.enter()
     }
 

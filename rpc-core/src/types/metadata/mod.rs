@@ -14,6 +14,7 @@ use bytes::Bytes;
 pub use entry::{GetAll, KeyRef, Slot};
 pub(crate) use key::is_binary;
 pub use key::{AsciiMetadataKey, BinaryMetadataKey, MetadataKey};
+use triomphe::Arc;
 pub use value::{AsciiMetadataValue, BinaryMetadataValue, MetadataValue};
 
 use crate::types::Status;
@@ -119,15 +120,14 @@ struct Entries {
 /// # Ok::<(), ringcall::Status>(())
 /// ```
 #[derive(Clone, Default)]
-pub struct MetadataMap(Option<Box<Entries>>);
+pub struct MetadataMap(Option<Arc<Entries>>);
 
 /// The emptied maps that a thread keeps for reuse, and the most entries that one has room for.
 const SPARE_MAPS: usize = 256;
 const SPARE_ENTRIES: usize = 8;
 
 thread_local! {
-    #[expect(clippy::vec_box, reason = "the boxes are what is reused")]
-    static SPARE: RefCell<Vec<Box<Entries>>> = const { RefCell::new(Vec::new()) };
+    static SPARE: RefCell<Vec<Arc<Entries>>> = const { RefCell::new(Vec::new()) };
 }
 
 // Most maps are empty, and this lets dropping one be a single inlined test.
@@ -135,7 +135,10 @@ impl Drop for MetadataMap {
     #[inline(always)]
     fn drop(&mut self) {
         #[inline(never)]
-        fn recycle(mut entries: Box<Entries>) {
+        fn recycle(mut shared: Arc<Entries>) {
+            let Some(entries) = Arc::get_mut(&mut shared) else {
+                return;
+            };
             entries.ascii.0.clear();
             entries.binary.0.clear();
             entries.trailing.clear();
@@ -143,7 +146,7 @@ impl Drop for MetadataMap {
                 // This fails only on a thread that is exiting.
                 let _ = SPARE.try_with(|spare| {
                     let mut spare = spare.borrow_mut();
-                    (spare.len() < SPARE_MAPS).then(|| spare.push(entries))
+                    (spare.len() < SPARE_MAPS).then(|| spare.push(shared))
                 });
             }
         }
@@ -203,7 +206,7 @@ macro_rules! accessors {
             value: MetadataValue<$encoding>,
         ) -> Option<MetadataValue<$encoding>> {
             let key = key.into();
-            let old = (!self.is_empty()).then(|| self.$remove(&key)).flatten();
+            let old = self.0.is_some().then(|| self.$remove(&key)).flatten();
             self.$append(key, value);
             old
         }
@@ -223,7 +226,8 @@ macro_rules! accessors {
 
         /// Removes every value of `key`, and returns the first.
         pub fn $remove(&mut self, key: impl AsRef<str>) -> Option<MetadataValue<$encoding>> {
-            self.0.as_mut()?.$list.remove(key.as_ref())
+            self.$get(&key)?;
+            self.entries_mut().$list.remove(key.as_ref())
         }
     };
 }
@@ -286,9 +290,9 @@ impl MetadataMap {
     #[cfg(feature = "grpc")]
     pub(crate) fn take_trailing(&mut self) -> Self {
         let marked = self.0.as_mut().filter(|e| !e.trailing.is_empty());
-        Self(marked.map(|entries| {
+        Self(marked.map(Arc::make_mut).map(|entries| {
             let keys = std::mem::take(&mut entries.trailing);
-            Box::new(Entries {
+            Arc::new(Entries {
                 ascii: entries.ascii.take(&keys),
                 binary: entries.binary.take(&keys),
                 trailing: Vec::new(),
@@ -328,7 +332,7 @@ impl MetadataMap {
 
     /// Adds the entries of `other` after these.
     pub(crate) fn merge(&mut self, mut other: Self) {
-        if let Some(other) = &mut other.0 {
+        if let Some(other) = other.0.as_mut().map(Arc::make_mut) {
             let entries = self.entries_mut();
             entries.ascii.0.append(&mut other.ascii.0);
             entries.binary.0.append(&mut other.binary.0);
@@ -337,10 +341,10 @@ impl MetadataMap {
 
     #[inline]
     fn entries_mut(&mut self) -> &mut Entries {
-        self.0.get_or_insert_with(|| {
+        Arc::make_mut(self.0.get_or_insert_with(|| {
             let spare = SPARE.try_with(|spare| spare.borrow_mut().pop());
             spare.ok().flatten().unwrap_or_default()
-        })
+        }))
     }
 
     #[inline]
