@@ -95,9 +95,10 @@ impl State {
 }
 
 impl Locked<'_> {
-    /// Sends the call that was just opened. Pending means that its task is yielding once.
+    /// Sends the call that was just opened, and gives the time if it has read that. Pending means
+    /// that its task is yielding once.
     #[inline]
-    pub(crate) fn launch(&mut self, key: Key, cx: &mut Context<'_>) -> Poll<()> {
+    pub(crate) fn launch(&mut self, key: Key, cx: &mut Context<'_>) -> Poll<Option<Moment>> {
         let state: &mut State = self;
         state.commit();
         next_epoch();
@@ -105,13 +106,13 @@ impl Locked<'_> {
         state.waiter.abandon();
         let spins = state.spin != Spin::Never && state.waiter.is_willing();
         if !state.protocol.is_alone(key) || !spins || state.closed.is_some() {
-            return Poll::Ready(());
+            return Poll::Ready(None);
         }
         // The call is on its way, which leaves time to read the clock.
         let now = Moment::now();
         state.is_dense = state.waiter.arrive(now);
         match state.waiter.pause(now) {
-            None => Poll::Ready(()),
+            None => Poll::Ready(Some(now)),
             Some(pause) => self.pause(key, pause, cx),
         }
     }
@@ -123,8 +124,8 @@ impl Locked<'_> {
         key: Key,
         cx: &mut Context<'_>,
     ) -> Poll<Result<Reply, Status>> {
-        ready!(self.launch(key, cx));
-        ready!(self.wait(key, cx, is_answered));
+        let now = ready!(self.launch(key, cx));
+        ready!(self.wait(key, now, cx, is_answered));
         self.take_reply(key)
     }
 
@@ -192,9 +193,10 @@ impl Locked<'_> {
         cx: &mut Context<'_>,
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
-        match self.resume(key, &take) {
+        let now = self.resume();
+        match self.look(key, &take) {
             Some(found) => Poll::Ready(found),
-            None => self.wait(key, cx, take),
+            None => self.wait(key, now, cx, take),
         }
     }
 
@@ -206,7 +208,8 @@ impl Locked<'_> {
         cx: &mut Context<'_>,
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
-        if let Some(found) = self.resume(key, &take) {
+        self.resume();
+        if let Some(found) = self.look(key, &take) {
             return Poll::Ready(found);
         }
         if self.help_poller() {
@@ -215,35 +218,40 @@ impl Locked<'_> {
                 self.protocol.woken.push(cx.waker().clone());
                 return Poll::Pending;
             }
-            if let Some(found) = self.resume(key, &take) {
+            if let Some(found) = self.look(key, &take) {
                 return Poll::Ready(found);
             }
         }
-        self.wait(key, cx, take)
+        self.wait(key, None, cx, take)
     }
 
-    /// Begins each later poll of a call, which ends its wait if `take` finds something.
+    /// Begins each later poll of a call, and gives the time if it has read that.
     #[inline]
-    fn resume<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Option<T> {
-        if let Some(epoch) = self.yielded.take() {
-            let shared = !next_epoch().follows(epoch);
-            self.waiter.resume(Moment::now(), shared);
-        }
+    fn resume(&mut self) -> Option<Moment> {
+        let (epoch, now) = (self.yielded.take()?, Moment::now());
+        self.waiter.resume(now, !next_epoch().follows(epoch));
+        Some(now)
+    }
+
+    /// Ends the call's wait if `take` finds something.
+    #[inline]
+    fn look<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Option<T> {
         let found = take(&mut self.protocol, key)?;
         self.waiter.found(Moment::now);
         Some(found)
     }
 
-    /// Waits for a call that has nothing to take yet.
+    /// Waits for a call that has nothing to take yet. `now` spares a second reading of the clock.
     #[inline]
     fn wait<T>(
         &mut self,
         key: Key,
+        now: Option<Moment>,
         cx: &mut Context<'_>,
         take: impl Fn(&mut Protocol, Key) -> Option<T>,
     ) -> Poll<T> {
         if self.protocol.is_alone(key) {
-            match self.spin(key, take) {
+            match self.spin(key, now, take) {
                 Spun::Found(found) => return Poll::Ready(found),
                 Spun::Paused(pause) => return self.pause(key, pause, cx),
                 Spun::GaveUp => {}
@@ -261,13 +269,18 @@ impl Locked<'_> {
 
     /// Drives the link until `take` finds something, for as long as spinning is worth it.
     #[inline]
-    fn spin<T>(&mut self, key: Key, take: impl Fn(&mut Protocol, Key) -> Option<T>) -> Spun<T> {
+    fn spin<T>(
+        &mut self,
+        key: Key,
+        now: Option<Moment>,
+        take: impl Fn(&mut Protocol, Key) -> Option<T>,
+    ) -> Spun<T> {
         // A poller need not spin for a wait that this has decided on.
         self.active = false;
         if self.spin == Spin::Never {
             return Spun::GaveUp;
         }
-        let now = Moment::now();
+        let now = now.unwrap_or_else(Moment::now);
         self.waiter.arrive(now);
         let goes_on = self.spin == Spin::Always;
         if !(goes_on && self.waiter.runs_out(now) || self.waiter.spins(now)) {
@@ -295,8 +308,7 @@ impl Locked<'_> {
                 }
             }
             self.let_others_in();
-            if let Some(found) = take(&mut self.protocol, key) {
-                self.waiter.found(Moment::now);
+            if let Some(found) = self.look(key, &take) {
                 return Spun::Found(found);
             }
             if self.owner != LinkOwner::Caller {
