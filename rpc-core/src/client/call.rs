@@ -21,7 +21,6 @@ use crate::memory::{Body, Payload};
 use crate::protocol::{Key, Protocol, Reply, Urgency};
 use crate::service::middleware::{CallResult, Next, watched};
 use crate::service::telemetry::Observation;
-use crate::sys::cold::ColdOption;
 use crate::sys::tickets::Ticket;
 use crate::types::deadline::{TimeLeft, before, inherited};
 use crate::types::nesting;
@@ -64,10 +63,10 @@ impl<'a, T, E> Call<'a, T, E> {
         let untyped = Untyped {
             channel,
             method,
-            request: ColdOption::new(Some(request)),
+            request: Some(request),
             is_new: true,
             has_task: false,
-            wait: ColdOption::new(None),
+            wait: None,
             resends: 0,
             in_flight: None,
             observation: Observation::default(),
@@ -97,7 +96,7 @@ impl<'a, T, E> Call<'a, T, E> {
         if let Some(request) = self.untyped.unstarted() {
             let value = Bytes::copy_from_slice(value.as_ref());
             if let Err(error) = request.metadata_mut().append_pair(key.as_ref(), value) {
-                self.untyped.request.set(Some(Err(error.into())));
+                self.untyped.request = Some(Err(error.into()));
             }
         }
         self
@@ -124,12 +123,12 @@ struct Untyped<'a> {
     channel: &'a Channel,
     method: &'static Method,
     /// Kept for as long as it may have to be sent.
-    request: ColdOption<Result<Request<Body>, Status>>,
+    request: Option<Result<Request<Body>, Status>>,
     /// Neither telemetry nor the middleware has seen it.
     is_new: bool,
     /// It is an ordered call that is polled by a task of its own, and so may wait with its ticket.
     has_task: bool,
-    wait: ColdOption<Wait<'a>>,
+    wait: Option<Wait<'a>>,
     resends: u8,
     /// Set while a call that may be sent again waits for its server.
     in_flight: Option<InFlight>,
@@ -145,7 +144,7 @@ enum Wait<'a> {
 impl<'a> Untyped<'a> {
     #[inline]
     fn unstarted(&mut self) -> Option<&mut Request<Body>> {
-        match &mut *self.request {
+        match &mut self.request {
             Some(Ok(request)) if self.is_new => Some(request),
             _ => None,
         }
@@ -159,7 +158,7 @@ impl<'a> Untyped<'a> {
             Poll::Pending => return Poll::Pending,
         };
         if self.is_new {
-            let metadata = match &mut *self.request {
+            let metadata = match &mut self.request {
                 Some(Ok(request)) => request.metadata_mut(),
                 _ => &mut MetadataMap::new(),
             };
@@ -169,7 +168,7 @@ impl<'a> Untyped<'a> {
         let _entered = self.observation.enter();
         let mut yields_by_clock = false;
         let mut result = ready!(self.advance(cx, &mut yields_by_clock));
-        self.request.set(None);
+        self.request = None;
         if self.observation.is_open() {
             self.observe_end(&mut result);
         }
@@ -184,23 +183,21 @@ impl<'a> Untyped<'a> {
     /// Keeps the result for the next poll, which the runtime has been asked for.
     #[cold]
     fn put_off(&mut self, result: CallResult) -> Poll<CallResult> {
-        self.wait.set(Some(Wait::Boxed(Box::pin(std::future::ready(
-            result.map(Some),
-        )))));
+        self.wait = Some(Wait::Boxed(Box::pin(std::future::ready(result.map(Some)))));
         Poll::Pending
     }
 
     #[inline(always)]
     fn advance(&mut self, cx: &mut Context<'_>, yields_by_clock: &mut bool) -> Poll<CallResult> {
         loop {
-            let result = match &mut *self.wait {
+            let result = match &mut self.wait {
                 None => match ready!(self.send(cx, yields_by_clock)?) {
                     Some(reply) => return Poll::Ready(Ok(one(reply))),
                     None => continue,
                 },
                 Some(Wait::Sent(sent)) if !self.method.shape().streams_replies() => {
                     let reply = ready!(sent.poll_reply(cx));
-                    self.wait.set(None);
+                    self.wait = None;
                     match self.land(reply.as_ref().err()) {
                         true => continue,
                         false => return Poll::Ready(reply.map(one)),
@@ -217,7 +214,7 @@ impl<'a> Untyped<'a> {
     /// Waits for a boxed step or a stream of replies. It gives nothing if the call is to be sent.
     #[inline(never)]
     fn poll_response(&mut self, cx: &mut Context<'_>) -> Poll<Option<CallResult>> {
-        let head = match &mut *self.wait {
+        let head = match &mut self.wait {
             Some(Wait::Boxed(step)) => ready!(step.as_mut().poll(cx)).transpose(),
             Some(Wait::Sent(sent)) => {
                 let headers = ready!(sent.poll_with(cx, Protocol::take_headers));
@@ -228,7 +225,7 @@ impl<'a> Untyped<'a> {
             }
             None => None,
         };
-        self.wait.set(None);
+        self.wait = None;
         Poll::Ready(head.and_then(|mut result| {
             if let Some(replies) = replies(&mut result)
                 && let Some(in_flight) = self.in_flight.take()
@@ -242,7 +239,7 @@ impl<'a> Untyped<'a> {
     /// Shows the request to the middleware. That fixes its deadline, so it gives the time left.
     #[inline]
     fn intercept(&mut self) -> Result<Option<TimeLeft>, Status> {
-        let (Some(middleware), Some(Ok(request))) = (&self.channel.middleware, &mut *self.request)
+        let (Some(middleware), Some(Ok(request))) = (&self.channel.middleware, &mut self.request)
         else {
             return Ok(None);
         };
@@ -259,8 +256,7 @@ impl<'a> Untyped<'a> {
                 return self.layers_in_turn(layers.clone(), request).map(|()| None);
             }
             let call = before(clock, deadline, layers.run(request));
-            self.wait
-                .set(Some(Wait::Boxed(Box::pin(async { call.await.map(Some) }))));
+            self.wait = Some(Wait::Boxed(Box::pin(async { call.await.map(Some) })));
         }
         Ok(time_left.filter(|time| Some(time.deadline) == deadline))
     }
@@ -276,7 +272,7 @@ impl<'a> Untyped<'a> {
             true => self.intercept()?,
             false => None,
         };
-        let Some(Ok(request)) = &mut *self.request else {
+        let Some(Ok(request)) = &mut self.request else {
             let has_layers = self.wait.is_some();
             return Poll::Ready(has_layers.then_some(None).ok_or_else(|| self.unsendable()));
         };
@@ -359,16 +355,15 @@ impl<'a> Untyped<'a> {
         connection: &Arc<Connection>,
         key: Key,
     ) {
-        self.wait
-            .set(Some(Wait::Sent(Incoming::new(connection.clone(), key))));
+        self.wait = Some(Wait::Sent(Incoming::new(connection.clone(), key)));
         let balanced = self.channel.balancer.balanced;
         self.in_flight = balanced.then(|| InFlight::new(subchannel));
-        match &*self.request {
+        match &self.request {
             Some(Ok(request)) if matches!(request.message, Body::Many(_)) => {
                 self.send_stream(subchannel, connection, key);
             }
             _ if balanced => {}
-            _ => self.request.set(None),
+            _ => self.request = None,
         }
     }
 
@@ -436,7 +431,7 @@ impl<'a> Untyped<'a> {
         let rest = poll_fn(move |cx| nesting::at(depth, || rest.as_mut().poll(cx)));
         let task = self.channel.balancer.spawn(rest.in_current_span());
         let mut task = AbortOnDrop(task.ok_or_else(super::balancer::no_runtime)?);
-        *self.wait = Some(Wait::Boxed(Box::pin(async move {
+        self.wait = Some(Wait::Boxed(Box::pin(async move {
             match (&mut task.0).await.map_err(JoinError::try_into_panic) {
                 Ok(result) => result.map(Some),
                 Err(Ok(panic)) => std::panic::resume_unwind(panic),
@@ -462,7 +457,7 @@ impl<'a> Untyped<'a> {
             self.channel.balancer.connect(),
         );
         let connected = async { connected.await.map(|()| None).map_err(Status::never_ran) };
-        self.wait.set(Some(Wait::Boxed(Box::pin(connected))));
+        self.wait = Some(Wait::Boxed(Box::pin(connected)));
     }
 
     #[cfg(feature = "grpc")]
@@ -478,10 +473,10 @@ impl<'a> Untyped<'a> {
             self.channel.balancer.reconnect(..);
             return;
         };
-        self.request.set(request.try_clone().map(Ok));
+        self.request = request.try_clone().map(Ok);
         self.in_flight = Some(InFlight::new(subchannel));
         let (client, method, clock) = (client.clone(), self.method, self.channel.balancer.clock);
-        *self.wait = Some(Wait::Boxed(Box::pin(async move {
+        self.wait = Some(Wait::Boxed(Box::pin(async move {
             let deadline = request.context.deadline();
             let mut call = std::pin::pin!(client.call(method, request));
             // The call spawns a task for a stream of requests.

@@ -2,7 +2,6 @@
 
 pub(crate) mod background;
 pub(crate) mod clock;
-pub(crate) mod cold;
 pub(crate) mod deferred_drop;
 pub(crate) mod dice;
 pub(crate) mod fork;

@@ -18,7 +18,6 @@ pub use span::in_current_trace;
 use span::{Entered, Scope};
 
 use crate::protocol::Side;
-use crate::sys::cold::ColdOption;
 use crate::types::{Address, Code, MetadataMap, Method, Peer, Shape, Status};
 
 /// Stands for every method that a server does not have, so that no peer can make up labels.
@@ -82,7 +81,7 @@ impl Observation {
 
     /// Puts this thread inside the call's span.
     #[inline]
-    pub(crate) fn enter(&self) -> ColdOption<Entered> {
+    pub(crate) fn enter(&self) -> Option<Entered> {
         self.scope.enter()
     }
 

@@ -17,7 +17,6 @@ use super::open_telemetry::{self, place};
 use super::w3c::TraceContext;
 use super::{CODES, Target, method_name, side_name};
 use crate::protocol::Side;
-use crate::sys::cold::ColdOption;
 use crate::types::{Code, MetadataMap, Method, Peer, Place, Status};
 
 thread_local! {
@@ -190,8 +189,8 @@ impl Scope {
     }
 
     #[inline]
-    pub(crate) fn enter(&self) -> ColdOption<Entered> {
-        ColdOption::new(self.0.as_ref().map(Entered::new))
+    pub(crate) fn enter(&self) -> Option<Entered> {
+        self.0.as_ref().map(Entered::new)
     }
 
     /// Polls `future` inside the span.
