@@ -10,7 +10,7 @@ use futures_util::stream;
 use tokio::runtime::Handle;
 
 use super::Routes;
-use super::handler::{Boxed, Handler};
+use super::handler::{Factory, Handler};
 use super::in_flight::{InFlight, Permit};
 use crate::memory::Body;
 use crate::service::middleware::CallResult;
@@ -33,36 +33,31 @@ impl Routes {
     /// Makes the handlers that are so marked run to completion.
     pub(super) fn protect(&mut self, counts: &Arc<Counts>) {
         for route in self.routes().filter(|route| route.method.run_to_completion) {
-            route.set_handler(to_completion(route.handler(), counts.clone()));
+            let (inner, counts) = (route.factory(), counts.clone());
+            route.set_factory(Arc::new(move || {
+                Box::pin(ToCompletion {
+                    inner: inner.clone(),
+                    counts: counts.clone(),
+                    call: None,
+                    polled: false,
+                })
+            }));
         }
     }
 }
 
 /// A handler that goes on in a task of its own if it is dropped half-way, as by a timeout layer.
 struct ToCompletion {
-    original: Boxed,
+    inner: Factory,
     counts: Arc<Counts>,
     /// Empty once it has returned or panicked.
     call: Option<BoxFuture<'static, CallResult>>,
     polled: bool,
 }
 
-fn to_completion(original: Boxed, counts: Arc<Counts>) -> Boxed {
-    Box::pin(ToCompletion {
-        original,
-        counts,
-        call: None,
-        polled: false,
-    })
-}
-
 impl Handler for ToCompletion {
-    fn copy(&self) -> Boxed {
-        to_completion(self.original.copy(), self.counts.clone())
-    }
-
     fn start(mut self: Pin<&mut Self>, request: Request<Body>) {
-        let mut handler = self.original.copy();
+        let mut handler = (self.inner)();
         handler.as_mut().start(request);
         let permit = self.counts.must_finish.enter();
         // The caller's deadline would fail the calls that the handler needs in order to finish.

@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::admission::Admission;
-use super::handler::{Boxed, guarded};
+use super::handler::{Boxed, Factory, guarded};
 use super::in_flight::{InFlight, Permit};
 use super::routes::Route;
 use super::running::{Rest, Running, answer};
@@ -47,25 +47,12 @@ type Found = Result<Arc<Route>, Status>;
 
 struct Bound {
     route: Arc<Route>,
-    handler: Boxed,
+    factory: Factory,
+    /// It stays for the next call if its own ends well without a task.
+    handler: Option<Boxed>,
     /// The last round in which it ran in place.
     polled: u64,
     unheld: u8,
-}
-
-impl Bound {
-    /// The handler with its call, for which another is left in its place.
-    fn take_handler(&mut self) -> Boxed {
-        let next = self.handler.copy();
-        std::mem::replace(&mut self.handler, next)
-    }
-
-    /// The error of its call, which may have panicked and left the handler unfit for the next.
-    #[cold]
-    fn failed(&mut self, status: Status) -> Status {
-        self.take_handler();
-        self.route.has_run(status)
-    }
 }
 
 /// What has become of a call.
@@ -159,7 +146,8 @@ impl Dispatcher {
         let new = routes[self.methods.len()..].iter().cloned();
         self.methods.extend(new.map(|route| {
             route.map(|route| Bound {
-                handler: route.handler(),
+                factory: route.factory(),
+                handler: None,
                 route,
                 polled: 0,
                 unheld: 0,
@@ -218,6 +206,7 @@ impl Dispatcher {
             bound.polled = self.round;
         }
         let timed = (in_place && shared == Some(0)).then(Moment::now);
+        let handler = bound.handler.get_or_insert_with(|| (bound.factory)());
         let entered = (observation.enter(), InHandler::enter(call.depth));
         let poll = guarded(call.deadline, || {
             let context = types::Context {
@@ -228,9 +217,9 @@ impl Dispatcher {
                 clock: self.connection.peer().clock,
                 method: Some(route.method),
             };
-            bound.handler.as_mut().start(Request { context, message });
+            handler.as_mut().start(Request { context, message });
             match in_place {
-                true => bound.handler.as_mut().poll(cx),
+                true => handler.as_mut().poll(cx),
                 false => Poll::Pending,
             }
         });
@@ -260,7 +249,7 @@ impl Dispatcher {
             };
             bound.unheld = left;
         }
-        let handler = Rest::Handler(bound.take_handler());
+        let handler = Rest::Handler(bound.handler.take().expect("it has been started"));
         self.spawn(call, observation, handler, polled, batch)
     }
 
@@ -295,7 +284,8 @@ impl Dispatcher {
         let bound = self.bound(call.method);
         bound.polled = round;
         let entered = (observation.enter(), InHandler::enter(call.depth));
-        let poll = guarded(call.deadline, || bound.handler.as_mut().poll(cx));
+        let handler = bound.handler.as_mut().expect("it has been started");
+        let poll = guarded(call.deadline, || handler.as_mut().poll(cx));
         drop(entered);
         if matches!(poll, Ok(Poll::Pending)) {
             bound.unheld = UNHELD;
@@ -333,7 +323,10 @@ impl Dispatcher {
                 Outcome::Unfinished(self.put_off(call, observation, polled, may_hold, batch))
             }
             Ok(Poll::Ready(Err(status))) | Err(status) => {
-                let status = self.bound(call.method).failed(status);
+                let bound = self.bound(call.method);
+                // It may have panicked, or hold a request that was refused.
+                bound.handler = None;
+                let status = bound.route.has_run(status);
                 self.fail(call, observation, status)
             }
         }

@@ -12,11 +12,11 @@ use crate::types::{Request, Status, deadline};
 
 pub(super) type Boxed = Pin<Box<dyn Handler>>;
 
+/// Makes a method's handlers, each with no call in it.
+pub(super) type Factory = Arc<dyn Fn() -> Boxed + Send + Sync>;
+
 /// The future of the call that was last started. After a panic it is not used again.
 pub(super) trait Handler: Future<Output = CallResult> + Send {
-    /// Another, with no call in it.
-    fn copy(&self) -> Boxed;
-
     fn start(self: Pin<&mut Self>, request: Request<Body>);
 }
 
@@ -29,30 +29,27 @@ pin_project_lite::pin_project! {
     }
 }
 
-pub(super) fn typed<S, H, F>(service: Arc<S>, code: H) -> Boxed
+pub(super) fn typed<S, H, F>(service: Arc<S>, code: H) -> Factory
 where
     S: Send + Sync + 'static,
-    H: Fn(Arc<S>, Request<Body>) -> F + Copy + Send + 'static,
+    H: Fn(Arc<S>, Request<Body>) -> F + Copy + Send + Sync + 'static,
     F: Future<Output = CallResult> + Send + 'static,
 {
-    let call = None;
-    Box::pin(Typed {
-        service,
-        code,
-        call,
+    Arc::new(move || {
+        Box::pin(Typed {
+            service: service.clone(),
+            code,
+            call: None,
+        })
     })
 }
 
 impl<S, H, F> Handler for Typed<S, H, F>
 where
-    S: Send + Sync + 'static,
-    H: Fn(Arc<S>, Request<Body>) -> F + Copy + Send + 'static,
-    F: Future<Output = CallResult> + Send + 'static,
+    S: Send + Sync,
+    H: Fn(Arc<S>, Request<Body>) -> F + Send,
+    F: Future<Output = CallResult> + Send,
 {
-    fn copy(&self) -> Boxed {
-        typed(self.service.clone(), self.code)
-    }
-
     fn start(self: Pin<&mut Self>, request: Request<Body>) {
         let mut this = self.project();
         this.call

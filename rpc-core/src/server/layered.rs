@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::task::{Context, Poll};
 use std::time::Instant;
 
-use super::handler::{Boxed, Handler, guarded};
+use super::handler::{Boxed, Factory, Handler, guarded};
 use super::routes::{Route, Routes};
 use crate::memory::Body;
 use crate::protocol::Side;
@@ -16,7 +16,7 @@ use crate::types::{Method, Request, Response, deadline};
 impl Route {
     /// Runs the handler under its deadline. A panic fails the call.
     pub(super) async fn call(&self, request: Request<Body>) -> CallResult {
-        let (deadline, mut handler) = (request.context.deadline(), self.handler());
+        let (deadline, mut handler) = (request.context.deadline(), self.factory()());
         guarded(deadline, || handler.as_mut().start(request))?;
         poll_fn(|cx| guarded(deadline, || handler.as_mut().poll(cx))?).await
     }
@@ -38,7 +38,7 @@ impl Routes {
             }
             let mut own = Self::new();
             for route in self.routes().filter(|it| it.method.service() == *service) {
-                own.insert(route.method, route.handler());
+                own.insert(route.method, route.factory());
             }
             let wrapped = own
                 .behind_layers(&stack)
@@ -47,7 +47,7 @@ impl Routes {
                 let route = self.get(service, outer.method.name());
                 route
                     .expect("it was copied from here")
-                    .set_handler(outer.handler());
+                    .set_factory(outer.factory());
             }
         }
     }
@@ -56,11 +56,11 @@ impl Routes {
     pub(super) fn behind_interceptors(&self, interceptors: &Interceptors) -> Self {
         let mut outer = Self::new();
         for route in self.routes() {
-            let handler = match interceptors.is_empty() {
-                true => route.handler(),
-                false => intercepting(Arc::new(interceptors.clone()), route.handler()),
+            let factory = match interceptors.is_empty() {
+                true => route.factory(),
+                false => intercepting(interceptors.clone(), route.factory()),
             };
-            outer.insert(route.method, handler);
+            outer.insert(route.method, factory);
         }
         outer
     }
@@ -94,28 +94,28 @@ impl Routes {
 }
 
 struct Intercepting {
-    interceptors: Arc<Interceptors>,
-    inner: Boxed,
+    way: Arc<(Interceptors, Factory)>,
     /// They see it at the first poll, so slow ones keep their method spawned.
     request: Option<Request<Body>>,
     /// As they have left it.
     deadline: Option<Instant>,
+    /// Made for the first call that they let through.
+    inner: Option<Boxed>,
 }
 
-fn intercepting(interceptors: Arc<Interceptors>, inner: Boxed) -> Boxed {
-    Box::pin(Intercepting {
-        interceptors,
-        inner,
-        request: None,
-        deadline: None,
+fn intercepting(interceptors: Interceptors, inner: Factory) -> Factory {
+    let way = Arc::new((interceptors, inner));
+    Arc::new(move || {
+        Box::pin(Intercepting {
+            way: way.clone(),
+            request: None,
+            deadline: None,
+            inner: None,
+        })
     })
 }
 
 impl Handler for Intercepting {
-    fn copy(&self) -> Boxed {
-        intercepting(self.interceptors.clone(), self.inner.copy())
-    }
-
     fn start(mut self: Pin<&mut Self>, request: Request<Body>) {
         self.request = Some(request);
     }
@@ -126,12 +126,18 @@ impl Future for Intercepting {
 
     fn poll(self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<CallResult> {
         let this = self.get_mut();
-        if let Some(mut request) = this.request.take() {
-            this.interceptors.apply(&mut request.context)?;
+        let (interceptors, factory) = &*this.way;
+        if let Some(request) = &mut this.request {
+            interceptors.apply(&mut request.context)?;
             this.deadline = request.context.deadline();
-            deadline::scope(this.deadline, || this.inner.as_mut().start(request));
         }
-        deadline::scope(this.deadline, || this.inner.as_mut().poll(cx))
+        let inner = this.inner.get_or_insert_with(|| factory());
+        deadline::scope(this.deadline, || {
+            if let Some(request) = this.request.take() {
+                inner.as_mut().start(request);
+            }
+            inner.as_mut().poll(cx)
+        })
     }
 }
 

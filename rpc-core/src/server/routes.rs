@@ -6,7 +6,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU8, AtomicU64, Ordering};
 use std::time::Duration;
 
-use super::handler::{Boxed, typed};
+use super::handler::{Factory, typed};
 use crate::memory::Body;
 use crate::protocol::ReplySize;
 use crate::service::middleware::CallResult;
@@ -60,7 +60,7 @@ impl Routes {
         &mut self,
         method: &'static Method,
         service: &Arc<S>,
-        handler: impl Fn(Arc<S>, Request<Body>) -> F + Copy + Send + 'static,
+        handler: impl Fn(Arc<S>, Request<Body>) -> F + Copy + Send + Sync + 'static,
     ) where
         S: Send + Sync + 'static,
         F: Future<Output = Result<Response<Body>, Status>> + Send + 'static,
@@ -74,10 +74,10 @@ impl Routes {
         self.descriptors.push((service, descriptors));
     }
 
-    pub(super) fn insert(&mut self, method: &'static Method, handler: Boxed) {
+    pub(super) fn insert(&mut self, method: &'static Method, factory: Factory) {
         let route = Arc::new(Route {
             method,
-            handler: std::sync::Mutex::new(handler),
+            factory: std::sync::Mutex::new(factory),
             quick_calls: AtomicU8::new(0),
             weighty_calls: AtomicU8::new(0),
             cost: AtomicU64::new(FIRST_COST.as_nanos() as u64),
@@ -155,8 +155,7 @@ impl std::fmt::Debug for Routes {
 
 pub(super) struct Route {
     pub(super) method: &'static Method,
-    /// The original that each connection copies.
-    handler: std::sync::Mutex<Boxed>,
+    factory: std::sync::Mutex<Factory>,
     quick_calls: AtomicU8,
     /// One bit for each of the last calls that were timed.
     weighty_calls: AtomicU8,
@@ -165,12 +164,12 @@ pub(super) struct Route {
 }
 
 impl Route {
-    pub(super) fn handler(&self) -> Boxed {
-        crate::sys::lock(&self.handler).copy()
+    pub(super) fn factory(&self) -> Factory {
+        crate::sys::lock(&self.factory).clone()
     }
 
-    pub(super) fn set_handler(&self, handler: Boxed) {
-        *crate::sys::lock(&self.handler) = handler;
+    pub(super) fn set_factory(&self, factory: Factory) {
+        *crate::sys::lock(&self.factory) = factory;
     }
 
     /// Waits for `handler`, and drops it if the call is `interrupted` first. One that runs to
