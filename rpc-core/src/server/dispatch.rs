@@ -9,7 +9,7 @@ use std::task::{Context, Poll};
 use std::time::Duration;
 
 use super::admission::Admission;
-use super::handler::{Boxed, Factory, guarded};
+use super::handler::{Boxed, Factory, Replies, guarded, poll_replies};
 use super::in_flight::{InFlight, Permit};
 use super::routes::Route;
 use super::running::{Rest, Running, answer};
@@ -17,12 +17,11 @@ use super::serve::Shared;
 use crate::connection::{Batch, Connection, Dispatch, Dispatched, Incoming, Locked};
 use crate::memory::Body;
 use crate::protocol::{Accepted, Arrived, Binding, Key, Reply, Served};
-use crate::service::middleware::CallResult;
 use crate::service::telemetry::{self, Observation};
 use crate::sys::clock::Moment;
 use crate::sys::lock;
 use crate::types::nesting::InHandler;
-use crate::types::{self, Expiry, MetadataMap, Origin, Request, Response, Status, deadline_passed};
+use crate::types::{self, Expiry, MetadataMap, Origin, Request, Status, deadline_passed};
 
 /// The calls that are started for one reading of the clock.
 const BATCH: usize = 16;
@@ -219,7 +218,7 @@ impl Dispatcher {
             };
             handler.as_mut().start(Request { context, message });
             match in_place {
-                true => handler.as_mut().poll(cx),
+                true => poll_replies(handler, cx),
                 false => Poll::Pending,
             }
         });
@@ -285,7 +284,7 @@ impl Dispatcher {
         bound.polled = round;
         let entered = (observation.enter(), InHandler::enter(call.depth));
         let handler = bound.handler.as_mut().expect("it has been started");
-        let poll = guarded(call.deadline, || handler.as_mut().poll(cx));
+        let poll = guarded(call.deadline, || poll_replies(handler, cx));
         drop(entered);
         if matches!(poll, Ok(Poll::Pending)) {
             bound.unheld = UNHELD;
@@ -299,26 +298,19 @@ impl Dispatcher {
         &mut self,
         call: &Accepted,
         mut observation: Observation,
-        poll: Result<Poll<CallResult>, Status>,
+        poll: Result<Poll<Replies>, Status>,
         (polled, may_hold): (bool, bool),
         batch: &mut Batch,
     ) -> Outcome {
         match poll {
-            // Its extensions may run the user's code when dropped, which is not under the lock here.
-            Ok(Poll::Ready(Ok(Response {
-                metadata,
-                message,
-                extensions: _dropped,
-            }))) => match message {
-                Body::One(message) => {
-                    observation.end(None);
-                    Outcome::Answer(Ok((metadata, message)))
-                }
-                Body::Many(replies) => {
-                    let replies = Rest::Replies(metadata, replies);
-                    Outcome::Unfinished(self.spawn(call, observation, replies, true, batch))
-                }
-            },
+            Ok(Poll::Ready(Ok((metadata, Body::One(message))))) => {
+                observation.end(None);
+                Outcome::Answer(Ok((metadata, message)))
+            }
+            Ok(Poll::Ready(Ok((metadata, Body::Many(replies))))) => {
+                let replies = Rest::Stream(metadata, replies);
+                Outcome::Unfinished(self.spawn(call, observation, replies, true, batch))
+            }
             Ok(Poll::Pending) => {
                 Outcome::Unfinished(self.put_off(call, observation, polled, may_hold, batch))
             }

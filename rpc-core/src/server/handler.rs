@@ -8,7 +8,7 @@ use std::time::Instant;
 
 use crate::memory::Body;
 use crate::service::middleware::CallResult;
-use crate::types::{Request, Status, deadline};
+use crate::types::{MetadataMap, Request, Status, deadline};
 
 pub(super) type Boxed = Pin<Box<dyn Handler>>;
 
@@ -69,6 +69,15 @@ impl<S, H, F: Future> Future for Typed<S, H, F> {
         }
         poll
     }
+}
+
+/// What a handler's response comes to.
+pub(super) type Replies = Result<(MetadataMap, Body), Status>;
+
+/// Polls a handler, and drops its response's extensions, which may run the user's code too.
+#[inline(always)]
+pub(super) fn poll_replies(handler: &mut Boxed, cx: &mut Context<'_>) -> Poll<Replies> {
+    (handler.as_mut().poll(cx)).map_ok(|response| (response.metadata, response.message))
 }
 
 /// Runs a handler's code under its deadline, and turns a panic into the failure of its call.

@@ -9,7 +9,6 @@ use std::time::Duration;
 use super::handler::{Factory, typed};
 use crate::memory::Body;
 use crate::protocol::ReplySize;
-use crate::service::middleware::CallResult;
 use crate::service::telemetry::UNKNOWN;
 use crate::types::{Code, Method, Request, Response, Shape, Status};
 
@@ -174,11 +173,11 @@ impl Route {
 
     /// Waits for `handler`, and drops it if the call is `interrupted` first. One that runs to
     /// completion is waited for all the same, so that it keeps its place within the limits.
-    pub(super) async fn supervise(
+    pub(super) async fn supervise<T>(
         &self,
-        handler: impl Future<Output = CallResult>,
+        handler: impl Future<Output = Result<T, Status>>,
         interrupted: impl Future<Output = Status>,
-    ) -> CallResult {
+    ) -> Result<T, Status> {
         let mut handler = pin!(handler);
         let status = tokio::select! {
             biased;

@@ -6,14 +6,13 @@ use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
-use super::handler::{Boxed, guarded, panicked};
+use super::handler::{Boxed, Replies, guarded, panicked, poll_replies};
 use super::in_flight::Permit;
 use super::routes::Route;
 use super::serve::Shared;
 use crate::connection::{Connection, State, next_epoch, send_stream};
 use crate::memory::{Body, Payload};
 use crate::protocol::{Accepted, Key, Reply};
-use crate::service::middleware::CallResult;
 use crate::service::telemetry::Observation;
 use crate::sys::clock::Moment;
 use crate::types::nesting::InHandler;
@@ -32,7 +31,7 @@ pub(super) fn answer(state: &mut State, key: Key, answer: Result<Reply, Status>)
 /// What is left of a call whose handler has been started.
 pub(super) enum Rest {
     Handler(Boxed),
-    Replies(MetadataMap, Streaming<Payload>),
+    Stream(MetadataMap, Streaming<Payload>),
 }
 
 /// Counts toward the server's calls, and answers its call even if its task is dropped.
@@ -66,10 +65,8 @@ impl Running {
     /// Takes the call to its end. `polled` says that the handler has been polled in place.
     pub(super) async fn run(mut self, route: Arc<Route>, rest: Rest, polled: bool) {
         let outcome = match rest {
-            Rest::Replies(metadata, replies) => Ok((metadata, Body::Many(replies))),
-            // Extensions may run the user's code when dropped, which must not be under the lock.
-            Rest::Handler(handler) => (self.handle(&route, handler, polled).await)
-                .map(|reply| (reply.metadata, reply.message)),
+            Rest::Stream(metadata, replies) => Ok((metadata, Body::Many(replies))),
+            Rest::Handler(handler) => self.handle(&route, handler, polled).await,
         };
         match outcome {
             Ok((metadata, Body::Many(replies))) => {
@@ -90,7 +87,7 @@ impl Running {
     }
 
     /// Polls the handler until it returns or, unless it runs to completion, its call fails.
-    async fn handle(&self, route: &Route, mut handler: Boxed, polled: bool) -> CallResult {
+    async fn handle(&self, route: &Route, mut handler: Boxed, polled: bool) -> Replies {
         let now = || self.connection.peer().clock.now();
         if !polled && self.call.deadline.is_some_and(|deadline| deadline <= now()) {
             return Err(deadline_passed().never_ran());
@@ -100,7 +97,7 @@ impl Running {
             next_epoch();
             let _entered = (self.observation.enter(), InHandler::enter(self.call.depth));
             let began = Moment::now();
-            let poll = guarded(self.call.deadline, || handler.as_mut().poll(cx));
+            let poll = guarded(self.call.deadline, || poll_replies(&mut handler, cx));
             busy += Moment::now().since(began);
             if std::mem::take(&mut is_first) {
                 route.record(busy);

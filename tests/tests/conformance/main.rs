@@ -26,6 +26,7 @@ mod deadlines;
 mod footprint;
 mod fork;
 mod hosts;
+mod in_place;
 mod interop;
 mod keepalive;
 #[cfg(feature = "ucx")]
