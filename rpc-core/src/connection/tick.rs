@@ -47,8 +47,6 @@ pub(super) struct Timers {
     pub(super) heard: bool,
     /// Counted in beats, so that a pause of this process is not held against the peer.
     silence: Duration,
-    /// The same for the time that memory has waited for the peer.
-    stall: Duration,
     next_deadline: Option<Instant>,
     /// Deadlines are not looked at again before this, which bounds the time spent on scans.
     next_scan: Instant,
@@ -80,7 +78,6 @@ impl Timers {
             next_beat: clock::after(now, beat),
             heard: true,
             silence: Duration::ZERO,
-            stall: Duration::ZERO,
             next_deadline: None,
             next_scan: now,
             next_lapse: None,
@@ -214,11 +211,10 @@ impl State {
                 "the peer is stopped or cut off: nothing came within the keepalive time of {keepalive:?}"
             )));
         }
-        timers.stall = match self.protocol.tidy() {
-            true => timers.stall + timers.beat,
-            false => Duration::ZERO,
-        };
-        let (stall, limit) = (timers.stall, timers.keepalive.max(STALL));
+        let (stall, limit) = (
+            timers.beat * self.protocol.tidy(),
+            timers.keepalive.max(STALL),
+        );
         // rdma_cm repeats a lost message only after four seconds, which is not the client's doing.
         let is_urgent = self.protocol.others_wait() && !self.link.is_connecting();
         if stall > limit || (stall > limit / 4 && is_urgent) {

@@ -223,13 +223,12 @@ impl Protocol {
         later.into_iter().map(|(_, deadline)| deadline).min()
     }
 
-    /// Does what is due at each heartbeat, and says whether memory has waited for the peer ever
-    /// since the last.
-    pub(crate) fn tidy(&mut self) -> bool {
+    /// Does what is due at each heartbeat, and says for how many memory has waited for the peer.
+    pub(crate) fn tidy(&mut self) -> u32 {
         self.calls.shrink();
         if self.side == Side::Client {
             self.return_credit();
-            return false;
+            return 0;
         }
         self.send_releases(true);
         if self.calls.len() == 0 {
@@ -237,7 +236,7 @@ impl Protocol {
             self.call_ids.shrink_to(call::KEPT);
             self.server.shrink();
         }
-        self.has_stalled()
+        self.count_stalls()
     }
 
     /// Fails every call, because the link has gone.

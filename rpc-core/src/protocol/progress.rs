@@ -17,6 +17,8 @@ pub(super) struct Progress {
     pub(super) finished: usize,
     /// The bytes of unsent replies at that time.
     unsent: usize,
+    /// The heartbeats in a row that have found it not sending a request, and not reading replies.
+    stalls: [u32; 2],
     /// How far the client has fallen behind [`TURNOVER`].
     behind: Duration,
 }
@@ -33,8 +35,8 @@ impl Protocol {
         self.account.others_wait()
     }
 
-    /// Whether memory has waited for the client ever since the last heartbeat.
-    pub(super) fn has_stalled(&mut self) -> bool {
+    /// The heartbeats in a row at which memory has waited for the client in one direction.
+    pub(super) fn count_stalls(&mut self) -> u32 {
         let (progress, unsent) = (&mut self.progress, self.account.unsent());
         let gone = std::mem::replace(&mut progress.unsent, unsent).saturating_sub(unsent);
         progress.finished += gone;
@@ -47,7 +49,18 @@ impl Protocol {
         let is_fetching = self.waiting.promised > 0 || !self.fetches.is_empty();
         let awaits_request = is_fetching || any(|queues| queues.assembly.is_some());
         let awaits_reader = unsent > 0 || (any(Queues::is_withheld) && self.others_wait());
-        (awaits_request && !received) || (awaits_reader && !sent)
+        let [sending, reading] = &mut self.progress.stalls;
+        *sending = if awaits_request && !received {
+            *sending + 1
+        } else {
+            0
+        };
+        *reading = if awaits_reader && !sent {
+            *reading + 1
+        } else {
+            0
+        };
+        (*sending).max(*reading)
     }
 
     /// Whether the client is too slow for those who wait, after one more `beat`.

@@ -18,7 +18,8 @@ use crate::types::{Counters, Process, Status};
 pub(crate) enum LinkEvent<'a> {
     /// Nothing.
     Idle,
-    /// No packet yet, but the link did some work, such as moving part of a lent buffer.
+    /// No packet yet, but the link did some work, such as moving part of a lent buffer or
+    /// making ready to.
     Busy,
     /// One frame or several, whole, in memory that the peer cannot change. A packet with no
     /// frame stands for other bytes from the peer, and shows that it is alive.

@@ -161,7 +161,7 @@ fn large_replies_that_are_not_read_hold_up_only_their_own_method() {
     }
     assert!(started.len() <= 10 && started.contains(&1), "{started:?}");
     pair.sides[1].tidy();
-    assert!(pair.sides[1].tidy(), "the client has stalled");
+    assert!(pair.sides[1].tidy() > 0, "the client has stalled");
 
     for _ in &keys {
         (pair.accept_all().iter()).for_each(|call| pair.reply(call, MIB));
@@ -199,12 +199,25 @@ fn handlers_that_wait_long_give_up_the_memory_for_their_replies() {
 fn a_request_that_is_announced_and_never_sent_counts_as_a_stall() {
     let mut pair = Pair::within(&tight(), MANY, 100, false);
     (0..100).for_each(|_| _ = pair.open_at(0, MIB));
-    assert!(!pair.sides[1].tidy());
+    assert_eq!(pair.sides[1].tidy(), 0);
     let rng = &mut Rng::with_seed(0);
     while pair.step(1, rng) {}
-    assert!(pair.sides[1].tidy() && pair.budget.used() < 3 * MIB);
+    assert_eq!([pair.sides[1].tidy(), pair.sides[1].tidy()], [1, 2]);
+    assert!(pair.budget.used() < 3 * MIB);
     pair.settle();
-    assert_eq!([pair.sides[1].tidy(), pair.sides[1].tidy()], [false; 2]);
+    assert_eq!([pair.sides[1].tidy(), pair.sides[1].tidy()], [0; 2]);
+}
+
+#[test]
+fn a_late_request_and_then_a_late_reader_are_not_one_stall() {
+    let mut pair = Pair::within(&tight(), MANY, 100, false);
+    pair.open_at(0, MIB);
+    let rng = &mut Rng::with_seed(0);
+    while pair.step(1, rng) {}
+    assert_eq!([pair.sides[1].tidy(), pair.sides[1].tidy()], [1, 2]);
+    let call = pair.accept_all().pop().unwrap();
+    pair.reply(&call, MIB);
+    assert_eq!([pair.sides[1].tidy(), pair.sides[1].tidy()], [1, 2]);
 }
 
 #[test]
@@ -220,7 +233,7 @@ fn a_client_that_trickles_is_found_out_only_while_others_wait() {
     let beats_to_cut = |pair: &mut Pair, seconds, rng: &mut Rng| {
         (1..=35).find(|_| {
             (0..3).for_each(|_| _ = pair.step(1, rng));
-            assert!(!pair.sides[1].tidy());
+            assert_eq!(pair.sides[1].tidy(), 0);
             pair.sides[1].trickles(Duration::from_secs(seconds))
         })
     };

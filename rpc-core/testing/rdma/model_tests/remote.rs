@@ -207,6 +207,29 @@ fn a_link_is_connecting_from_its_first_large_loan_until_the_lane_is_open_or_refu
     }
 }
 
+/// Whether a refreshed link reports work, after which it is flushed as at a heartbeat.
+fn is_busy(link: &mut ModelLink) -> bool {
+    link.refresh();
+    let is_busy = matches!(link.receive(), Ok(LinkEvent::Busy));
+    link.flush().unwrap();
+    is_busy
+}
+
+#[test]
+fn a_link_is_busy_for_as_long_as_it_registers_memory_for_a_loan() {
+    let (fabric, mut links) = connect(0, defaults());
+    hand_over(&fabric, &mut links, &[vec![1; LARGE].into()]);
+    let ticket = lent(&fabric, &mut links[0], &vec![1; 8 * MIB].into());
+    let taker = &mut links[1];
+    assert!(!is_busy(taker));
+    taker.fetch(ticket, 8 * MIB, Some(1)).unwrap();
+    taker.flush().unwrap();
+    assert_eq!([(); 5].map(|()| is_busy(taker)), [true; 5]);
+    fabric.settle();
+    let later = [(); 4].map(|()| is_busy(taker));
+    assert_eq!(later[2..], [false; 2], "it is the lender's turn");
+}
+
 #[test]
 fn a_lent_buffer_is_held_until_it_is_declined_or_the_link_is_gone() {
     let (fabric, mut links) = connect(0, defaults());

@@ -213,6 +213,10 @@ impl<N: Nic> Link for RdmaLink<N> {
 
     fn refresh(&mut self) {
         (self.0.drained, self.0.afresh) = (false, true);
+        if self.0.inbox.seat.take_held_up() {
+            // The peer is not the one that stalls. The next flush tries again, and may set it anew.
+            self.0.remote().ready.push_back(LinkEvent::Busy);
+        }
     }
 
     #[inline]

@@ -69,6 +69,8 @@ pub(super) struct Seat<N: Nic> {
     pub(super) group: Arc<Group<N>>,
     pub(super) index: usize,
     pub(super) bell: Arc<Bell>,
+    /// It has found memory still being registered, since [`Seat::take_held_up`].
+    was_held_up: AtomicBool,
     /// The link's own buffers, until it takes them: one to send small packets from, and its first
     /// receives if it has a queue of its own.
     first: std::sync::Mutex<Vec<Slot>>,
@@ -90,6 +92,7 @@ impl<N: Nic> Seat<N> {
             group,
             index,
             bell,
+            was_held_up: false.into(),
             first,
         }))
     }
@@ -136,7 +139,16 @@ impl<N: Nic> Seat<N> {
     }
 
     pub(super) fn lease(&self, bytes: *const [u8]) -> Found<Lease> {
-        self.group.device.lease(bytes, &self.bell)
+        let found = self.group.device.lease(bytes, &self.bell);
+        if matches!(found, Found::Later) {
+            self.was_held_up.store(true, Relaxed);
+        }
+        found
+    }
+
+    /// Whether it has had to wait for a registration since the last time.
+    pub(super) fn take_held_up(&self) -> bool {
+        self.was_held_up.swap(false, Relaxed)
     }
 
     /// The bytes where they are, if they lie in a pool that can be registered.
