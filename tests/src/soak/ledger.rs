@@ -18,6 +18,9 @@ pub trait Ledger {
 
     /// The same, after the server has passed the call to itself `hops` times.
     async fn relay(&self, id: u64, hops: u8, padding: Bytes) -> Result<u64, Status>;
+
+    /// Returns the data, after the server has passed it to itself `hops` times.
+    async fn bounce(&self, hops: u8, data: Bytes) -> Result<Bytes, Status>;
 }
 
 /// The ledger's file.
@@ -58,6 +61,14 @@ impl Ledger for Clerk {
         match hops.checked_sub(1) {
             Some(hops) => itself.relay(id, hops, padding).await,
             None => self.enter(id).await,
+        }
+    }
+
+    async fn bounce(&self, hops: u8, data: Bytes) -> Result<Bytes, Status> {
+        let itself = self.itself.get().expect("it is set before the server runs");
+        match hops.checked_sub(1) {
+            Some(hops) => itself.bounce(hops, data).await,
+            None => Ok(data),
         }
     }
 

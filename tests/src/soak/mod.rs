@@ -205,9 +205,12 @@ impl Cast {
         let large = Blob::new(0, 1 << 20);
         let mirror = MirrorClient::from(visitor.clone());
         mirror.echo(large.clone()).await?;
-        // So does the server's connection to itself.
+        // So does the server's connection to itself, where UCX maps some memory only once a
+        // message of a certain size has gone in that direction.
         let relay = LedgerClient::from(visitor);
-        relay.relay(1 << 62, 2, large.data).await?;
+        for bits in 0..=20 {
+            relay.bounce(2, large.data.slice(..1 << bits)).await?;
+        }
         drop((mirror, relay));
         sleep(SHORT_REST).await;
         let unconnected = handles(&steady);
